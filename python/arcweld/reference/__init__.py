@@ -1,0 +1,8 @@
+"""Plain PyTorch versions of every op: the tests' oracle, the benchmark's baseline and the docs' formulas.
+
+They compute in their inputs' dtype, so float64 inputs give the truth. No op falls back to them.
+"""
+
+from arcweld.reference._head import linear_logp
+
+__all__ = ["linear_logp"]
