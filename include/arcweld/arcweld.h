@@ -1,0 +1,8 @@
+// The whole C++ API.
+#pragma once
+
+#include "arcweld/context.h"
+#include "arcweld/error.h"
+#include "arcweld/head.h"
+#include "arcweld/info.h"
+#include "arcweld/tensor.h"

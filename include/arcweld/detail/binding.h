@@ -1,0 +1,22 @@
+// Entry points that only the Python binding needs. They may change in any release.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "arcweld/context.h"
+#include "arcweld/export.h"
+#include "arcweld/tensor.h"
+
+namespace arcweld::detail {
+
+/// Throws the IndexError that `op` throws on the CPU for a target out of range. `target` is in host memory.
+ARCWELD_API void check_targets(std::string_view op, const TensorView& target, std::int64_t vocab,
+                               std::int64_t ignore_index);
+
+/// The benchmark's floor: one trivial CUDA kernel that reads all of `source` and fills all of `destination`.
+/// Both are contiguous, uint8 and aligned to 16 bytes. Either may be empty.
+ARCWELD_API void move_bytes(const TensorView& source, const MutableTensorView& destination, bool dependent_launch,
+                            const Context& context);
+
+}  // namespace arcweld::detail

@@ -1,0 +1,72 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+# A Python build gets Eigen from the cmeel-eigen wheel, which unpacks into this folder of site-packages.
+find_path(ARCWELD_EIGEN_DIR Eigen/Core PATH_SUFFIXES cmeel.prefix/include/eigen3 eigen3 REQUIRED)
+
+# What all the library's own sources are compiled with.
+add_library(arcweld_internal INTERFACE)
+target_include_directories(arcweld_internal INTERFACE . ../include)
+target_include_directories(arcweld_internal SYSTEM INTERFACE ${ARCWELD_EIGEN_DIR})
+target_link_libraries(arcweld_internal INTERFACE arcweld_warnings)
+target_compile_definitions(arcweld_internal INTERFACE
+  ARCWELD_HAS_CUDA=${ARCWELD_HAS_CUDA} ARCWELD_HAS_HOPPER=${ARCWELD_HAS_HOPPER} EIGEN_DONT_PARALLELIZE)
+# Without -fno-trapping-math, GCC won't vectorise a loop that selects between floats. It changes no result.
+target_compile_options(arcweld_internal INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math -ffp-contract=fast>
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
+add_library(arcweld SHARED
+  core/checks.cpp
+  core/cpu.cpp
+  core/rows.cpp
+  core/tensor.cpp
+  gemm/cpu_product.cpp
+  head/linear_logp.cpp
+  head/linear_logp_cpu.cpp
+  info.cpp)
+add_library(arcweld::arcweld ALIAS arcweld)
+target_compile_features(arcweld PUBLIC cxx_std_20)
+target_include_directories(arcweld PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(arcweld PRIVATE arcweld_internal OpenMP::OpenMP_CXX)
+# Our CUDA runtime must not be mixed up with the one that PyTorch loads.
+target_link_options(arcweld PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+set_property(SOURCE info.cpp PROPERTY COMPILE_DEFINITIONS
+  ARCWELD_VERSION="${PROJECT_VERSION}"
+  ARCWELD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  ARCWELD_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}"
+  ARCWELD_CUDA_TARGETS="${ARCWELD_CUDA_TARGETS}")
+
+# Adds sources that need flags of their own to the library, as the target `name`.
+function(arcweld_add_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PRIVATE arcweld_internal)
+  target_link_libraries(arcweld PRIVATE ${name})
+endfunction()
+
+function(arcweld_add_cpu_product isa)
+  arcweld_add_objects(arcweld_product_${isa} gemm/cpu_product_kernel.cpp)
+  target_compile_definitions(arcweld_product_${isa} PRIVATE ARCWELD_ISA=${isa} Eigen=Eigen_${isa})
+  target_compile_options(arcweld_product_${isa} PRIVATE ${ARGN})
+endfunction()
+
+# The baseline comes first: of an inline function that several objects hold, the linker keeps the first copy.
+arcweld_add_cpu_product(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  arcweld_add_cpu_product(avx2 -mavx2 -mfma)
+  # GCC 12 warns about its own AVX-512 intrinsics.
+  arcweld_add_cpu_product(avx512 -mavx512f -mavx512dq -mfma $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()
+
+if(ARCWELD_HAS_CUDA)
+  target_sources(arcweld PRIVATE
+    cuda/move_bytes.cu
+    cuda/runtime.cu
+    head/linear_logp_cuda.cu
+    head/live_tokens.cu
+    head/reductions.cu)
+endif()
+
+if(ARCWELD_HAS_HOPPER)
+  arcweld_add_objects(arcweld_sm90 head/linear_logp_sm90.cu)
+  set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_compile_options(arcweld_sm90 PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+endif()

@@ -1,0 +1,118 @@
+// Hopper's instructions, wgmma apart: barriers, TMA, clusters and register budgets.
+#pragma once
+
+#include <cuda.h>
+#include <cuda/ptx>
+
+#include "cuda/thread.cuh"
+
+namespace arcweld::gpu {
+
+namespace ptx = ::cuda::ptx;
+
+// A barrier in shared memory that counts arrivals and TMA's bytes. It completes in phases, told apart by parity.
+class Barrier {
+ public:
+  ARCWELD_DEVICE void init(uint32_t arrivals) { ptx::mbarrier_init(&state_, arrivals); }
+
+  // On a new barrier, parity 1 passes at once.
+  ARCWELD_DEVICE void wait(uint32_t parity) {
+    while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    }
+  }
+
+  ARCWELD_DEVICE void arrive_expecting(uint32_t bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_, bytes);
+  }
+
+  // Arrives at this barrier's twin in block `rank` of the cluster. It publishes no writes to that block: a release at
+  // the cluster's scope, which is what cuda::ptx offers, would cost a memory fence.
+  ARCWELD_DEVICE void arrive_at(uint32_t rank) {
+    asm volatile(
+        "{ .reg .b32 twin;\n"
+        "mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(&state_)),
+        "r"(rank)
+        : "memory");
+  }
+
+  ARCWELD_DEVICE uint64_t* state() { return &state_; }
+
+ private:
+  uint64_t state_;
+};
+
+// Once every thread of the cluster has called this, all of them may use any block's new barriers.
+ARCWELD_DEVICE void publish_barriers_to_cluster() {
+  ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+  ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+  ptx::barrier_cluster_wait();
+}
+
+// Hardware barrier `id`, between `kThreads` threads of which some only arrive. __syncthreads() uses id 0.
+template <int kThreads>
+ARCWELD_DEVICE void named_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+ARCWELD_DEVICE void named_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// True in one lane of the warp, the same each time.
+ARCWELD_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+ARCWELD_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+ARCWELD_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+ARCWELD_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Loads the map's box at (row, col). What lies outside the matrix arrives as zeros, and counts towards the bytes.
+ARCWELD_DEVICE void tma_load(void* shared, const CUtensorMap& map, int row, int col, Barrier& landed) {
+  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, &map, {col, row}, landed.state());
+}
+
+// The same, to the same address and barrier in each of a cluster's `kBlocks` blocks.
+template <int kBlocks>
+ARCWELD_DEVICE void tma_broadcast(void* shared, const CUtensorMap& map, int row, int col, Barrier& landed) {
+  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, &map, {col, row}, landed.state(),
+                            static_cast<std::uint16_t>((1U << kBlocks) - 1));
+}
+
+// Every thread that wrote a box calls this before they synchronise and one of them calls `tma_store`.
+ARCWELD_DEVICE void publish_shared_to_tma() { ptx::fence_proxy_async(ptx::space_shared); }
+
+// Stores the map's box at (row, col), less what lies outside the matrix.
+ARCWELD_DEVICE void tma_store(const CUtensorMap& map, int row, int col, const void* shared) {
+  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, {col, row}, shared);
+  ptx::cp_async_bulk_commit_group();
+}
+
+// Waits until all but this thread's last `kPending` stores have read their shared memory.
+template <int kPending>
+ARCWELD_DEVICE void await_tma_store_reads() {
+  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kPending>{});
+}
+
+// Stores four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m.
+ARCWELD_DEVICE void store_matrices(void* row, const uint32_t (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+}
+
+}  // namespace arcweld::gpu

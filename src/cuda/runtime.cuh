@@ -1,0 +1,81 @@
+// The host's side of CUDA: errors, the current device, and launches.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include "arcweld/context.h"
+#include "core/common.h"
+#include "cuda/device.h"
+
+namespace arcweld::gpu {
+
+// Throw DeviceError, saying that we failed to do `action`.
+void check(cudaError_t status, const char* action);
+void check(CUresult status, const char* action);
+
+// Found at run time, so that the library loads on a machine with no driver.
+void* find_driver_function(const char* name);
+
+// Makes a device current, and then restores the thread's context.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(Device device);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+// The stream that one op launches on, with its device current.
+//
+// With `dependent_launch`, a kernel may start before the one ahead of it has finished. So every kernel begins with
+// `await_previous_kernel()`.
+class Stream {
+ public:
+  Stream(Device device, const Context& context, bool dependent_launch)
+      : guard_(device),
+        device_(device),
+        stream_(static_cast<cudaStream_t>(context.stream)),
+        dependent_launch_(dependent_launch) {}
+
+  [[nodiscard]] Device device() const { return device_; }
+
+  // An empty grid launches nothing.
+  template <class... Params, class... Args>
+  void launch(void (*kernel)(Params...), Grid grid, const Args&... args) const {
+    constexpr int kDefaultSharedLimit = 48 << 10;
+    if (grid.blocks == 0) return;
+    if (grid.shared_bytes > kDefaultSharedLimit) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+            "reserve shared memory");
+    }
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                    .blockDim = static_cast<unsigned>(grid.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                    .stream = stream_,
+                                    .attrs = &overlap,
+                                    .numAttrs = dependent_launch_ ? 1U : 0U};
+    check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
+  }
+
+ private:
+  DeviceGuard guard_;
+  Device device_;
+  cudaStream_t stream_;
+  bool dependent_launch_;
+};
+
+}  // namespace arcweld::gpu

@@ -1,0 +1,44 @@
+// Where a thread stands in its warp, its block and its stream.
+#pragma once
+
+#include "core/common.h"
+
+#define ARCWELD_DEVICE __device__ __forceinline__
+
+namespace arcweld::gpu {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupSize = 128;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+ARCWELD_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+ARCWELD_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+ARCWELD_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+ARCWELD_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+ARCWELD_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+ARCWELD_DEVICE int warp_index_in_group() { return static_cast<int>(threadIdx.x % kWarpgroupSize / kWarpSize); }
+ARCWELD_DEVICE int warp_index_in_grid() {
+  return block_index() * static_cast<int>(blockDim.x / kWarpSize) + warp_index();
+}
+
+// Waits until the kernel ahead in the stream has finished and its writes are visible, and lets the one behind start up.
+// Comes before any access to global memory. Loads through `__ldg` or `const __restrict__` may be moved above it.
+ARCWELD_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+ARCWELD_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The block's dynamic shared memory.
+template <class Storage>
+ARCWELD_DEVICE Storage& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Storage*>(bytes);
+}
+
+}  // namespace arcweld::gpu

@@ -1,0 +1,30 @@
+// fp32 matrix products on the calling thread, by Eigen.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "gemm/matrix.h"
+
+namespace arcweld::cpu {
+
+enum class Write : std::uint8_t { kOverwrite, kAdd };
+
+// out = a * b, or out += a * b. `out` has contiguous rows; `a` and `b` have contiguous rows or columns.
+void multiply(Matrix<const float> a, Matrix<const float> b, Matrix<float> out, Write write = Write::kOverwrite);
+
+// The instruction set that `multiply` uses on this machine.
+std::string_view instruction_set();
+
+// Eigen fixes its instruction set at compile time, so cpu_product_kernel.cpp is compiled once for each of these.
+namespace baseline {
+decltype(cpu::multiply) multiply;
+}
+namespace avx2 {
+decltype(cpu::multiply) multiply;
+}
+namespace avx512 {
+decltype(cpu::multiply) multiply;
+}
+
+}  // namespace arcweld::cpu

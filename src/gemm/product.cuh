@@ -1,0 +1,101 @@
+// The vocabulary of a matrix product on the GPU. A product kernel is put together from three parts:
+//
+// - A main loop (sm90_mainloop.cuh, portable_mainloop.cuh) moves operands and sums one tile into a Fragment.
+// - A scheduler (dense_scheduler.cuh) says which tiles a worker computes, and in which order. It has
+//     int64_t most_jobs() const                           on the host: more workers than this would idle
+//     void for_each_tile(worker, workers, visit) const    on the device: calls visit(Tile)
+// - An epilogue (epilogues.cuh, and each op's own) does something with the sums. It has
+//     Carry                                               what a thread keeps for each of its rows along a chain
+//     void operator()(tile, fragment, carries) const      called by whole warps
+//     kStoresTile                                         whether the fragment then goes, rounded, to Product::out
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/thread.cuh"
+#include "gemm/matrix.h"
+
+namespace arcweld::gemm {
+
+// Which of an operand's dimensions is contiguous.
+enum class Major : std::uint8_t {
+  kDepth,  // The summed one: stored as [rows of the result, depth] for A, and [columns of the result, depth] for B.
+  kOuter,  // The other: stored as the transpose of those.
+};
+
+// Reads outside a matrix give zeros, and writes outside it are dropped.
+template <class T, Major kA, Major kB>
+struct Product {
+  using Element = T;
+  static constexpr Major kMajorA = kA;
+  static constexpr Major kMajorB = kB;
+
+  Matrix<const T> a;
+  Matrix<const T> b;
+  Matrix<T> out{};
+};
+
+// A size that only the device may know. Operands hold zeros from a device-side depth up to the next multiple of
+// kDepthGranule, or end there.
+struct Extent {
+  int bound;
+  const int* on_device = nullptr;
+
+  [[nodiscard]] ARCWELD_DEVICE int get() const { return on_device == nullptr ? bound : *on_device; }
+};
+
+inline constexpr int kDepthGranule = 64;
+
+struct Tile {
+  int row;
+  int col;
+  int row_end;  // Rows from here on hold nothing of use.
+  int depth;
+  // A chain is a run of tiles along a row that one thread sees in order, so that it can reduce them in registers.
+  int chain;
+  bool opens_chain;
+  bool closes_chain;
+};
+
+struct NoCarry {};
+
+// One thread's share of the 64 * kStrips by kCols sums that a warpgroup owns. wgmma and mma.sync agree on it: four
+// neighbouring lanes share a row, and each has two of every eight columns.
+template <int kStripCount, int kColCount>
+struct Fragment {
+  static constexpr int kStrips = kStripCount;
+  static constexpr int kCols = kColCount;
+  static constexpr int kStripRows = 64;
+  static constexpr int kLanesPerRow = 4;
+  static constexpr int kOwnRows = 2 * kStrips;
+  static constexpr int kOwnCols = kCols / kLanesPerRow;
+
+  float strips[kStrips][2 * kOwnCols];
+
+  // The thread's r-th row and c-th column.
+  ARCWELD_DEVICE float& at(int r, int c) { return strips[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2]; }
+
+  // Where those lie in the tile.
+  ARCWELD_DEVICE static int row(int r) {
+    return gpu::warp_index_in_group() * 16 + gpu::lane_index() / kLanesPerRow + r / 2 * kStripRows + r % 2 * 8;
+  }
+  ARCWELD_DEVICE static int col(int c) { return first_col() + col_step(c); }
+  ARCWELD_DEVICE static int first_col() { return gpu::lane_index() % kLanesPerRow * 2; }
+  ARCWELD_DEVICE static constexpr int col_step(int c) { return c / 2 * 8 + c % 2; }
+
+  // Replaces each sum by `update(sum, r, c)`.
+  template <class Update>
+  ARCWELD_DEVICE void transform(const Update& update) {
+#pragma unroll
+    for (int c = 0; c < kOwnCols; ++c) {
+#pragma unroll
+      for (int r = 0; r < kOwnRows; ++r) at(r, c) = update(at(r, c), r, c);
+    }
+  }
+
+  ARCWELD_DEVICE void clear() {
+    transform([](float /*sum*/, int /*r*/, int /*c*/) { return 0.0F; });
+  }
+};
+
+}  // namespace arcweld::gemm

@@ -1,0 +1,78 @@
+// The shared memory of Hopper's main loop: how operands lie in a stage, and how stages change hands.
+#pragma once
+
+#include "cuda/ptx_sm90.cuh"
+#include "cuda/tensor_map.cuh"
+#include "cuda/wgmma.cuh"
+#include "gemm/product.cuh"
+
+namespace arcweld::gemm::sm90 {
+
+inline constexpr int kStepDepth = 64;  // Of one stage.
+inline constexpr int kWgmmaDepth = 16;
+static_assert(kDepthGranule % kStepDepth == 0);
+
+// `kOuter` by 64 elements of one operand, of which each of `kSharers` blocks loads a part for all.
+//
+// Either way round it is rows of 128 swizzled bytes. Depth-major: one row for each outer index. Outer-major: panels of
+// 64 outer indices, with one row for each depth.
+template <int kOuter, Major kMajor, int kSharers>
+struct alignas(1024) OperandStage {
+  static constexpr bool kTransposed = kMajor == Major::kOuter;
+  static constexpr int kRowBytes = 128;
+  static constexpr int kPanelBytes = kStepDepth * kRowBytes;
+  static constexpr int kShare = kOuter / kSharers;
+  static constexpr int kOuterPerBox = kTransposed ? gpu::kBoxCols : kShare;
+  static_assert(kShare % kOuterPerBox == 0 && kShare % 8 == 0);
+
+  unsigned char bytes[kOuter * kRowBytes];
+
+  template <class T>
+  static CUtensorMap tensor_map(const Matrix<T>& matrix) {
+    return gpu::make_tensor_map(matrix, kTransposed ? kStepDepth : kShare);
+  }
+
+  ARCWELD_DEVICE void load(const CUtensorMap& map, int outer, int depth, int sharer, gpu::Barrier& landed) {
+#pragma unroll
+    for (int box = 0; box < kShare / kOuterPerBox; ++box) {
+      const int first = sharer * kShare + box * kOuterPerBox;
+      const int row = kTransposed ? depth : outer + first;
+      const int col = kTransposed ? outer + first : depth;
+      if constexpr (kSharers == 1) {
+        gpu::tma_load(bytes + first * kRowBytes, map, row, col, landed);
+      } else {
+        gpu::tma_broadcast<kSharers>(bytes + first * kRowBytes, map, row, col, landed);
+      }
+    }
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE uint64_t descriptor() const {
+    return gpu::describe_operand(gpu::shared_address(bytes), kPanelBytes);
+  }
+
+  // `outer` is a multiple of 64, and `depth` of 16.
+  ARCWELD_DEVICE static uint64_t advance(uint64_t descriptor, int outer, int depth) {
+    return gpu::advance_operand(descriptor, outer * kRowBytes + depth * (kTransposed ? kRowBytes : 2));
+  }
+};
+
+// One thread's place in the ring of stages. The parity flips with each lap.
+template <int kStages>
+struct RingCursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  ARCWELD_DEVICE void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1U;
+  }
+
+  ARCWELD_DEVICE void skip(int steps) {
+    const auto position = static_cast<uint32_t>(stage + steps);
+    stage = static_cast<int>(position % kStages);
+    parity ^= position / kStages % 2;
+  }
+};
+
+}  // namespace arcweld::gemm::sm90

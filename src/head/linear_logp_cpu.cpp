@@ -1,0 +1,261 @@
+// The head on the CPU, in fp32.
+//
+// Both passes walk the vocabulary a slab at a time. Within a slab, each task owns one block of a result, and no sum
+// crosses tasks: the bits don't depend on the number of threads.
+#include <algorithm>
+#include <vector>
+
+#include "core/cpu.h"
+#include "gemm/cpu_product.h"
+#include "head/linear_logp.h"
+
+namespace arcweld::head {
+namespace {
+
+constexpr int kBlockRows = 256;
+constexpr int kBlockCols = 256;
+constexpr int kSlabCols = 8 * kBlockCols;
+
+// Turns products into scores.
+ARCWELD_VECTORIZED void make_scores(float* row, const float* bias, int count, const ScoreMap map) {
+  for (int i = 0; i < count; ++i) row[i] += bias[i];
+  if (!map.is_capped()) return;
+  for (int i = 0; i < count; ++i) row[i] = map.cap(row[i]);
+}
+
+ARCWELD_VECTORIZED PartialSum sum_scores(const float* scores, int count, const ScoreMap map) {
+  float max = kLowest;
+#pragma omp simd reduction(max : max)
+  for (int i = 0; i < count; ++i) max = scores[i] > max ? scores[i] : max;
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int i = 0; i < count; ++i) sum += map.exp_below(scores[i], max);
+  return {max, sum};
+}
+
+// Turns scores into dz. `target` counts from the row's start, and may lie outside it.
+ARCWELD_VECTORIZED void make_dz(float* row, int count, int target, float upstream, const Normalizer normalizer,
+                                const ScoreMap map) {
+  const float factor = upstream * map.gradient_factor;
+  if (map.is_capped()) {
+    for (int i = 0; i < count; ++i) row[i] = factor * logp_slope<true>(row[i], i == target, normalizer, map);
+  } else {
+    for (int i = 0; i < count; ++i) row[i] = factor * logp_slope<false>(row[i], i == target, normalizer, map);
+  }
+}
+
+Matrix<float> take_matrix(Arena& arena, int rows, int cols) {
+  return {arena.take<float>(int64_t{rows} * cols), rows, cols, cols};
+}
+
+struct Block {
+  int row;
+  int rows;
+  int col;
+  int cols;
+
+  [[nodiscard]] Matrix<float> of(const Matrix<float>& whole) const {
+    return whole.row_range(row, rows).col_range(col, cols);
+  }
+};
+
+// The live tokens and one slab of the head, widened to fp32, and the scores between them.
+class SlabWalk {
+ public:
+  SlabWalk(const Problem& problem, Arena& arena, const Context& context)
+      : problem_(problem),
+        threads_(cpu::thread_count(context)),
+        slab_cols_(std::min(kSlabCols, problem.vocab)),
+        hidden_(take_matrix(arena, problem.tokens, problem.width)),
+        weight_(take_matrix(arena, slab_cols_, problem.width)),
+        bias_(arena.take<float>(slab_cols_)) {}
+
+  // Leaves out ignored tokens, and those that `is_wanted` refuses.
+  template <class Predicate>
+  void load_tokens(const Predicate& is_wanted) {
+    for (int token = 0; token < problem_.tokens; ++token) {
+      if (problem_.target.integer(token) != problem_.ignore_index && is_wanted(token)) tokens_.push_back(token);
+    }
+    hidden_.rows = live();
+    for_each_row(live(), [&](int slot) { cpu::load_row(problem_.hidden, token(slot), hidden_.at(slot)); });
+  }
+
+  // Calls `visit(first_col)` with each slab loaded in turn.
+  template <class Visit>
+  void for_each_slab(const Visit& visit) {
+    for (int first = 0; first < problem_.vocab; first += slab_cols_) {
+      weight_.rows = std::min(slab_cols_, problem_.vocab - first);
+      for_each_row(weight_.rows, [&](int col) {
+        cpu::load_row(problem_.weight, first + col, weight_.at(col));
+        bias_[col] = 0;
+        if (problem_.bias.data != nullptr) cpu::load_row(problem_.bias, first + col, bias_ + col);
+      });
+      visit(first);
+    }
+  }
+
+  // Calls `task(block, thread)` in parallel, for blocks that tile a result.
+  template <class Task>
+  void for_each_block(int rows, int cols, const Task& task) const {
+    const int64_t across = ceil_div(cols, kBlockCols);
+    cpu::parallel_for(ceil_div(rows, kBlockRows) * across, threads_, [&](int64_t index, int thread) {
+      const int row = static_cast<int>(index / across) * kBlockRows;
+      const int col = static_cast<int>(index % across) * kBlockCols;
+      task(Block{row, std::min(kBlockRows, rows - row), col, std::min(kBlockCols, cols - col)}, thread);
+    });
+  }
+
+  template <class Task>
+  void for_each_row(int rows, const Task& task) const {
+    for_each_block(rows, 1, [&](const Block& block, int /*thread*/) {
+      for (int row = block.row; row < block.row + block.rows; ++row) task(row);
+    });
+  }
+
+  void compute_scores(const Block& block, const Matrix<float>& scores) const {
+    cpu::multiply(hidden_.row_range(block.row, block.rows), weight_.row_range(block.col, block.cols).transposed(),
+                  scores);
+    for (int row = 0; row < block.rows; ++row) make_scores(scores.at(row), bias_ + block.col, block.cols, problem_.map);
+  }
+
+  [[nodiscard]] int threads() const { return threads_; }
+  [[nodiscard]] int live() const { return static_cast<int>(tokens_.size()); }
+  [[nodiscard]] int token(int slot) const { return tokens_[slot]; }
+  [[nodiscard]] int target(int slot) const { return static_cast<int>(problem_.target.integer(token(slot))); }
+  [[nodiscard]] const Matrix<float>& hidden() const { return hidden_; }
+  [[nodiscard]] const Matrix<float>& weight() const { return weight_; }
+
+ private:
+  const Problem& problem_;
+  int threads_;
+  int slab_cols_;
+  Matrix<float> hidden_;
+  Matrix<float> weight_;
+  float* bias_;
+  std::vector<int> tokens_;
+};
+
+// One block for each thread.
+class BlockScratch {
+ public:
+  BlockScratch(Arena& arena, int threads) : blocks_(take_matrix(arena, threads * kBlockRows, kBlockCols)) {}
+
+  [[nodiscard]] Matrix<float> of(const Block& block, int thread) const {
+    return Block{thread * kBlockRows, block.rows, 0, block.cols}.of(blocks_);
+  }
+
+ private:
+  Matrix<float> blocks_;
+};
+
+void store_bias_gradient(const Backward& pass, const SlabWalk& walk, const Matrix<float>& dz, int first_col) {
+  walk.for_each_block(1, dz.cols, [&](const Block& block, int /*thread*/) {
+    // The tokens are summed one after another, which in fp32 would lose digits over a large batch.
+    std::array<double, kBlockCols> sums{};
+    for (int slot = 0; slot < dz.rows; ++slot) {
+      for (int i = 0; i < block.cols; ++i) sums[i] += *dz.at(slot, block.col + i);
+    }
+    std::array<float, kBlockCols> rounded{};
+    std::ranges::transform(sums, rounded.begin(), [](double sum) { return static_cast<float>(sum); });
+    cpu::store_floats(rounded.data(), block.cols, pass.grad_bias, pass.problem.bias.dtype, first_col + block.col);
+  });
+}
+
+void store_weight_gradient(const Backward& pass, const SlabWalk& walk, const Matrix<float>& dz, int first_col,
+                           const BlockScratch& scratch) {
+  const Problem& problem = pass.problem;
+  walk.for_each_block(dz.cols, problem.width, [&](const Block& block, int thread) {
+    const Matrix<float> sums = scratch.of(block, thread);
+    cpu::multiply(dz.transposed().row_range(block.row, block.rows), walk.hidden().col_range(block.col, block.cols),
+                  sums);
+    for (int row = 0; row < block.rows; ++row) {
+      const int64_t first = int64_t{first_col + block.row + row} * problem.width + block.col;
+      cpu::store_floats(sums.at(row), block.cols, pass.grad_weight, problem.weight.dtype, first);
+    }
+  });
+}
+
+void store_hidden_gradient(const Backward& pass, const SlabWalk& walk, const Matrix<float>& sums) {
+  const Problem& problem = pass.problem;
+  const DType dtype = problem.hidden.dtype;
+  const int64_t width = problem.width;
+  std::fill_n(static_cast<std::byte*>(pass.grad_hidden), problem.tokens * width * size_of(dtype), std::byte{});
+  walk.for_each_row(walk.live(), [&](int slot) {
+    cpu::store_floats(sums.at(slot), width, pass.grad_hidden, dtype, walk.token(slot) * width);
+  });
+}
+
+}  // namespace
+
+void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
+  constexpr int kParts = kSlabCols / kBlockCols;
+  struct TokenSums {
+    std::array<PartialSum, kParts> parts;  // One for each block across a slab, so that tasks share none.
+    float target_score;
+  };
+
+  const Problem& problem = pass.problem;
+  SlabWalk walk(problem, arena, context);
+  const BlockScratch scratch(arena, walk.threads());
+  auto* sums = arena.take<TokenSums>(problem.tokens);
+  if (arena.is_measuring()) return;
+
+  walk.load_tokens([](int /*token*/) { return true; });
+  std::fill_n(sums, walk.live(), TokenSums{});
+  walk.for_each_slab([&](int first_col) {
+    walk.for_each_block(walk.live(), walk.weight().rows, [&](const Block& block, int thread) {
+      const Matrix<float> scores = scratch.of(block, thread);
+      walk.compute_scores(block, scores);
+      for (int row = 0; row < block.rows; ++row) {
+        TokenSums& token = sums[block.row + row];
+        token.parts[block.col / kBlockCols].merge(sum_scores(scores.at(row), block.cols, problem.map), problem.map);
+        const int target = walk.target(block.row + row) - first_col - block.col;
+        if (target >= 0 && target < block.cols) token.target_score = *scores.at(row, target);
+      }
+    });
+  });
+
+  std::fill_n(pass.logp, problem.tokens, 0.0F);
+  if (pass.normalizers != nullptr) std::fill_n(pass.normalizers, problem.tokens, Normalizer{});
+  walk.for_each_row(walk.live(), [&](int slot) {
+    PartialSum total;
+    for (const PartialSum& part : sums[slot].parts) total.merge(part, problem.map);
+    const Normalizer normalizer = Normalizer::of(total);
+    pass.logp[walk.token(slot)] = normalizer.log_probability(sums[slot].target_score, problem.map);
+    if (pass.normalizers != nullptr) pass.normalizers[walk.token(slot)] = normalizer;
+  });
+}
+
+void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
+  const Problem& problem = pass.problem;
+  SlabWalk walk(problem, arena, context);
+  const BlockScratch scratch(arena, walk.threads());
+  const Matrix<float> slab = take_matrix(arena, problem.tokens, walk.weight().rows);
+  const Matrix<float> hidden_sums = take_matrix(arena, pass.grad_hidden != nullptr ? problem.tokens : 0, problem.width);
+  if (arena.is_measuring()) return;
+
+  const auto upstream = [&](int token) { return *pass.grad_logp.row<float>(token); };
+  walk.load_tokens([&](int token) { return upstream(token) != 0; });
+  walk.for_each_slab([&](int first_col) {
+    const Matrix<float> dz = Block{0, walk.live(), 0, walk.weight().rows}.of(slab);
+    walk.for_each_block(dz.rows, dz.cols, [&](const Block& block, int /*thread*/) {
+      walk.compute_scores(block, block.of(dz));
+      for (int slot = block.row; slot < block.row + block.rows; ++slot) {
+        const int token = walk.token(slot);
+        make_dz(dz.at(slot, block.col), block.cols, walk.target(slot) - first_col - block.col, upstream(token),
+                pass.normalizers[token], problem.map);
+      }
+    });
+    if (pass.grad_hidden != nullptr) {
+      walk.for_each_block(dz.rows, problem.width, [&](const Block& block, int /*thread*/) {
+        cpu::multiply(dz.row_range(block.row, block.rows), walk.weight().col_range(block.col, block.cols),
+                      block.of(hidden_sums), first_col == 0 ? cpu::Write::kOverwrite : cpu::Write::kAdd);
+      });
+    }
+    if (pass.grad_weight != nullptr) store_weight_gradient(pass, walk, dz, first_col, scratch);
+    if (pass.grad_bias != nullptr) store_bias_gradient(pass, walk, dz, first_col);
+  });
+  if (pass.grad_hidden != nullptr) store_hidden_gradient(pass, walk, hidden_sums);
+}
+
+}  // namespace arcweld::head

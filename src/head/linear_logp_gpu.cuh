@@ -1,0 +1,113 @@
+// The head's launches, for both CUDA back ends. `Kernels` names the main loops:
+//
+//   ScoreLoop          for hidden . weight^T, whose epilogues are heavy
+//   GradientLoop       for the two products of dz
+//   kDependentLaunch   whether a kernel may start while the one before it drains
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/dense_scheduler.cuh"
+#include "gemm/epilogues.cuh"
+#include "head/epilogues.cuh"
+#include "head/reductions.cuh"
+
+namespace arcweld::head {
+
+using gemm::DenseScheduler;
+using gemm::Major;
+using gemm::Product;
+
+template <class T>
+Matrix<const T> weight_matrix(const Problem& problem) {
+  const Rows& weight = problem.weight;
+  return {static_cast<const T*>(weight.data), problem.vocab, problem.width, weight.offset(1), weight.column_stride};
+}
+
+// Each row's vocabulary is summed in chains that depend on V alone and are merged in a fixed order, so a token's result
+// doesn't depend on the rest of the batch.
+template <class Kernels, class T>
+void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
+  using Loop = Kernels::ScoreLoop;
+  // Enough to occupy every SM with a single row of tiles, at under 2 KiB a token.
+  const int kMostChains = tune("CHAINS", 240);
+
+  const Problem& problem = pass.problem;
+  const LiveTokens live(problem, arena);
+  const DenseScheduler<Loop> tiles(live.extent(), problem.vocab, {problem.width}, kMostChains);
+  const int chains = tiles.chains_per_row();
+  const Matrix<PartialSum> partial_sums{arena.take<PartialSum>(int64_t{problem.tokens} * chains), problem.tokens,
+                                        chains, chains};
+  auto* target_scores = arena.take<float>(problem.tokens);
+  if (arena.is_measuring()) return;
+
+  const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
+  live.pack(stream, pass);
+  Loop::launch(stream, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight_matrix<T>(problem)}, tiles,
+               SumExponentials{Columns::of(problem, 0, problem.vocab), live.rows, partial_sums, target_scores});
+  finish_forward(stream, pass, live, partial_sums, target_scores);
+}
+
+// The widest slab within the memory bound, trimmed so that the weight's gradient fills whole waves of workers.
+template <class Loop, class T>
+int slab_width(const Problem& problem) {
+  constexpr int64_t kBytesPerToken = 16 << 10;
+  constexpr int64_t kBookkeepingPerToken = 64;
+  const int64_t tokens = std::max(problem.tokens, 1);
+  const int64_t row_bytes = std::max(tune("SLAB_MIB", 159) * kMiB / tokens, kBytesPerToken) - kBookkeepingPerToken;
+  const int64_t widest = row_bytes / int64_t{sizeof(T)};
+  if (widest >= round_up(problem.vocab, 8)) return problem.vocab;
+
+  const int64_t workers = Loop::workers(problem.device);
+  const int64_t tiles_across = std::max(1, ceil_div(problem.width, Loop::kCols));
+  const int64_t waves = widest / Loop::kRows * tiles_across / workers;
+  const int64_t tiles_down = waves > 0 ? waves * workers / tiles_across : widest / Loop::kRows;
+  return static_cast<int>(std::max<int64_t>(tiles_down, 1) * Loop::kRows);
+}
+
+// Slabs are cut along the vocabulary. Each finishes its rows of the weight's gradient in one write, and only the
+// smaller gradient of the hidden states is summed across slabs, in fp32.
+template <class Kernels, class T>
+void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
+  using ScoreLoop = Kernels::ScoreLoop;
+  using Loop = Kernels::GradientLoop;
+
+  const Problem& problem = pass.problem;
+  const int tokens = problem.tokens;
+  const int width = problem.width;
+  const LiveTokens live(problem, arena);
+  const int slab_cols = slab_width<Loop, T>(problem);
+  const int slab_pitch = round_up(slab_cols, 64);
+  const Matrix<T> slab{arena.take<T>(int64_t{tokens} * slab_pitch), tokens, slab_pitch, slab_pitch};
+  const int64_t total_count = pass.grad_hidden != nullptr ? int64_t{tokens} * live.pitch : 0;
+  const Matrix<float> hidden_totals{arena.take<float>(total_count), tokens, live.pitch, live.pitch};
+  if (arena.is_measuring()) return;
+
+  const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
+  live.pack(stream, pass);
+  for (int first = 0; first < problem.vocab; first += slab_cols) {
+    const int cols = std::min(slab_cols, problem.vocab - first);
+    const Matrix<const T> weight = weight_matrix<T>(problem).row_range(first, cols);
+    const Matrix<T> dz = slab.col_range(0, cols);
+
+    const Matrix<T> padded_dz = slab.col_range(0, round_up(cols, 8));
+    ScoreLoop::launch(stream, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight, padded_dz},
+                      DenseScheduler<ScoreLoop>(live.extent(), cols, {width}),
+                      MakeDz{Columns::of(problem, first, cols), live.rows, live.summary});
+    if (pass.grad_hidden != nullptr) {
+      Loop::launch(stream, Product<T, Major::kDepth, Major::kOuter>{dz, weight},
+                   DenseScheduler<Loop>(live.extent(), width, {cols}),
+                   gemm::Accumulate{.totals = hidden_totals, .overwrite = first == 0});
+    }
+    if (pass.grad_weight != nullptr) {
+      const Matrix<T> gradient{static_cast<T*>(pass.grad_weight) + int64_t{first} * width, cols, width, width};
+      Loop::launch(stream, Product<T, Major::kOuter, Major::kOuter>{dz, live.hidden<T>(), gradient},
+                   DenseScheduler<Loop>({cols}, width, live.extent()),
+                   gemm::ScaleAndStore{&live.summary->gradient_factor});
+    }
+    if (pass.grad_bias != nullptr) sum_bias_gradient(stream, pass, live, dz, first);
+  }
+  if (pass.grad_hidden != nullptr) live.unpack_hidden_gradient(stream, pass, hidden_totals);
+}
+
+}  // namespace arcweld::head

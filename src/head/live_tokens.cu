@@ -1,0 +1,161 @@
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/floats.cuh"
+#include "head/live_tokens.cuh"
+
+namespace arcweld::head {
+namespace {
+
+constexpr int kNumberingThreads = 1024;
+constexpr int kTokensPerThread = 4;
+constexpr int kRowThreads = 256;
+
+// Null in forward.
+struct Upstream {
+  Rows gradients;
+  const Normalizer* normalizers = nullptr;
+};
+
+// The token's entry if it is live. Otherwise its `target` says why it has no row.
+ARCWELD_DEVICE LiveToken read_token(const Problem& problem, const Upstream& upstream, int token) {
+  if (token >= problem.tokens) return {.target = LiveTokens::kSkipped};
+  const int64_t target = problem.target.integer(token);
+  LiveToken entry{.target = static_cast<int>(target), .upstream = 1};
+  if (upstream.normalizers != nullptr) {
+    entry.upstream = *upstream.gradients.row<float>(token);
+    entry.normalizer = upstream.normalizers[token];
+  }
+  if (target < 0 || target >= problem.vocab) entry.target = LiveTokens::kBadTarget;
+  if (target == problem.ignore_index || entry.upstream == 0) entry.target = LiveTokens::kSkipped;
+  return entry;
+}
+
+// The power of two that takes `largest` into [2^14, 2^15), as far as fp32 can undo it.
+ARCWELD_DEVICE float dz_scale_for(float largest) { return ldexpf(1, 14 - min(max(ilogbf(largest), -64), 64)); }
+
+// One block numbers the live tokens in order. In each round, a thread owns four consecutive tokens.
+__global__ void __launch_bounds__(kNumberingThreads)
+    number_tokens(const __grid_constant__ Problem problem, const __grid_constant__ Upstream upstream, LiveTokens live) {
+  using Scan = cub::BlockScan<int, kNumberingThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  using Reduce = cub::BlockReduce<float, kNumberingThreads>;
+  __shared__ Scan::TempStorage scan_storage;
+  __shared__ Reduce::TempStorage reduce_storage;
+  gpu::await_previous_kernel();
+
+  int count = 0;
+  float largest = 0;
+  for (int round = 0; round < problem.tokens; round += kNumberingThreads * kTokensPerThread) {
+    const int first = round + gpu::thread_index() * kTokensPerThread;
+    LiveToken entries[kTokensPerThread];
+    int own_count = 0;
+#pragma unroll
+    for (int i = 0; i < kTokensPerThread; ++i) {
+      entries[i] = read_token(problem, upstream, first + i);
+      own_count += entries[i].target >= 0 ? 1 : 0;
+    }
+    int row = 0;
+    int round_count = 0;
+    Scan(scan_storage).ExclusiveSum(own_count, row, round_count);
+    row += count;
+    count += round_count;
+#pragma unroll
+    for (int i = 0; i < kTokensPerThread; ++i) {
+      const LiveToken& entry = entries[i];
+      if (first + i < problem.tokens) live.row_of_token[first + i] = entry.target >= 0 ? row : entry.target;
+      if (entry.target < 0) continue;
+      live.rows[row++] = entry;
+      if (isfinite(entry.upstream)) largest = fmaxf(largest, fabsf(entry.upstream));
+    }
+    __syncthreads();
+  }
+
+  largest = Reduce(reduce_storage).Reduce(largest, [](float a, float b) { return fmaxf(a, b); });
+  if (gpu::thread_index() > 0) return;
+  const float dz_scale = dz_scale_for(largest);
+  *live.summary = {.count = count, .dz_scale = dz_scale, .gradient_factor = problem.map.gradient_factor / dz_scale};
+}
+
+// Warp i copies token i to its row, and zeroes row i if that is padding. `Piece` is what a lane moves at once.
+template <class T, class Piece>
+__global__ void __launch_bounds__(kRowThreads) pack_hidden(const __grid_constant__ Rows hidden, LiveTokens live) {
+  constexpr int kPieceSize = sizeof(Piece) / sizeof(T);
+  gpu::await_previous_kernel();
+  const int index = gpu::warp_index_in_grid();
+  if (index >= live.capacity) return;
+  const auto packed_row = [&](int row) {
+    return reinterpret_cast<Piece*>(static_cast<T*>(live.packed_hidden) + int64_t{row} * live.pitch);
+  };
+  const int pieces = live.width / kPieceSize;
+  const int count = live.summary->count;
+
+  if (const int row = live.row_of_token[index]; row >= 0) {
+    constexpr int kLoadsInFlight = 8;
+    const auto* source = reinterpret_cast<const Piece*>(hidden.row<T>(index));
+    Piece* destination = packed_row(row);
+    for (int first = gpu::lane_index(); first < pieces; first += kLoadsInFlight * gpu::kWarpSize) {
+      Piece loaded[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0, at = first; i < kLoadsInFlight; ++i, at += gpu::kWarpSize) {
+        if (at < pieces) loaded[i] = source[at * hidden.column_stride];
+      }
+#pragma unroll
+      for (int i = 0, at = first; i < kLoadsInFlight; ++i, at += gpu::kWarpSize) {
+        if (at < pieces) destination[at] = loaded[i];
+      }
+    }
+  }
+  if (index >= count && index < round_up(count, gemm::kDepthGranule)) {
+    for (int at = gpu::lane_index(); at < pieces; at += gpu::kWarpSize) packed_row(index)[at] = Piece{};
+  }
+}
+
+// Block i writes token i's gradient.
+template <class T>
+__global__ void __launch_bounds__(kRowThreads) unpack_gradient(LiveTokens live, Matrix<float> totals, T* gradient) {
+  gpu::await_previous_kernel();
+  const int row = live.row_of_token[gpu::block_index()];
+  const float factor = live.summary->gradient_factor;
+  T* destination = gradient + int64_t{gpu::block_index()} * live.width;
+#pragma unroll 4
+  for (int col = gpu::thread_index(); col < live.width; col += kRowThreads) {
+    destination[col] = row >= 0 ? factor * *totals.at(row, col) : 0.0F;
+  }
+}
+
+void pack_tokens(const gpu::Stream& stream, const Problem& problem, const Upstream& upstream, const LiveTokens& live) {
+  stream.launch(number_tokens, {1, kNumberingThreads}, problem, upstream, live);
+  gpu::with_float_type(problem.hidden.dtype, [&]<class T>(T) {
+    const bool in_vectors = problem.hidden.is_vectorizable() && problem.width % gpu::kVectorSize<T> == 0;
+    stream.launch(in_vectors ? pack_hidden<T, uint4> : pack_hidden<T, T>,
+                  {ceil_div(problem.tokens, kRowThreads / gpu::kWarpSize), kRowThreads}, problem.hidden, live);
+  });
+}
+
+}  // namespace
+
+LiveTokens::LiveTokens(const Problem& problem, Arena& arena)
+    : capacity(problem.tokens),
+      width(problem.width),
+      pitch(round_up(width, 8)),
+      summary(arena.take<LiveSummary>(1)),
+      row_of_token(arena.take<int>(capacity)),
+      rows(arena.take<LiveToken>(capacity)),
+      packed_hidden(arena.take<std::byte>(size_of(problem.hidden.dtype) * capacity * pitch)) {}
+
+void LiveTokens::pack(const gpu::Stream& stream, const Forward& pass) const {
+  pack_tokens(stream, pass.problem, {}, *this);
+}
+
+void LiveTokens::pack(const gpu::Stream& stream, const Backward& pass) const {
+  pack_tokens(stream, pass.problem, {.gradients = pass.grad_logp, .normalizers = pass.normalizers}, *this);
+}
+
+void LiveTokens::unpack_hidden_gradient(const gpu::Stream& stream, const Backward& pass,
+                                        const Matrix<float>& totals) const {
+  gpu::with_float_type(pass.problem.hidden.dtype, [&]<class T>(T) {
+    stream.launch(unpack_gradient<T>, {capacity, kRowThreads}, *this, totals, static_cast<T*>(pass.grad_hidden));
+  });
+}
+
+}  // namespace arcweld::head
