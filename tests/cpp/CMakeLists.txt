@@ -1,0 +1,17 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+# Downloaded only if it isn't installed.
+FetchContent_Declare(GTest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON SYSTEM
+  FIND_PACKAGE_ARGS)
+FetchContent_MakeAvailable(GTest)
+
+add_executable(arcweld_tests head_test.cpp math_test.cpp tensor_test.cpp)
+target_link_libraries(arcweld_tests PRIVATE arcweld arcweld_internal GTest::gtest_main)
+if(ARCWELD_HAS_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_link_libraries(arcweld_tests PRIVATE CUDA::cudart_static)
+endif()
+
+include(GoogleTest)
+gtest_discover_tests(arcweld_tests DISCOVERY_MODE PRE_TEST)

@@ -1,0 +1,49 @@
+"""The same values, laid out awkwardly. The memory between them holds NaN, or an index far out of range."""
+
+import torch
+
+
+def _within(tensor, shape, select):
+    filler = float("nan") if tensor.is_floating_point() else 2**30
+    return select(tensor.new_full(shape, filler)).copy_(tensor)
+
+
+def _padded_rows(padding):
+    def layout(tensor):
+        *rows, width = tensor.shape
+        return _within(tensor, (*rows, width + padding), lambda buffer: buffer[..., :width])
+
+    return layout
+
+
+def _every_other(tensor):
+    *rows, width = tensor.shape
+    return _within(tensor, (*rows, 2 * width), lambda buffer: buffer[..., ::2])
+
+
+def _transposed(tensor):
+    return _within(tensor, tensor.shape[::-1], lambda buffer: buffer.permute(*reversed(range(tensor.ndim))))
+
+
+def _odd_start(tensor):
+    return _within(tensor, (tensor.numel() + 1,), lambda buffer: buffer[1:].view(tensor.shape))
+
+
+def _broadcast(axis):
+    """Stride 0. Unlike the others, this changes the values."""
+    return lambda tensor: tensor.narrow(axis, 0, 1).expand(tensor.shape)
+
+
+LAYOUTS = {
+    "aligned row stride": _padded_rows(8),
+    "odd row stride": _padded_rows(1),
+    "every other element": _every_other,
+    "transposed": _transposed,
+    "odd start": _odd_start,
+    "stride 0 first": _broadcast(0),
+    "stride 0 last": _broadcast(-1),
+}
+
+
+def contiguous_copy(tensor):
+    return tensor.clone(memory_format=torch.contiguous_format)

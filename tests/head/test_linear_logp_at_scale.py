@@ -1,0 +1,95 @@
+"""`linear_logp` on a GPU at the sizes of real models: many waves, chains and slabs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import arcweld
+from harness.calls import assert_accurate, assert_same_bits
+from harness.ops import head_call
+
+MIB = 2**20
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "vocab", "options"),
+    [(2500, 896, 50257, {}), (5000, 64, 100_003, {"softcap": 30.0}), (300, 4096, 151_936, {})],
+    ids=str,
+)
+def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, options):
+    call = head_call(gpu, dtype, rows=(tokens,), width=width, vocab=vocab).with_options(**options)
+    results = call.run()
+    assert_accurate(call, results)
+    assert (results["output"] - call.truth()["output"]).abs().max() < 2e-4
+    assert_same_bits(call.run(), results)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0}], ids=str)
+def test_a_token_has_the_same_bits_in_any_batch(gpu, dtype, options):
+    call = head_call(gpu, dtype, rows=(8192,), width=512, vocab=100_003).with_options(**options)
+    whole = call.forward()
+    for rows in (slice(0, 1), slice(8191, None), slice(77, 141), slice(1001, 4000), slice(5, None, 3)):
+        part = call.with_tensors(hidden=call.tensors["hidden"][rows], target=call.tensors["target"][rows])
+        assert torch.equal(part.forward(), whole[rows])
+    assert torch.equal(call.run()["output"], whole)
+
+
+@pytest.mark.huge
+def test_a_weight_of_more_than_2_to_the_31_elements(gpu):
+    vocab, allowed = 2**19 + 300, 200
+    call = head_call(gpu, rows=(16,), width=4096, vocab=vocab)
+    call.tensors["bias"][:-allowed] = -torch.inf
+    call.tensors["target"].copy_(vocab - 1 - torch.arange(16))
+    results = call.run()
+    tail = call.with_tensors(
+        weight=call.tensors["weight"][-allowed:],
+        bias=call.tensors["bias"][-allowed:],
+        target=call.tensors["target"] - (vocab - allowed),
+    )
+    assert not results["weight"][:-allowed].any()
+    assert_accurate(tail, results | {name: results[name][-allowed:] for name in ("weight", "bias")})
+
+
+def peak_extra_bytes(function):
+    """As requested from PyTorch's allocator, which may hand out larger blocks."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    function()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+@pytest.mark.parametrize("tokens", [4096, 20_000])
+@pytest.mark.unsanitized
+def test_memory_stays_within_its_bounds(gpu, tokens):
+    width, vocab = 1024, 151_936
+    call = head_call(gpu, rows=(tokens // 8, 9), width=width, vocab=vocab, bias=False)
+    call = call.with_tensors(hidden=call.tensors["hidden"][:, :-1], target=call.tensors["target"][:, 1:])
+    call = replace(call, upstream=call.upstream[:, 1:])
+    hidden_bytes, weight_bytes = 2 * tokens * width, 2 * vocab * width
+    scratch = 6 * tokens * width + max(160 * MIB, 16 * 1024 * tokens)
+
+    assert peak_extra_bytes(call.forward) <= 4096 * tokens + hidden_bytes
+    assert peak_extra_bytes(call.run) <= hidden_bytes + weight_bytes + scratch
+    assert peak_extra_bytes(replace(call, differentiable=("hidden",)).run) <= hidden_bytes + scratch
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_the_switch_decides_which_kernel_runs():
+    if arcweld.backend("cuda") != "hopper":
+        pytest.skip("needs the Hopper back end")
+
+    def product_kernels(call):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call.run()
+            torch.cuda.synchronize()
+        names = [event.name for event in profile.events() if "product_kernel" in event.name]
+        return ["hopper" if "sm90::product_kernel" in name else "portable" for name in names]
+
+    assert product_kernels(head_call("cuda")) == ["hopper"] * 4
+    assert product_kernels(replace(head_call("cuda"), differentiable=("hidden",))) == ["hopper"] * 3
+    assert product_kernels(head_call("cuda", torch.float32)) == ["portable"] * 4
+    assert product_kernels(head_call("cuda", width=70)) == ["portable"] * 4
+    with arcweld.force_portable():
+        assert product_kernels(head_call("cuda")) == ["portable"] * 4

@@ -1,0 +1,194 @@
+"""Inputs that break kernel libraries, on every op and every back end."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from harness.calls import assert_accurate, assert_same_bits
+from harness.layouts import LAYOUTS, contiguous_copy
+from harness.ops import OPS
+
+
+@pytest.fixture(params=OPS, ids=lambda op: op.name)
+def op(request):
+    return request.param
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """In deterministic mode PyTorch fills new memory with NaN, or with 0xFF bytes."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+
+    def run(call):
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert torch.empty(1).isnan().all()
+            return call.run()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return run
+
+
+def test_is_accurate(op, device, dtype):
+    assert_accurate(op.make(device, dtype))
+
+
+def test_ignores_what_new_memory_held(op, device, dtype, poisoned_memory):
+    call = op.make(device, dtype)
+    assert_same_bits(poisoned_memory(call), call.run())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_takes_any_layout(op, device, dtype, layout):
+    call = op.make(device, dtype)
+    for name, tensor in call.tensors.items():
+        awkward = call.with_tensors(**{name: LAYOUTS[layout](tensor)})
+        if device.type == "cuda" and name in op.layout_picks_kernel:
+            # Rows that are all alike have no true gradient to measure an error against, so compare like with like.
+            plain = awkward.map(contiguous_copy).run()
+            for key, result in awkward.run().items():
+                tolerance = 4 * torch.finfo(result.dtype).eps if result.dtype != torch.float32 else 1e-5
+                torch.testing.assert_close(result, plain[key], rtol=tolerance, atol=tolerance)
+        else:
+            assert_same_bits(awkward.run(), awkward.map(contiguous_copy).run())
+    awkward = replace(call, upstream=LAYOUTS[layout](call.upstream))
+    assert_same_bits(awkward.run(), awkward.map(contiguous_copy).run())
+
+
+def test_a_slice_passes_its_gradient_on(op, device):
+    call = op.make(device, rows=(3, 9))
+    leaves = call.leaves()
+    sliced = {name: leaves[name][:, :-1] for name in op.row_arguments}
+    call.function(**leaves | sliced).backward(call.upstream[:, :-1])
+
+    expected = replace(call.with_tensors(**sliced), upstream=call.upstream[:, :-1]).map(contiguous_copy).run()
+    for name in set(op.row_arguments) & set(call.differentiable):
+        assert torch.equal(leaves[name].grad[:, :-1], expected[name])
+        assert not leaves[name].grad[:, -1].any()
+
+
+def test_leaves_its_inputs_alone(op, device, dtype):
+    call = op.make(device, dtype)
+    before = call.map(torch.clone)
+    call.run()
+    assert_same_bits(call.tensors | {"upstream": call.upstream}, before.tensors | {"upstream": before.upstream})
+
+
+@pytest.mark.huge
+def test_reaches_past_2_to_the_31_elements(op, gpu):
+    call = op.make(gpu, **op.huge)
+    assert max(call.tensors[name].numel() for name in op.row_arguments) > 2**31
+    last = {name: call.tensors[name][-1:] for name in op.row_arguments}
+    alone = replace(call.with_tensors(**last), upstream=call.upstream[-1:]).run()
+    together = call.run()
+    assert alone["output"].all()
+    assert torch.equal(together["output"][-1:], alone["output"])
+    for name in set(op.row_arguments) & set(call.differentiable):
+        torch.testing.assert_close(together[name][-1:], alone[name])
+
+
+@pytest.mark.parametrize("rows", [(0,), (2, 0), (1,), ()], ids=str)
+def test_zero_rows_and_one(op, device, dtype, rows, poisoned_memory):
+    call = op.make(device, dtype, rows=rows)
+    assert_accurate(call, poisoned_memory(call))
+
+
+def test_sizes_around_each_tile_edge(op, device, dtype, poisoned_memory):
+    for name, edges in op.tile_edges.items():
+        # Hopper's kernels take widths that are multiples of 8, so that is their "one off".
+        offsets = (-8, -1, 0, 1, 8) if name == "width" else (-1, 0, 1)
+        for size in (edge + offset for edge in edges for offset in offsets):
+            call = op.make(device, dtype, **{name: (size,) if name == "rows" else size})
+            assert_accurate(call, poisoned_memory(call))
+
+
+@pytest.mark.unsanitized
+def test_a_graph_follows_its_inputs(op, gpu, dtype):
+    call, changed = op.make(gpu, dtype), op.make(gpu, dtype, seed=1).map(lambda tensor: tensor.flip(0))
+    expected = changed.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        results = call.run()
+    for name, tensor in call.tensors.items():
+        tensor.copy_(changed.tensors[name])
+    call.upstream.copy_(changed.upstream)
+    graph.replay()
+    assert_same_bits(results, expected)
+
+
+def test_runs_on_the_current_stream_behind_a_slow_producer(op, gpu):
+    call = op.make(gpu)
+    expected = call.run()
+    late = call.map(torch.zeros_like)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        for name, tensor in late.tensors.items():
+            tensor.copy_(call.tensors[name])
+        late.upstream.copy_(call.upstream)
+        results = late.run()
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected)
+
+
+def test_a_second_call_has_the_same_bits_and_spares_the_first(op, device, dtype):
+    call = op.make(device, dtype)
+    first = call.run()
+    kept = {name: result.clone() for name, result in first.items()}
+    op.make(device, dtype, seed=1).run()
+    assert_same_bits(call.run(), kept)
+    assert_same_bits(first, kept)
+
+
+@pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_follows_autocast(op, device, autocast_dtype):
+    call = op.make(device, torch.float32)
+    with torch.autocast(device.type, autocast_dtype):
+        results = call.run()
+        assert_accurate(call, results)
+    assert {results[name].dtype for name in op.parameters} == {torch.float32}
+    assert not torch.equal(results["output"], call.forward())
+
+
+def test_several_threads_at_once(op, device):
+    calls = [op.make(device, seed=seed) for seed in range(4)] * 4
+    expected = [call.run() for call in calls]
+    with ThreadPoolExecutor(4) as pool:
+        for results, alone in zip(pool.map(lambda call: call.run(), calls), expected, strict=True):
+            assert_same_bits(results, alone)
+
+
+def test_gives_any_one_gradient_alone(op, device):
+    call = op.make(device)
+    everything = call.run()
+    for name in call.differentiable:
+        alone = replace(call, differentiable=(name,)).run()
+        assert_same_bits(alone, {key: everything[key] for key in alone})
+
+
+def test_survives_a_retained_graph_and_checkpointing(op, device):
+    call = op.make(device)
+    expected = call.run()
+    assert_same_bits(call.run(lambda **args: checkpoint(call.function, **args, use_reentrant=False)), expected)
+
+    leaves = call.leaves()
+    output = call.function(**leaves)
+    for _ in range(2):
+        gradients = torch.autograd.grad(output, [leaves[n] for n in call.differentiable], call.upstream, True)
+        assert_same_bits(
+            {"output": output.detach(), **dict(zip(call.differentiable, gradients, strict=True))}, expected
+        )
+
+
+@pytest.mark.unsanitized
+def test_compiles_whole_with_dynamic_shapes(op, device):
+    torch.compiler.reset()
+    first, second = op.make(device, rows=(3, 50)), op.make(device, rows=(5, 33))
+    compiled = torch.compile(first.function, fullgraph=True, dynamic=True)
+    assert_same_bits(first.run(compiled), first.run())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_bits(second.run(compiled), second.run())
