@@ -1,0 +1,3 @@
+from arcweld._cli import main
+
+main()

@@ -1,0 +1,7 @@
+class UsageError(Exception):
+    """Bad input, which the command line reports in one line."""
+
+
+def one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
