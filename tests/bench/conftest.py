@@ -1,0 +1,26 @@
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+
+from arcweld._cli import main
+
+Outcome = namedtuple("Outcome", "code out err")
+
+
+@pytest.fixture
+def arcweld(capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit_info:
+            main([str(argument) for argument in arguments])
+        return Outcome(exit_info.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def saved():
+    """A result file in format version 1. Its figures are made up."""
+    return Path(__file__).with_name("results_v1.json")

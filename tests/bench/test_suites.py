@@ -1,0 +1,75 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from arcweld import reference
+from arcweld.bench import Case, Suite, Variant, Work, _results
+from arcweld.bench._selection import find_suites
+from arcweld.bench._suites import head
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("bench_*.py"))
+SOURCES = [*(suite.name for suite in find_suites([])), *map(str, EXAMPLES)]
+CPU = {"dtype": torch.float32, "device": torch.device("cpu")}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: Path(source).stem)
+def test_suite_runs_at_a_tiny_shape(arcweld, tmp_path, source, device):
+    (suite,) = find_suites([source])
+    shape = [f"--shape={','.join(str(min(size, 192)) for size in suite.shapes[0])}"] if suite.dims else []
+    options = ["--device", device, "--budget", 0.001, "--turn", 0.001, "--min-reps", 2, "--json", tmp_path / "out.json"]
+    # Tracing is what the runner has to get right. Generating code would add a minute.
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        outcome = arcweld("bench", source, *shape, *options)
+    assert outcome.code == 0, outcome.out
+    rows = [row for result in _results.load(tmp_path / "out.json").cases[0].passes for row in result.rows]
+    third_party = {variant.name for variant in suite.variants if variant.requires}
+    assert {row.status for row in rows if row.variant not in third_party} == {"ok"}, outcome.out
+
+
+def test_head_logits_have_a_deviation_of_three():
+    torch.manual_seed(0)
+    inputs = head.make_case(128, 256, 1000, **CPU).inputs
+    assert (inputs["hidden"] @ inputs["weight"].T).std().item() == pytest.approx(3, rel=0.03)
+
+
+def test_head_floor_pads_the_vocabulary_with_real_rows():
+    inputs = head.make_case(4, 8, 129, **CPU).inputs
+    padded = head.pad_vocabulary(**inputs)
+    assert padded["logits"].shape == (4, 192)
+    assert torch.equal(padded["weight"][:129], inputs["weight"])
+    assert padded["weight"][129:].all()
+
+
+def test_head_truth_is_the_same_in_chunks(monkeypatch):
+    monkeypatch.setattr(head, "TRUTH_CHUNK_LOGITS", 3 * 50)
+    case = head.make_case(10, 8, 50, dtype=torch.float64, device=torch.device("cpu"))
+    leaves = case.inputs["hidden"], case.inputs["weight"]
+    chunked, whole = head.reference_logp(**case.inputs), reference.linear_logp(**case.inputs)
+    torch.testing.assert_close(chunked, whole)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(logp, leaves, case.upstream.double()) for logp in (chunked, whole))
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"variants": [Variant("a", abs), Variant("a", abs)]}, "distinct names"),
+        ({"variants": [Variant("reference", abs)]}, "distinct names"),
+        ({"shapes": [(1, 2)]}, "shapes of the form n"),
+        ({"shapes": []}, "at least one shape"),
+        ({"name": "a/b"}, "a suite's name"),
+    ],
+)
+def test_bad_suite_is_refused(change, cause):
+    good = {"name": "s", "dims": ["n"], "shapes": [(1,)], "case": Case, "reference": math.sin, "variants": []}
+    with pytest.raises(ValueError, match=cause):
+        Suite(**good | change)
+
+
+def test_backward_needs_an_upstream_gradient():
+    with pytest.raises(ValueError, match="both forward_backward and upstream"):
+        Case(inputs={}, forward=Work(), forward_backward=Work())
