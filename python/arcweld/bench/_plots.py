@@ -76,7 +76,7 @@ def _draw_pass(panels: Sequence[Axes], points: Points, variants: Sequence[str], 
     ceilings = report.ceilings
     _draw_variants(share, points, variants, lambda row, of: 100 * least_seconds(of.work, ceilings) / _seconds(row))
     share.axhline(100, color="gray", linewidth=0.8)
-    share.set(title=f"{name}: share of the measured ceiling", ylabel="%")
+    share.set(title=f"{name}: share of the ceiling", ylabel="% of the measured ceiling")
     share.set_ylim(0, max(share.get_ylim()[1], 105))
 
 
