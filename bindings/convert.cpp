@@ -10,7 +10,7 @@ namespace arcweld::binding {
 namespace {
 
 std::optional<DType> to_dtype(DLDataType type) {
-  const auto is = [&](DLDataTypeCode code, int bits) { return type.code == code && type.bits == bits; };
+  const auto is = [&](DLDataTypeCode code, std::uint8_t bits) { return type.code == code && type.bits == bits; };
   if (is(kDLBfloat, 16)) return DType::kBFloat16;
   if (is(kDLFloat, 16)) return DType::kFloat16;
   if (is(kDLFloat, 32)) return DType::kFloat32;

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>  // TUNE
 #include <limits>
 
 #ifdef __CUDACC__
@@ -33,11 +32,6 @@ template <class Int, class Step>
 ARCWELD_INLINE constexpr Int round_up(Int value, Step step) {
   return ceil_div(value, step) * step;
 }
-
-inline int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}  // TUNE
 
 inline bool is_aligned(const void* pointer, int64_t bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;

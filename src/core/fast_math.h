@@ -3,13 +3,14 @@
 
 #include <bit>
 #include <cmath>
+#include <numbers>
 
 #include "core/common.h"
 
 namespace arcweld {
 
-inline constexpr float kLn2 = 0.6931471805599453F;
-inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = std::numbers::ln2_v<float>;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // 2^x. Exactly 1 at 0, and 0 where the result would be subnormal.
 ARCWELD_INLINE float fast_exp2(float x) {

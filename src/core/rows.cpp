@@ -34,7 +34,7 @@ Rows Rows::of_scalars(const TensorView& tensor) { return over_leading_axes(tenso
 
 bool Rows::is_vectorizable() const {
   const auto keeps_alignment = [&](int64_t stride) { return stride * size_of(dtype) % 16 == 0; };
-  return column_stride == 1 && is_aligned(data, 16) && std::all_of(strides, strides + rank, keeps_alignment);
+  return column_stride == 1 && is_aligned(data, 16) && std::ranges::all_of(strides, keeps_alignment);
 }
 
 }  // namespace arcweld

@@ -52,6 +52,8 @@ __global__ void __launch_bounds__(kThreads) move_bytes_kernel(const unsigned cha
                                 destination + (destination_bytes & ~15), destination_bytes & 15, thread_index());
 }
 
+__global__ void empty_kernel() { await_previous_kernel(); }
+
 }  // namespace
 }  // namespace arcweld::gpu
 
@@ -67,8 +69,9 @@ void arcweld::detail::move_bytes(const TensorView& source, const MutableTensorVi
   constexpr int kDeepPieces = 4;
   const bool is_deep = source.numel() > 4 * kMiB && source.numel() > destination.numel();
   const int64_t block_bytes = int64_t{gpu::kThreads} * 16 * (is_deep ? kDeepPieces : 1);
-  const int64_t blocks = ceil_div(std::max({source.numel(), destination.numel(), int64_t{1}}), block_bytes);
+  const int64_t blocks = ceil_div(std::max(source.numel(), destination.numel()), block_bytes);
   const gpu::Stream stream(source.device(), context, dependent_launch && backend == Backend::kHopper);
+  if (blocks == 0) return stream.launch(gpu::empty_kernel, {1, gpu::kWarpSize});
   stream.launch(is_deep ? gpu::move_bytes_kernel<kDeepPieces> : gpu::move_bytes_kernel<1>, {blocks, gpu::kThreads},
                 static_cast<const unsigned char*>(source.data()), source.numel(),
                 static_cast<unsigned char*>(destination.mutable_data()), destination.numel());

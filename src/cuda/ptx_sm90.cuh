@@ -10,6 +10,15 @@ namespace arcweld::gpu {
 
 namespace ptx = ::cuda::ptx;
 
+ARCWELD_DEVICE int rank_in_cluster() { return static_cast<int>(ptx::get_sreg_cluster_ctarank()); }
+
+// The same place in the shared memory of block `rank` of the cluster.
+ARCWELD_DEVICE uint32_t twin_address(const void* shared, int rank) {
+  uint32_t twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(shared)), "r"(rank));
+  return twin;
+}
+
 // A barrier in shared memory that counts arrivals and TMA's bytes. It completes in phases, told apart by parity.
 class Barrier {
  public:
@@ -27,12 +36,17 @@ class Barrier {
 
   // Arrives at this barrier's twin in block `rank` of the cluster. It publishes no writes to that block: a release at
   // the cluster's scope, which is what cuda::ptx offers, would cost a memory fence.
-  ARCWELD_DEVICE void arrive_at(uint32_t rank) {
+  ARCWELD_DEVICE void arrive_at(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin_address(&state_, rank)) : "memory");
+  }
+
+  // Writes `value` to the twin of `mailbox` in block `rank`, and counts as one arrival there once it has landed.
+  ARCWELD_DEVICE void send(int rank, const int* mailbox, int value) {
     asm volatile(
-        "{ .reg .b32 twin;\n"
-        "mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(&state_)),
-        "r"(rank)
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], 4;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%1], %2, [%0];" ::"r"(
+            twin_address(&state_, rank)),
+        "r"(twin_address(mailbox, rank)), "r"(value)
         : "memory");
   }
 

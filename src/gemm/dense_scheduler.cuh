@@ -1,4 +1,4 @@
-// The order in which workers visit the tiles of one dense product.
+// Cuts one dense product into jobs.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +7,8 @@
 
 namespace arcweld::gemm {
 
-// A job is a run of tiles along one row of tiles, and jobs are dealt to the workers in turn. They are numbered down a
-// band of rows first, so that the workers of one wave share a few tiles of B, and the band of A stays in L2.
+// A job is a run of tiles along one row of tiles. Jobs are numbered down a band of rows first, so that those which run
+// together share a few tiles of B, and the band of A stays in L2.
 //
 // A worker deals a run's tiles to its `Loop::kInterleave` consumers in turn, so a run holds that many chains.
 template <class Loop>
@@ -30,21 +30,24 @@ class DenseScheduler {
     return col_tiles_ / run_tiles_ * kInterleave + std::min(col_tiles_ % run_tiles_, int{kInterleave});
   }
 
-  template <class Visit>
-  ARCWELD_DEVICE void for_each_tile(int worker, int workers, const Visit& visit) const {
-    const int rows = rows_.get();
-    const int depth = depth_.get();
-    const int row_tiles = ceil_div(rows, Loop::kRows);
-    for (int job = worker; job < row_tiles * runs_; job += workers) {
-      const int band_start = job / (band_ * runs_) * band_;
-      const int band_height = min(band_, row_tiles - band_start);
-      const int job_in_band = job - band_start * runs_;
+  struct Jobs {
+    const DenseScheduler& plan;
+    int rows;
+    int depth;
+
+    [[nodiscard]] ARCWELD_DEVICE int count() const { return ceil_div(rows, Loop::kRows) * plan.runs_; }
+
+    template <class Visit>
+    ARCWELD_DEVICE void for_each_tile(int job, const Visit& visit) const {
+      const int band_start = job / (plan.band_ * plan.runs_) * plan.band_;
+      const int band_height = min(plan.band_, ceil_div(rows, Loop::kRows) - band_start);
+      const int job_in_band = job - band_start * plan.runs_;
       const int run = job_in_band / band_height;
       const int row_tile = band_start + job_in_band % band_height;
-      const int length = min(run_tiles_, col_tiles_ - run * run_tiles_);
+      const int length = min(plan.run_tiles_, plan.col_tiles_ - run * plan.run_tiles_);
       for (int i = 0; i < length; ++i) {
         visit(Tile{.row = row_tile * Loop::kRows,
-                   .col = (run * run_tiles_ + i) * Loop::kCols,
+                   .col = (run * plan.run_tiles_ + i) * Loop::kCols,
                    .row_end = rows,
                    .depth = depth,
                    .chain = run * kInterleave + i % kInterleave,
@@ -52,15 +55,17 @@ class DenseScheduler {
                    .closes_chain = i + kInterleave >= length});
       }
     }
-  }
+  };
+
+  [[nodiscard]] ARCWELD_DEVICE Jobs resolve() const { return {*this, rows_.get(), depth_.get()}; }
 
  private:
   static constexpr int kInterleave = Loop::kInterleave;
 
   // As many rows of tiles as stay in L2. If A is too deep for that, enough to make a wave about square.
   static int band_for(int depth) {
-    const int64_t kResidentBytes = tune("BAND_MIB", 16) * kMiB;
-    const int kLeastRows = tune("BAND_ROWS", 2048);
+    constexpr int64_t kResidentBytes = 16 * kMiB;
+    constexpr int kLeastRows = 2048;
     const int64_t rows = std::max<int64_t>(kLeastRows, kResidentBytes / (2 * int64_t{std::max(depth, 256)}));
     return static_cast<int>(rows / Loop::kRows);
   }

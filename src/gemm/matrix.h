@@ -2,7 +2,7 @@
 
 #include <concepts>
 
-#include "core/common.h"
+#include "core/arena.h"
 
 namespace arcweld {
 
@@ -14,6 +14,10 @@ struct Matrix {
   int cols = 0;
   int64_t row_stride = 0;
   int64_t col_stride = 1;
+
+  static Matrix take(Arena& arena, int rows, int cols) {
+    return {arena.take<T>(int64_t{rows} * cols), rows, cols, cols};
+  }
 
   [[nodiscard]] ARCWELD_INLINE T* at(int row, int col = 0) const { return data + row * row_stride + col * col_stride; }
 

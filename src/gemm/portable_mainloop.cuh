@@ -31,14 +31,23 @@ ARCWELD_DEVICE bool has_aligned_rows(const Matrix<T>& matrix, int elements) {
 template <class T, Major kMajor>
 class alignas(16) OperandStage {
  public:
+  // A thread moves the same 16 bytes of every `kRowsPerPass`-th row.
   ARCWELD_DEVICE void load(const Matrix<const T>& matrix, int outer, int depth) {
     const int first_row = kTransposed ? depth : outer;
     const int first_col = kTransposed ? outer : depth;
+    const int own_row = gpu::thread_index() / kVectorsPerRow;
+    const int col = gpu::thread_index() % kVectorsPerRow * kVector;
     const bool is_aligned = has_aligned_rows(matrix, kVector);
+    if (is_aligned && first_row + kRows <= matrix.rows && first_col + kCols <= matrix.cols) {
+      const T* source = matrix.at(first_row + own_row) + first_col + col;
 #pragma unroll
-    for (int pass = 0; pass < kRows * kVectorsPerRow / kThreads; ++pass) {
-      const int row = pass * (kThreads / kVectorsPerRow) + gpu::thread_index() / kVectorsPerRow;
-      const int col = gpu::thread_index() % kVectorsPerRow * kVector;
+      for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
+        gpu::copy_async_16(&values_[own_row + pass][col], source + pass * matrix.row_stride, 16);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int row = own_row; row < kRows; row += kRowsPerPass) {
       const int inside = first_row + row < matrix.rows ? max(0, min(kVector, matrix.cols - first_col - col)) : 0;
       const T* source = inside > 0 ? matrix.at(first_row + row, first_col + col) : matrix.data;
       if (is_aligned) {
@@ -68,6 +77,7 @@ class alignas(16) OperandStage {
   static constexpr int kRows = kTransposed ? kStepDepth<T> : kTileSize;
   static constexpr int kCols = kTransposed ? kTileSize : kStepDepth<T>;
   static constexpr int kVectorsPerRow = kCols / kVector;
+  static constexpr int kRowsPerPass = kThreads / kVectorsPerRow;
   static_assert(kDepthGranule % kStepDepth<T> == 0);
 
   T values_[kRows][kCols + kVector];
@@ -169,8 +179,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     product_kernel(const __grid_constant__ Product product, const __grid_constant__ Scheduler scheduler,
                    const __grid_constant__ Epilogue epilogue) {
   gpu::await_previous_kernel();
+  const auto jobs = scheduler.resolve();
+  if (gpu::block_index() >= jobs.count()) return;
   typename Epilogue::Carry carries[Sums::kOwnRows];
-  scheduler.for_each_tile(gpu::block_index(), gpu::block_count(), [&](const Tile& tile) {
+  jobs.for_each_tile(gpu::block_index(), [&](const Tile& tile) {
     Sums sums;
     multiply(product, tile, sums);
     epilogue(tile, sums, carries);
@@ -188,9 +200,10 @@ struct PortableLoop {
   // How many run at once, where shared memory allows two on an SM.
   static int workers(Device device) { return 2 * gpu::multiprocessor_count(device); }
 
+  // Each block has one job, so the hardware deals them out.
   template <class Product, class Scheduler, class Epilogue>
-  static void launch(const gpu::Stream& stream, const Product& product, const Scheduler& scheduler,
-                     const Epilogue& epilogue) {
+  static void launch(const gpu::Stream& stream, unsigned* /*job_claims*/, const Product& product,
+                     const Scheduler& scheduler, const Epilogue& epilogue) {
     stream.launch(portable::product_kernel<Product, Scheduler, Epilogue>,
                   {.blocks = scheduler.most_jobs(),
                    .threads = portable::kThreads,

@@ -1,9 +1,10 @@
 // The vocabulary of a matrix product on the GPU. A product kernel is put together from three parts:
 //
 // - A main loop (sm90_mainloop.cuh, portable_mainloop.cuh) moves operands and sums one tile into a Fragment.
-// - A scheduler (dense_scheduler.cuh) says which tiles a worker computes, and in which order. It has
-//     int64_t most_jobs() const                           on the host: more workers than this would idle
-//     void for_each_tile(worker, workers, visit) const    on the device: calls visit(Tile)
+// - A scheduler (dense_scheduler.cuh) cuts the product into numbered jobs, which workers take in order. It has
+//     most_jobs()                                         on the host, a bound on their number
+//     resolve()                                           on the device, reads the sizes and gives an object with
+//                                                         count() and for_each_tile(job, visit)
 // - An epilogue (epilogues.cuh, and each op's own) does something with the sums. It has
 //     Carry                                               what a thread keeps for each of its rows along a chain
 //     void operator()(tile, fragment, carries) const      called by whole warps

@@ -5,18 +5,18 @@
 //
 // In a block, one producer thread fills a ring of stages and two consumer warpgroups empty it. A stage is `full` when
 // TMA's bytes have landed, from both blocks. It is `empty` when every warp that reads it, in both blocks, has finished:
-// the next load writes to both.
+// the next load writes to both. All of them walk the same tiles, in the jobs that a dispatcher thread claims.
 #pragma once
 
 #include <algorithm>
 
+#include "gemm/sm90_job_queue.cuh"
 #include "gemm/sm90_stages.cuh"
 #include "gemm/sm90_store.cuh"
 
 namespace arcweld::gemm {
 namespace sm90 {
 
-inline constexpr int kClusterBlocks = 2;
 inline constexpr int kBlockRows = 128;
 inline constexpr int kConsumers = 2;
 inline constexpr int kWarpsPerConsumer = gpu::kWarpgroupSize / gpu::kWarpSize;
@@ -42,18 +42,24 @@ class Block {
       full_[stage].init(1);
       empty_[stage].init(kClusterBlocks * kWarpsPerConsumer * (kTakesTurns ? 1 : kConsumers));
     }
+    queue_.init_barriers();
+  }
+
+  template <class Scheduler>
+  ARCWELD_DEVICE void dispatch(const Scheduler& scheduler, unsigned* job_claims) {
+    if (gpu::rank_in_cluster() == 0) queue_.dispatch(scheduler.resolve().count(), job_claims);
   }
 
   template <class Scheduler>
   ARCWELD_DEVICE void produce(const TensorMaps& maps, const Scheduler& scheduler) {
     Cursor cursor{.parity = 1};  // Every stage starts empty.
-    for_each_tile(scheduler, [&](const Tile& tile) {
+    for_each_tile<false>(scheduler, [&](const Tile& tile) {
       for (int depth = first_depth(tile); depth < tile.depth; depth += kStepDepth, cursor.advance()) {
         gpu::Barrier& full = full_[cursor.stage];
         empty_[cursor.stage].wait(cursor.parity);
         full.arrive_expecting(sizeof(StageA) + sizeof(StageB));
         a_[cursor.stage].load(maps.a, tile.row, depth, 0, full);
-        b_[cursor.stage].load(maps.b, tile.col, depth, rank(), full);
+        b_[cursor.stage].load(maps.b, tile.col, depth, gpu::rank_in_cluster(), full);
       }
     });
     // The block must outlive the other's last arrivals at its barriers.
@@ -67,7 +73,7 @@ class Block {
     Cursor cursor;
     int owner = 0;
     typename Epilogue::Carry carries[Sums::kOwnRows];
-    for_each_tile(scheduler, [&](Tile tile) {
+    for_each_tile<true>(scheduler, [&](Tile tile) {
       const int steps = ceil_div(tile.depth - first_depth(tile), kStepDepth);
       if (kTakesTurns && owner != consumer) {
         // Besides ordering the products, this keeps us from running a lap ahead, where a parity would mislead.
@@ -96,17 +102,18 @@ class Block {
   using Sums = Fragment<kTakesTurns ? 2 : 1, Loop::kCols>;
   using Cursor = RingCursor<Loop::kStages>;
 
-  ARCWELD_DEVICE static int rank() { return static_cast<int>(gpu::ptx::get_sreg_cluster_ctarank()); }
-
   // An empty sum takes one step outside the operands, where TMA reads zeros. Clearing the sums on a branch instead
   // makes the compiler keep two sets of them.
   ARCWELD_DEVICE static int first_depth(const Tile& tile) { return tile.depth == 0 ? -kStepDepth : 0; }
 
-  template <class Scheduler, class Visit>
-  ARCWELD_DEVICE static void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
-    scheduler.for_each_tile(gpu::block_index() / kClusterBlocks, gpu::block_count() / kClusterBlocks, [&](Tile tile) {
-      tile.row += rank() * kBlockRows;
-      visit(tile);
+  template <bool kWholeWarp, class Scheduler, class Visit>
+  ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
+    const auto jobs = scheduler.resolve();
+    queue_.template for_each_job<kWholeWarp>(jobs.count(), [&](int job) {
+      jobs.for_each_tile(job, [&](Tile tile) {
+        tile.row += gpu::rank_in_cluster() * kBlockRows;
+        visit(tile);
+      });
     });
   }
 
@@ -158,12 +165,13 @@ class Block {
   Staging staging_[kConsumers][kWarpsPerConsumer];
   gpu::Barrier full_[Loop::kStages];
   gpu::Barrier empty_[Loop::kStages];
+  JobQueue<1 + kConsumers * kWarpsPerConsumer> queue_;
 };
 
 template <class Loop, class Product, class Scheduler, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
     product_kernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ Scheduler scheduler,
-                   const __grid_constant__ Epilogue epilogue) {
+                   const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
   auto& block = gpu::dynamic_shared<Block<Loop, Product>>();
   if (gpu::thread_index() == 0) {
     gpu::prefetch_tensor_map(maps.a);
@@ -178,6 +186,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
   if (warp < kWarpsPerConsumer) {
     gpu::shrink_registers<kProducerRegisters>();
     if (warp == 0 && gpu::elect_one()) block.produce(maps, scheduler);
+    if (warp == 1 && gpu::elect_one()) block.dispatch(scheduler, job_claims);
   } else {
     gpu::grow_registers<kConsumerRegisters>();
     block.consume(warp / kWarpsPerConsumer - 1, maps, scheduler, epilogue);
@@ -195,10 +204,11 @@ struct Loop {
   // How many run at once.
   static int workers(Device device) { return gpu::multiprocessor_count(device) / kClusterBlocks; }
 
-  // No matrix is empty, and each has contiguous rows that start on 16 bytes.
+  // No matrix is empty, and each has contiguous rows that start on 16 bytes. `job_claims` is a word of device
+  // memory that holds 0, and will again afterwards.
   template <class Product, class Scheduler, class Epilogue>
-  static void launch(const gpu::Stream& stream, const Product& product, const Scheduler& scheduler,
-                     const Epilogue& epilogue) {
+  static void launch(const gpu::Stream& stream, unsigned* job_claims, const Product& product,
+                     const Scheduler& scheduler, const Epilogue& epilogue) {
     using Storage = Block<Loop, Product>;
     const TensorMaps maps{.a = Storage::StageA::tensor_map(product.a),
                           .b = Storage::StageB::tensor_map(product.b),
@@ -206,7 +216,7 @@ struct Loop {
     const int64_t clusters = std::min<int64_t>(workers(stream.device()), scheduler.most_jobs());
     stream.launch(product_kernel<Loop, Product, Scheduler, Epilogue>,
                   {.blocks = clusters * kClusterBlocks, .threads = kThreads, .shared_bytes = sizeof(Storage)}, maps,
-                  scheduler, epilogue);
+                  scheduler, epilogue, job_claims);
   }
 };
 

@@ -8,6 +8,7 @@
 
 namespace arcweld::gemm::sm90 {
 
+inline constexpr int kClusterBlocks = 2;
 inline constexpr int kStepDepth = 64;  // Of one stage.
 inline constexpr int kWgmmaDepth = 16;
 static_assert(kDepthGranule % kStepDepth == 0);

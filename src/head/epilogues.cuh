@@ -80,7 +80,7 @@ struct SumExponentials {
     }
     columns.make_scores(tile, scores);
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) add_row(scores, r, running[r]);
+    for (int r = 0; r < Fragment::kOwnRows; ++r) running[r].merge(sum_row(scores, r), columns.map);
 #pragma unroll
     for (int r = 0; r < Fragment::kOwnRows; ++r) keep_target_score(tile, scores, r, targets[r]);
     if (!tile.closes_chain) return;
@@ -105,19 +105,17 @@ struct SumExponentials {
   }
 
   template <class Fragment>
-  ARCWELD_DEVICE void add_row(Fragment& scores, int r, PartialSum& running) const {
-    float max = scores.at(r, 0);
+  ARCWELD_DEVICE PartialSum sum_row(Fragment& scores, int r) const {
+    PartialSum row;
 #pragma unroll
-    for (int c = 1; c < Fragment::kOwnCols; ++c) max = fmaxf(max, scores.at(r, c));
-    running.raise(max, columns.map);
-    float sum = 0;
+    for (int c = 0; c < Fragment::kOwnCols; ++c) row.max = fmaxf(row.max, scores.at(r, c));
 #pragma unroll
-    for (int c = 0; c < Fragment::kOwnCols; ++c) sum += columns.map.exp_below(scores.at(r, c), running.max);
-    running.sum += sum;
+    for (int c = 0; c < Fragment::kOwnCols; ++c) row.sum += columns.map.exp_below(scores.at(r, c), row.max);
+    return row;
   }
 };
 
-// Backward: dz, times `LiveSummary::dz_scale`. It is 0 in the padding that follows the live rows and the last column.
+// Backward: dz, times `LiveSummary::dz_scale`. It is 0 in the padding that follows the live rows.
 struct MakeDz {
   static constexpr bool kStoresTile = true;
   using Carry = gemm::NoCarry;
@@ -125,6 +123,7 @@ struct MakeDz {
   Columns columns;
   const LiveToken* rows;
   const LiveSummary* summary;
+  Matrix<float> warp_sums;  // For the bias's gradient: dz before rounding, summed over each warp's rows. May be null.
 
   template <class Fragment>
   ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& sums, Carry* /*carries*/) const {
@@ -134,13 +133,50 @@ struct MakeDz {
     } else {
       differentiate<false>(tile, sums);
     }
+    if (warp_sums.data != nullptr && tile.row < tile.row_end) sum_over_warp(tile, sums);
   }
 
+  // The rows of `warp_sums` that this many live rows fill.
+  ARCWELD_INLINE static int warp_sum_rows(int live_rows) { return ceil_div(live_rows, kRowsPerGroup) * kWarpsPerGroup; }
+
  private:
+  static constexpr int kRowsPerGroup = LiveTokens::kRowGranule;
+  static constexpr int kWarpsPerGroup = gpu::kWarpgroupSize / gpu::kWarpSize;
+
+  // Eight lanes hold terms of the same eight columns. In each exchange a lane gives away half of the columns that it
+  // has left, so that it ends with the whole sum of one.
+  template <class Fragment>
+  ARCWELD_DEVICE void sum_over_warp(const Tile& tile, Fragment& dz) const {
+    static_assert(Fragment::kStrips * Fragment::kStripRows == kRowsPerGroup);
+    constexpr int kPeers = gpu::kWarpSize / Fragment::kLanesPerRow;
+    const int peer = gpu::lane_index() / Fragment::kLanesPerRow;
+    const int own_col = tile.col + Fragment::col(peer);
+    float* out = warp_sums.at(warp_sum_rows(tile.row) + gpu::warp_index_in_group()) + own_col;
+#pragma unroll
+    for (int c = 0; c < Fragment::kOwnCols; c += kPeers) {
+      float sums[kPeers];
+#pragma unroll
+      for (int i = 0; i < kPeers; ++i)
+        sums[i] = (dz.at(0, c + i) + dz.at(1, c + i)) + (dz.at(2, c + i) + dz.at(3, c + i));
+#pragma unroll
+      for (int half = kPeers / 2; half > 0; half /= 2) {
+        const bool keeps_upper = (peer & half) != 0;
+#pragma unroll
+        for (int i = 0; i < half; ++i) {
+          const float kept = keeps_upper ? sums[half + i] : sums[i];
+          const float given = keeps_upper ? sums[i] : sums[half + i];
+          sums[i] = kept + __shfl_xor_sync(gpu::kAllLanes, given, half * Fragment::kLanesPerRow);
+        }
+      }
+      if (own_col + Fragment::col_step(c) < columns.count) out[Fragment::col_step(c)] = sums[0];
+    }
+  }
+
   template <bool kCapped, class Fragment>
   ARCWELD_DEVICE void differentiate(const Tile& tile, Fragment& scores) const {
 #pragma unroll
     for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      __syncwarp();  // Keeps the compiler to one row at a time. It has no registers to interleave them.
       const int row = tile.row + Fragment::row(r);
       const LiveToken token = row < tile.row_end ? rows[row] : LiveToken{};
       const float factor = token.upstream * summary->dz_scale;

@@ -44,10 +44,6 @@ ARCWELD_VECTORIZED void make_dz(float* row, int count, int target, float upstrea
   }
 }
 
-Matrix<float> take_matrix(Arena& arena, int rows, int cols) {
-  return {arena.take<float>(int64_t{rows} * cols), rows, cols, cols};
-}
-
 struct Block {
   int row;
   int rows;
@@ -66,8 +62,8 @@ class SlabWalk {
       : problem_(problem),
         threads_(cpu::thread_count(context)),
         slab_cols_(std::min(kSlabCols, problem.vocab)),
-        hidden_(take_matrix(arena, problem.tokens, problem.width)),
-        weight_(take_matrix(arena, slab_cols_, problem.width)),
+        hidden_(Matrix<float>::take(arena, problem.tokens, problem.width)),
+        weight_(Matrix<float>::take(arena, slab_cols_, problem.width)),
         bias_(arena.take<float>(slab_cols_)) {}
 
   // Leaves out ignored tokens, and those that `is_wanted` refuses.
@@ -138,7 +134,7 @@ class SlabWalk {
 // One block for each thread.
 class BlockScratch {
  public:
-  BlockScratch(Arena& arena, int threads) : blocks_(take_matrix(arena, threads * kBlockRows, kBlockCols)) {}
+  BlockScratch(Arena& arena, int threads) : blocks_(Matrix<float>::take(arena, threads * kBlockRows, kBlockCols)) {}
 
   [[nodiscard]] Matrix<float> of(const Block& block, int thread) const {
     return Block{thread * kBlockRows, block.rows, 0, block.cols}.of(blocks_);
@@ -230,8 +226,9 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
   const Problem& problem = pass.problem;
   SlabWalk walk(problem, arena, context);
   const BlockScratch scratch(arena, walk.threads());
-  const Matrix<float> slab = take_matrix(arena, problem.tokens, walk.weight().rows);
-  const Matrix<float> hidden_sums = take_matrix(arena, pass.grad_hidden != nullptr ? problem.tokens : 0, problem.width);
+  const Matrix<float> slab = Matrix<float>::take(arena, problem.tokens, walk.weight().rows);
+  const Matrix<float> hidden_sums =
+      Matrix<float>::take(arena, pass.grad_hidden != nullptr ? problem.tokens : 0, problem.width);
   if (arena.is_measuring()) return;
 
   const auto upstream = [&](int token) { return *pass.grad_logp.row<float>(token); };

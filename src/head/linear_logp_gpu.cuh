@@ -30,33 +30,34 @@ template <class Kernels, class T>
 void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
   using Loop = Kernels::ScoreLoop;
   // Enough to occupy every SM with a single row of tiles, at under 2 KiB a token.
-  const int kMostChains = tune("CHAINS", 240);
+  constexpr int kMostChains = 240;
 
   const Problem& problem = pass.problem;
   const LiveTokens live(problem, arena);
   const DenseScheduler<Loop> tiles(live.extent(), problem.vocab, {problem.width}, kMostChains);
-  const int chains = tiles.chains_per_row();
-  const Matrix<PartialSum> partial_sums{arena.take<PartialSum>(int64_t{problem.tokens} * chains), problem.tokens,
-                                        chains, chains};
+  const auto partial_sums = Matrix<PartialSum>::take(arena, problem.tokens, tiles.chains_per_row());
   auto* target_scores = arena.take<float>(problem.tokens);
   if (arena.is_measuring()) return;
 
   const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
   live.pack(stream, pass);
-  Loop::launch(stream, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight_matrix<T>(problem)}, tiles,
+  Loop::launch(stream, live.job_claims,
+               Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight_matrix<T>(problem)}, tiles,
                SumExponentials{Columns::of(problem, 0, problem.vocab), live.rows, partial_sums, target_scores});
   finish_forward(stream, pass, live, partial_sums, target_scores);
 }
 
+inline constexpr int kSlabPitchStep = 64;  // So that the rows of dz start on cache lines.
+
 // The widest slab within the memory bound, trimmed so that the weight's gradient fills whole waves of workers.
 template <class Loop, class T>
 int slab_width(const Problem& problem) {
-  constexpr int64_t kBytesPerToken = 16 << 10;
-  constexpr int64_t kBookkeepingPerToken = 64;
+  constexpr int64_t kBytesPerToken = (16 << 10) - 64;  // The rest of 16 KiB, and of 160 MiB, is for `LiveTokens`.
   const int64_t tokens = std::max(problem.tokens, 1);
-  const int64_t row_bytes = std::max(tune("SLAB_MIB", 159) * kMiB / tokens, kBytesPerToken) - kBookkeepingPerToken;
-  const int64_t widest = row_bytes / int64_t{sizeof(T)};
-  if (widest >= round_up(problem.vocab, 8)) return problem.vocab;
+  const int64_t bias_rows = problem.bias.data != nullptr ? MakeDz::warp_sum_rows(problem.tokens) : 0;
+  const int64_t column_bytes = tokens * int64_t{sizeof(T)} + bias_rows * int64_t{sizeof(float)};
+  const int64_t widest = std::max(159 * kMiB, tokens * kBytesPerToken) / column_bytes;
+  if (widest >= round_up(problem.vocab, kSlabPitchStep)) return problem.vocab;
 
   const int64_t workers = Loop::workers(problem.device);
   const int64_t tiles_across = std::max(1, ceil_div(problem.width, Loop::kCols));
@@ -77,10 +78,13 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
   const int width = problem.width;
   const LiveTokens live(problem, arena);
   const int slab_cols = slab_width<Loop, T>(problem);
-  const int slab_pitch = round_up(slab_cols, 64);
-  const Matrix<T> slab{arena.take<T>(int64_t{tokens} * slab_pitch), tokens, slab_pitch, slab_pitch};
-  const int64_t total_count = pass.grad_hidden != nullptr ? int64_t{tokens} * live.pitch : 0;
-  const Matrix<float> hidden_totals{arena.take<float>(total_count), tokens, live.pitch, live.pitch};
+  const int slab_pitch = round_up(slab_cols, kSlabPitchStep);
+  const auto slab = Matrix<T>::take(arena, tokens, slab_pitch);
+  const auto hidden_totals =
+      pass.grad_hidden != nullptr ? Matrix<float>::take(arena, tokens, live.pitch) : Matrix<float>{};
+  const auto warp_sums = pass.grad_bias != nullptr
+                             ? Matrix<float>::take(arena, MakeDz::warp_sum_rows(tokens), slab_pitch)
+                             : Matrix<float>{};
   if (arena.is_measuring()) return;
 
   const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
@@ -90,22 +94,21 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
     const Matrix<const T> weight = weight_matrix<T>(problem).row_range(first, cols);
     const Matrix<T> dz = slab.col_range(0, cols);
 
-    const Matrix<T> padded_dz = slab.col_range(0, round_up(cols, 8));
-    ScoreLoop::launch(stream, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight, padded_dz},
+    ScoreLoop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight, dz},
                       DenseScheduler<ScoreLoop>(live.extent(), cols, {width}),
-                      MakeDz{Columns::of(problem, first, cols), live.rows, live.summary});
+                      MakeDz{Columns::of(problem, first, cols), live.rows, live.summary, warp_sums});
     if (pass.grad_hidden != nullptr) {
-      Loop::launch(stream, Product<T, Major::kDepth, Major::kOuter>{dz, weight},
+      Loop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kOuter>{dz, weight},
                    DenseScheduler<Loop>(live.extent(), width, {cols}),
                    gemm::Accumulate{.totals = hidden_totals, .overwrite = first == 0});
     }
     if (pass.grad_weight != nullptr) {
       const Matrix<T> gradient{static_cast<T*>(pass.grad_weight) + int64_t{first} * width, cols, width, width};
-      Loop::launch(stream, Product<T, Major::kOuter, Major::kOuter>{dz, live.hidden<T>(), gradient},
+      Loop::launch(stream, live.job_claims, Product<T, Major::kOuter, Major::kOuter>{dz, live.hidden<T>(), gradient},
                    DenseScheduler<Loop>({cols}, width, live.extent()),
                    gemm::ScaleAndStore{&live.summary->gradient_factor});
     }
-    if (pass.grad_bias != nullptr) sum_bias_gradient(stream, pass, live, dz, first);
+    if (pass.grad_bias != nullptr) sum_bias_gradient(stream, pass, live, warp_sums.col_range(0, cols), first);
   }
   if (pass.grad_hidden != nullptr) live.unpack_hidden_gradient(stream, pass, hidden_totals);
 }

@@ -34,16 +34,11 @@ struct alignas(8) PartialSum {
   float max = kLowest;  // Finite, so that a run of banned tokens never computes inf - inf.
   float sum = 0;
 
-  // Makes room for scores up to `bound`.
-  ARCWELD_INLINE void raise(float bound, const ScoreMap& map) {
-    const float raised = bound > max ? bound : max;
-    sum *= map.exp_below(max, raised);
-    max = raised;
-  }
-
+  // The explicit FMA leaves the compiler no choice of rounding, which could differ from one row to the next.
   ARCWELD_INLINE void merge(const PartialSum& other, const ScoreMap& map) {
-    raise(other.max, map);
-    sum = fmaf(other.sum, map.exp_below(other.max, max), sum);
+    const float raised = other.max > max ? other.max : max;
+    sum = fmaf(other.sum, map.exp_below(other.max, raised), sum * map.exp_below(max, raised));
+    max = raised;
   }
 };
 

@@ -10,13 +10,9 @@ struct HopperKernels {
   using GradientLoop = gemm::CooperativeLoop;
   static constexpr bool kDependentLaunch = true;
 };
-struct CoopKernels : HopperKernels {
-  using ScoreLoop = gemm::CooperativeLoop;
-};  // TUNE
 
 template <class Pass>
 void run(const Pass& pass, Arena& arena, const Context& context) {
-  if (tune("COOP", 0)) return run_gpu<CoopKernels, gpu::BFloat16>(pass, arena, context);  // TUNE
   gpu::with_16_bit_type(pass.problem.hidden.dtype,
                         [&]<class T>(T) { run_gpu<HopperKernels, T>(pass, arena, context); });
 }

@@ -1,4 +1,5 @@
-#include <cub/block/block_reduce.cuh>
+#include <algorithm>
+
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/floats.cuh"
@@ -8,7 +9,7 @@ namespace arcweld::head {
 namespace {
 
 constexpr int kNumberingThreads = 1024;
-constexpr int kTokensPerThread = 4;
+constexpr int kMostNumberingBlocks = 64;
 constexpr int kRowThreads = 256;
 
 // Null in forward.
@@ -19,7 +20,6 @@ struct Upstream {
 
 // The token's entry if it is live. Otherwise its `target` says why it has no row.
 ARCWELD_DEVICE LiveToken read_token(const Problem& problem, const Upstream& upstream, int token) {
-  if (token >= problem.tokens) return {.target = LiveTokens::kSkipped};
   const int64_t target = problem.target.integer(token);
   LiveToken entry{.target = static_cast<int>(target), .upstream = 1};
   if (upstream.normalizers != nullptr) {
@@ -34,52 +34,61 @@ ARCWELD_DEVICE LiveToken read_token(const Problem& problem, const Upstream& upst
 // The power of two that takes `largest` into [2^14, 2^15), as far as fp32 can undo it.
 ARCWELD_DEVICE float dz_scale_for(float largest) { return ldexpf(1, 14 - min(max(ilogbf(largest), -64), 64)); }
 
-// One block numbers the live tokens in order. In each round, a thread owns four consecutive tokens.
-__global__ void __launch_bounds__(kNumberingThreads)
-    number_tokens(const __grid_constant__ Problem problem, const __grid_constant__ Upstream upstream, LiveTokens live) {
-  using Scan = cub::BlockScan<int, kNumberingThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  using Reduce = cub::BlockReduce<float, kNumberingThreads>;
-  __shared__ Scan::TempStorage scan_storage;
-  __shared__ Reduce::TempStorage reduce_storage;
-  gpu::await_previous_kernel();
-
+struct Tally {
   int count = 0;
-  float largest = 0;
-  for (int round = 0; round < problem.tokens; round += kNumberingThreads * kTokensPerThread) {
-    const int first = round + gpu::thread_index() * kTokensPerThread;
-    LiveToken entries[kTokensPerThread];
-    int own_count = 0;
-#pragma unroll
-    for (int i = 0; i < kTokensPerThread; ++i) {
-      entries[i] = read_token(problem, upstream, first + i);
-      own_count += entries[i].target >= 0 ? 1 : 0;
-    }
-    int row = 0;
-    int round_count = 0;
-    Scan(scan_storage).ExclusiveSum(own_count, row, round_count);
-    row += count;
-    count += round_count;
-#pragma unroll
-    for (int i = 0; i < kTokensPerThread; ++i) {
-      const LiveToken& entry = entries[i];
-      if (first + i < problem.tokens) live.row_of_token[first + i] = entry.target >= 0 ? row : entry.target;
-      if (entry.target < 0) continue;
-      live.rows[row++] = entry;
-      if (isfinite(entry.upstream)) largest = fmaxf(largest, fabsf(entry.upstream));
-    }
+  float largest = 0;  // Of the finite upstream gradients' magnitudes.
+
+  ARCWELD_DEVICE static Tally of(const LiveToken& entry) {
+    if (entry.target < 0) return {};
+    return {1, isfinite(entry.upstream) ? fabsf(entry.upstream) : 0};
+  }
+  ARCWELD_DEVICE Tally operator+(const Tally& other) const {
+    return {count + other.count, fmaxf(largest, other.largest)};
+  }
+};
+
+// Numbers the live tokens in order. A block owns `share` consecutive tokens. It tallies all that come before them
+// itself, which is quicker than hearing from the other blocks.
+__global__ void __launch_bounds__(kNumberingThreads)
+    number_tokens(const __grid_constant__ Problem problem, const __grid_constant__ Upstream upstream, LiveTokens live,
+                  int share) {
+  using Scan = cub::BlockScan<Tally, kNumberingThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  gpu::await_previous_kernel();
+  const int first = gpu::block_index() * share;
+  const int end = min(first + share, problem.tokens);
+
+  Tally earlier;
+#pragma unroll 2
+  for (int token = gpu::thread_index(); token < first; token += kNumberingThreads) {
+    earlier = earlier + Tally::of(read_token(problem, upstream, token));
+  }
+  Tally before;
+  Tally total;
+  Scan(storage).ExclusiveScan(earlier, before, Tally{}, ::cuda::std::plus{}, total);
+
+  for (int round = first; round < end; round += kNumberingThreads) {
+    const int token = round + gpu::thread_index();
+    const LiveToken entry = token < end ? read_token(problem, upstream, token) : LiveToken{};
+    Tally round_total;
     __syncthreads();
+    Scan(storage).ExclusiveScan(Tally::of(entry), before, Tally{}, ::cuda::std::plus{}, round_total);
+    const int row = total.count + before.count;
+    if (token < end) live.row_of_token[token] = entry.target >= 0 ? row : entry.target;
+    if (entry.target >= 0) live.rows[row] = entry;
+    total = total + round_total;
   }
 
-  largest = Reduce(reduce_storage).Reduce(largest, [](float a, float b) { return fmaxf(a, b); });
-  if (gpu::thread_index() > 0) return;
-  const float dz_scale = dz_scale_for(largest);
-  *live.summary = {.count = count, .dz_scale = dz_scale, .gradient_factor = problem.map.gradient_factor / dz_scale};
+  if (end < problem.tokens || gpu::thread_index() > 0) return;
+  *live.job_claims = 0;
+  const float scale = dz_scale_for(total.largest);
+  *live.summary = {.count = total.count, .dz_scale = scale, .gradient_factor = problem.map.gradient_factor / scale};
 }
 
 // Warp i copies token i to its row, and zeroes row i if that is padding. `Piece` is what a lane moves at once.
 template <class T, class Piece>
 __global__ void __launch_bounds__(kRowThreads) pack_hidden(const __grid_constant__ Rows hidden, LiveTokens live) {
-  constexpr int kPieceSize = sizeof(Piece) / sizeof(T);
+  constexpr int kPieceSize = std::is_same_v<Piece, T> ? 1 : gpu::kVectorSize<T>;
   gpu::await_previous_kernel();
   const int index = gpu::warp_index_in_grid();
   if (index >= live.capacity) return;
@@ -105,7 +114,7 @@ __global__ void __launch_bounds__(kRowThreads) pack_hidden(const __grid_constant
       }
     }
   }
-  if (index >= count && index < round_up(count, gemm::kDepthGranule)) {
+  if (index >= count && index < round_up(count, LiveTokens::kRowGranule)) {
     for (int at = gpu::lane_index(); at < pieces; at += gpu::kWarpSize) packed_row(index)[at] = Piece{};
   }
 }
@@ -124,7 +133,9 @@ __global__ void __launch_bounds__(kRowThreads) unpack_gradient(LiveTokens live, 
 }
 
 void pack_tokens(const gpu::Stream& stream, const Problem& problem, const Upstream& upstream, const LiveTokens& live) {
-  stream.launch(number_tokens, {1, kNumberingThreads}, problem, upstream, live);
+  const int tokens = std::max(problem.tokens, 1);  // Even no tokens have a summary.
+  const int share = round_up(ceil_div(tokens, kMostNumberingBlocks), kNumberingThreads);
+  stream.launch(number_tokens, {ceil_div(tokens, share), kNumberingThreads}, problem, upstream, live, share);
   gpu::with_float_type(problem.hidden.dtype, [&]<class T>(T) {
     const bool in_vectors = problem.hidden.is_vectorizable() && problem.width % gpu::kVectorSize<T> == 0;
     stream.launch(in_vectors ? pack_hidden<T, uint4> : pack_hidden<T, T>,
@@ -139,6 +150,7 @@ LiveTokens::LiveTokens(const Problem& problem, Arena& arena)
       width(problem.width),
       pitch(round_up(width, 8)),
       summary(arena.take<LiveSummary>(1)),
+      job_claims(arena.take<unsigned>(1)),
       row_of_token(arena.take<int>(capacity)),
       rows(arena.take<LiveToken>(capacity)),
       packed_hidden(arena.take<std::byte>(size_of(problem.hidden.dtype) * capacity * pitch)) {}

@@ -28,6 +28,10 @@ struct LiveTokens {
   static constexpr int kSkipped = -1;
   static constexpr int kBadTarget = -2;
 
+  // Rows of zeros follow the live ones up to a multiple of this, because sums over the tokens take them in such groups.
+  static constexpr int kRowGranule = 128;
+  static_assert(kRowGranule % gemm::kDepthGranule == 0);
+
   LiveTokens(const Problem& problem, Arena& arena);
 
   // Packs the tokens whose target is in range.
@@ -49,9 +53,10 @@ struct LiveTokens {
   int width;
   int pitch;  // The width, padded so that rows start on 16 bytes.
   LiveSummary* summary;
+  unsigned* job_claims;  // For the products. `pack` zeroes it, which saves a launch.
   int* row_of_token;
   LiveToken* rows;
-  void* packed_hidden;  // Zeros follow the live rows, as `gemm::Extent` asks.
+  void* packed_hidden;
 };
 
 }  // namespace arcweld::head

@@ -33,41 +33,25 @@ __global__ void __launch_bounds__(kMergeThreads)
   if (normalizers != nullptr) normalizers[token] = normalizer;
 }
 
-constexpr int kVectorsAcross = 8;
-constexpr int kRowGroups = 64;
-constexpr int kColumnThreads = kVectorsAcross * kRowGroups;
+constexpr int kColumnWarps = 8;
 
-template <class T>
-constexpr int kBlockCols = kVectorsAcross * gpu::kVectorSize<T>;
-
-// A block owns 128 bytes of every row. A thread sums 16 of them over every 64th row, and then one column of those sums.
-template <class T>
-__global__ void __launch_bounds__(kColumnThreads)
-    sum_columns(Matrix<T> dz, const LiveSummary* summary, void* gradient, DType gradient_dtype, int first_col) {
-  constexpr int kVector = gpu::kVectorSize<T>;
-  __shared__ float group_sums[kRowGroups][kBlockCols<T>];
+// A block owns 32 columns, one for each lane. A warp sums every eighth row.
+__global__ void __launch_bounds__(kColumnWarps* gpu::kWarpSize)
+    sum_columns(Matrix<float> terms, const LiveSummary* summary, void* gradient, DType gradient_dtype, int first_col) {
+  __shared__ float sums[kColumnWarps][gpu::kWarpSize];
   gpu::await_previous_kernel();
 
-  const int group = gpu::thread_index() / kVectorsAcross;
-  const int own_col = gpu::thread_index() % kVectorsAcross * kVector;
-  const int block_col = gpu::block_index() * kBlockCols<T>;
-  const int rows = block_col + own_col < dz.cols ? summary->count : 0;
-  float sums[kVector] = {};
-#pragma unroll 4
-  for (int row = group; row < rows; row += kRowGroups) {
-    const auto vector = *reinterpret_cast<const gpu::Vector<T>*>(dz.at(row, block_col + own_col));
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) sums[i] += static_cast<float>(vector.values[i]);
-  }
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) group_sums[group][own_col + i] = sums[i];
+  const int col = gpu::block_index() * gpu::kWarpSize + gpu::lane_index();
+  const int rows = col < terms.cols ? MakeDz::warp_sum_rows(summary->count) : 0;
+  float sum = 0;
+#pragma unroll 8
+  for (int row = gpu::warp_index(); row < rows; row += kColumnWarps) sum += *terms.at(row, col);
+  sums[gpu::warp_index()][gpu::lane_index()] = sum;
   __syncthreads();
 
-  const int col = gpu::thread_index();
-  if (col >= kBlockCols<T> || block_col + col >= dz.cols) return;
-  float total = 0;
-  for (const auto& group_sum : group_sums) total += group_sum[col];
-  gpu::store_float(gradient, gradient_dtype, first_col + block_col + col, total * summary->gradient_factor);
+  if (gpu::warp_index() > 0 || col >= terms.cols) return;
+  for (int warp = 1; warp < kColumnWarps; ++warp) sum += sums[warp][gpu::lane_index()];
+  gpu::store_float(gradient, gradient_dtype, first_col + col, sum * summary->gradient_factor);
 }
 
 }  // namespace
@@ -78,17 +62,10 @@ void finish_forward(const gpu::Stream& stream, const Forward& pass, const LiveTo
                 partial_sums, target_scores, pass.problem.map, pass.logp, pass.normalizers);
 }
 
-template <class T>
-void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live, const Matrix<T>& dz,
-                       int first_col) {
-  stream.launch(sum_columns<T>, {ceil_div(dz.cols, kBlockCols<T>), kColumnThreads}, dz, live.summary, pass.grad_bias,
-                pass.problem.bias.dtype, first_col);
+void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live,
+                       const Matrix<float>& warp_sums, int first_col) {
+  stream.launch(sum_columns, {ceil_div(warp_sums.cols, gpu::kWarpSize), kColumnWarps * gpu::kWarpSize}, warp_sums,
+                live.summary, pass.grad_bias, pass.problem.bias.dtype, first_col);
 }
-
-template void sum_bias_gradient(const gpu::Stream&, const Backward&, const LiveTokens&, const Matrix<float>&, int);
-template void sum_bias_gradient(const gpu::Stream&, const Backward&, const LiveTokens&, const Matrix<gpu::Float16>&,
-                                int);
-template void sum_bias_gradient(const gpu::Stream&, const Backward&, const LiveTokens&, const Matrix<gpu::BFloat16>&,
-                                int);
 
 }  // namespace arcweld::head

@@ -9,10 +9,8 @@ namespace arcweld::head {
 void finish_forward(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live,
                     const Matrix<PartialSum>& partial_sums, const float* target_scores);
 
-// Sums one slab of dz over the live rows, into the bias's gradient from `first_col` on.
-// The slab's rows start on 16 bytes, and are padded to them.
-template <class T>
-void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live, const Matrix<T>& dz,
-                       int first_col);
+// Sums one slab's `MakeDz::warp_sums` into the bias's gradient, from `first_col` on.
+void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live,
+                       const Matrix<float>& warp_sums, int first_col);
 
 }  // namespace arcweld::head

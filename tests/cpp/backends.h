@@ -85,7 +85,7 @@ class OnBackend : public ::testing::TestWithParam<Backend> {
   }
 };
 
-inline const auto kAllBackends = ::testing::Values(Backend::kCpu, Backend::kPortable, Backend::kHopper);
+inline auto all_backends() { return ::testing::Values(Backend::kCpu, Backend::kPortable, Backend::kHopper); }
 inline std::string backend_name(const ::testing::TestParamInfo<Backend>& info) {
   return std::string(to_string(info.param));
 }

@@ -97,7 +97,7 @@ struct Tensors {
 };
 
 class Head : public OnBackend {};
-INSTANTIATE_TEST_SUITE_P(On, Head, kAllBackends, backend_name);
+INSTANTIATE_TEST_SUITE_P(On, Head, all_backends(), backend_name);
 
 TEST_P(Head, ForwardFollowsTheFormula) {
   const Tensors t(device());

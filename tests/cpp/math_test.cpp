@@ -39,10 +39,8 @@ TEST(FastMath, TanhKeepsItsRelativeAccuracyNearZero) {
 TEST(PartialSums, MergeToTheLogOfTheSum) {
   PartialSum total;
   for (const float score : {1.0F, -kInfinity, 3.0F, 2.0F}) {
-    PartialSum one;
-    one.raise(score, kPlain);
-    one.sum += kPlain.exp_below(score, one.max);
-    total.merge(one, kPlain);
+    const float max = std::fmax(score, kLowest);
+    total.merge({max, kPlain.exp_below(score, max)}, kPlain);
   }
   EXPECT_NEAR(Normalizer::of(total).log_probability(2, kPlain), -std::log(std::exp(-1) + 1 + std::exp(1)), 1e-6);
 }
