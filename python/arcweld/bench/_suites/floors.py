@@ -22,8 +22,9 @@ def fill_one_byte(source: Tensor) -> None:
 
 
 def probe(name: str, *, dependent_launch: bool) -> Variant:
-    def forward(source: Tensor, destination: Tensor) -> None:
+    def forward(source: Tensor, destination: Tensor) -> Tensor | None:
         move_bytes(source, destination, dependent_launch=dependent_launch)
+        return destination if len(source) else None
 
     return Variant(name, forward, prepare=make_destination, devices=["cuda"])
 
@@ -31,11 +32,14 @@ def probe(name: str, *, dependent_launch: bool) -> Variant:
 floor_copy = Suite(
     "floor_copy",
     dims=["bytes"],
-    shapes=[(1 << 20,), (1 << 24,), (1 << 29,)],
+    shapes=[(1 << 20,), (1 << 24,), (1 << 30,)],
     cpu_shapes=[(1 << 20,), (1 << 24,)],
     case=copy_case,
     reference=lambda source: source.clone(),
-    variants=[Variant("copy_", lambda source, destination: destination.copy_(source), prepare=make_destination)],
+    variants=[
+        Variant("copy_", lambda source, destination: destination.copy_(source), prepare=make_destination),
+        probe("kernel", dependent_launch=False),
+    ],
 )
 
 floor_launch = Suite(

@@ -1,0 +1,56 @@
+# Every target sets up what it needs, in .venv and build/.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/dev
+export PATH := $(BIN):$(PATH)
+
+CXX_FILES = $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+SANITIZER_TOOL ?= memcheck
+
+.PHONY: demo test lint format sanitize build clean
+
+demo: build
+	$(BIN)/arcweld info
+	$(BIN)/arcweld bench linear_logp --quick
+
+test: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
+test: .venv/test.installed build
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+lint: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
+lint: .venv/test.installed .venv/lint.installed build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python tools/clang_tidy.py $(BUILD)
+
+format: .venv/lint.installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Without PyTorch's caching allocator, every tensor has bounds of its own. Graph capture needs that allocator.
+sanitize: .venv/test.installed build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(SANITIZER_TOOL) --error-exitcode 1 \
+		--kernel-name kns=arcweld $(BIN)/pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
+
+build: .venv/base.installed
+	$(BIN)/pip install --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
+		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_OPTIONS)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/%.installed: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python tools/requirements.py $* > .venv/$*.txt
+	$(BIN)/pip install --requirement .venv/$*.txt
+	touch $@
+
+# If PYTHON already has PyTorch, the new environment sees that installation instead of downloading its own.
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+	$(PYTHON) -c 'import importlib.util as u, os; s = u.find_spec("torch"); s and print(s.origin.rsplit(os.sep, 2)[0])' \
+		> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer_torch.pth"
