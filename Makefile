@@ -16,8 +16,8 @@ demo: build
 
 test: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 test: .venv/test.installed build
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/pytest
+	$(BUILD)/tests/cpp/arcweld_tests --gtest_brief=1
+	$(BIN)/python -m pytest
 
 lint: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 lint: .venv/test.installed .venv/lint.installed build
@@ -35,7 +35,7 @@ format: .venv/lint.installed
 # Without PyTorch's caching allocator, every tensor has bounds of its own. Graph capture needs that allocator.
 sanitize: .venv/test.installed build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(SANITIZER_TOOL) --error-exitcode 1 \
-		--kernel-name kns=arcweld $(BIN)/pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
+		--kernel-name kns=arcweld $(BIN)/python -m pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
 
 build: .venv/base.installed
 	$(BIN)/pip install --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
@@ -44,9 +44,12 @@ build: .venv/base.installed
 clean:
 	rm -rf .venv build dist
 
+# The linters' programs must be in .venv even if PYTHON has them.
+.venv/lint.installed: PIP_OPTIONS = --ignore-installed
+
 .venv/%.installed: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python tools/requirements.py $* > .venv/$*.txt
-	$(BIN)/pip install --requirement .venv/$*.txt
+	$(BIN)/pip install $(PIP_OPTIONS) --requirement .venv/$*.txt
 	touch $@
 
 # If PYTHON already has PyTorch, the new environment sees that installation instead of downloading its own.
