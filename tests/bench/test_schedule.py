@@ -38,6 +38,18 @@ def test_power_cap_favours_nobody(memory_seconds, order):
     assert rows["twin"].timing.megahertz < 1980
 
 
+@pytest.mark.parametrize("phase", [0.0, 0.1, 0.25, 0.4, 0.55, 0.7])
+def test_time_does_not_follow_the_swings_of_a_capped_clock(phase):
+    clock = CappedClock(0.01)
+
+    def swinging(x):
+        clock.spend(G * (1.05 if (clock.time_now + phase) % 1 < 0.5 else 0.95))
+        return square(x)
+
+    row = run(clock, Variant("v", swinging), floor=Variant("G", swinging), budget_seconds=1.5)["v"]
+    assert row.timing.seconds.median == pytest.approx(1.15 * G, rel=0.015)
+
+
 def test_floor_runs_back_to_back_on_both_sides_for_as_long_as_its_contender():
     clock, log = FakeClock(), []
 

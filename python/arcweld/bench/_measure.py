@@ -34,15 +34,15 @@ def _timing(contest: Contest) -> Timing:
     batch, samples = contest.batch, contest.samples
     frequencies = samples.frequencies
     return Timing(
-        seconds=Estimate.of(samples.seconds),
-        floor_seconds=Estimate.of(samples.floor_seconds) if samples.ratios else None,
+        seconds=Estimate.of(samples.steady(samples.seconds)),
+        floor_seconds=Estimate.of(samples.steady(samples.floor_seconds)) if samples.ratios else None,
         floor_ratio=Estimate.of(samples.ratios) if samples.ratios else None,
         method=batch.method,
         calls_per_batch=batch.calls,
         flushed=batch.flushes,
         synchronizes=batch.synchronizes,
         megahertz=statistics.median_low(each.megahertz for each in frequencies) if frequencies else None,
-        power_capped=any(each.power_capped for each in frequencies),
+        power_capped=samples.power_capped,
     )
 
 
@@ -178,10 +178,16 @@ class _Pass:
                 contests[variant.name] = contest
                 bout_counts[variant.name] = contest.bout_count(budget, settings.least_repetitions)
         by_name = {variant.name: variant for variant in variants}
-        for name in interleave(bout_counts):
-            if name not in self._rows:
-                with self._marking_failure(by_name[name]):
-                    contests[name].run_bout()
+
+        def run_bouts() -> None:
+            for name in interleave(bout_counts):
+                if name not in self._rows:
+                    with self._marking_failure(by_name[name]):
+                        contests[name].run_bout()
+
+        run_bouts()
+        if any(contest.samples.power_capped for contest in contests.values()):
+            run_bouts()  # So that each third of the default budget spans one swing of the clock.
         return contests
 
     def _row(self, variant: Variant, contest: Contest, judge: Judge) -> Row:

@@ -15,11 +15,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from arcweld.bench._batch import Batch
 from arcweld.bench._clock import Clock, Frequency, Reading
 
 _LEAD_IN_TURNS = 4
 _WARM_UP_TURNS = 20
+_PARTS_AT_THE_CAP = 3
 
 
 @dataclass
@@ -30,6 +33,19 @@ class Samples:
     floor_seconds: list[float] = field(default_factory=list)
     ratios: list[float] = field(default_factory=list)
     frequencies: list[Frequency] = field(default_factory=list)
+
+    @property
+    def power_capped(self) -> bool:
+        return any(each.power_capped for each in self.frequencies)
+
+    def steady(self, seconds: Sequence[float]) -> list[float]:
+        """The times to take a median of: at the power cap, the mean of each third of the turns.
+
+        There the clock swings by several percent about once a second, and a median of turns lands on either side.
+        """
+        if not self.power_capped or len(seconds) < _PARTS_AT_THE_CAP:
+            return list(seconds)
+        return [float(part.mean()) for part in np.array_split(np.array(seconds), _PARTS_AT_THE_CAP)]
 
 
 @contextmanager
