@@ -17,6 +17,11 @@ def op(request):
     return request.param
 
 
+@pytest.fixture(params=[op for op in OPS if op.parameters], ids=lambda op: op.name)
+def training_op(request):
+    return request.param
+
+
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """In deterministic mode PyTorch fills new memory with NaN, or with 0xFF bytes."""
@@ -34,7 +39,8 @@ def poisoned_memory(monkeypatch):
 
 
 def test_is_accurate(op, device, dtype):
-    assert_accurate(op.make(device, dtype))
+    call = op.make(device, dtype)
+    op.judge(call, call.run())
 
 
 def test_ignores_what_new_memory_held(op, device, dtype, poisoned_memory):
@@ -45,8 +51,10 @@ def test_ignores_what_new_memory_held(op, device, dtype, poisoned_memory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_takes_any_layout(op, device, dtype, layout):
     call = op.make(device, dtype)
-    for name, tensor in call.tensors.items():
-        awkward = call.with_tensors(**{name: LAYOUTS[layout](tensor)})
+    for name, tensor in call.inputs().items():
+        if tensor.ndim == 0 or (name in call.written and layout.startswith("stride 0")):
+            continue
+        awkward = call.with_inputs(**{name: LAYOUTS[layout](tensor)})
         if device.type == "cuda" and name in op.layout_picks_kernel:
             # Rows that are all alike have no true gradient to measure an error against, so compare like with like.
             plain = awkward.map(contiguous_copy).run()
@@ -55,18 +63,16 @@ def test_takes_any_layout(op, device, dtype, layout):
                 torch.testing.assert_close(result, plain[key], rtol=tolerance, atol=tolerance)
         else:
             assert_same_bits(awkward.run(), awkward.map(contiguous_copy).run())
-    awkward = replace(call, upstream=LAYOUTS[layout](call.upstream))
-    assert_same_bits(awkward.run(), awkward.map(contiguous_copy).run())
 
 
-def test_a_slice_passes_its_gradient_on(op, device):
-    call = op.make(device, rows=(3, 9))
+def test_a_slice_passes_its_gradient_on(training_op, device):
+    call = training_op.make(device, rows=(3, 9))
     leaves = call.leaves()
-    sliced = {name: leaves[name][:, :-1] for name in op.row_arguments}
+    sliced = {name: leaves[name][:, :-1] for name in training_op.row_arguments}
     call.function(**leaves | sliced).backward(call.upstream[:, :-1])
 
     expected = replace(call.with_tensors(**sliced), upstream=call.upstream[:, :-1]).map(contiguous_copy).run()
-    for name in set(op.row_arguments) & set(call.differentiable):
+    for name in set(training_op.row_arguments) & set(call.differentiable):
         assert torch.equal(leaves[name].grad[:, :-1], expected[name])
         assert not leaves[name].grad[:, -1].any()
 
@@ -75,35 +81,33 @@ def test_leaves_its_inputs_alone(op, device, dtype):
     call = op.make(device, dtype)
     before = call.map(torch.clone)
     call.run()
-    assert_same_bits(call.tensors | {"upstream": call.upstream}, before.tensors | {"upstream": before.upstream})
+    assert_same_bits(call.inputs(), before.inputs())
 
 
 @pytest.mark.huge
 def test_reaches_past_2_to_the_31_elements(op, gpu):
     call = op.make(gpu, **op.huge)
     assert max(call.tensors[name].numel() for name in op.row_arguments) > 2**31
-    last = {name: call.tensors[name][-1:] for name in op.row_arguments}
-    alone = replace(call.with_tensors(**last), upstream=call.upstream[-1:]).run()
-    together = call.run()
-    assert alone["output"].all()
-    assert torch.equal(together["output"][-1:], alone["output"])
-    for name in set(op.row_arguments) & set(call.differentiable):
-        torch.testing.assert_close(together[name][-1:], alone[name])
+    last = {name: tensor[-1:] for name, tensor in call.inputs().items() if name in (*op.row_arguments, "upstream")}
+    alone, together = call.with_inputs(**last).map(contiguous_copy).run(), call.run()
+    for name in alone.keys() - op.results_not_by_row:
+        assert alone[name].any()
+        exactly = {} if name in call.differentiable else {"rtol": 0, "atol": 0}
+        torch.testing.assert_close(together[name][-1:], alone[name], **exactly)
 
 
-@pytest.mark.parametrize("rows", [(0,), (2, 0), (1,), ()], ids=str)
-def test_zero_rows_and_one(op, device, dtype, rows, poisoned_memory):
-    call = op.make(device, dtype, rows=rows)
-    assert_accurate(call, poisoned_memory(call))
+def test_zero_rows_and_one(op, device, dtype, poisoned_memory):
+    for rows in [(0,), (1,), *([(2, 0), ()] if op.any_leading_dimensions else [])]:
+        call = op.make(device, dtype, rows=rows)
+        op.judge(call, poisoned_memory(call))
 
 
 def test_sizes_around_each_tile_edge(op, device, dtype, poisoned_memory):
     for name, edges in op.tile_edges.items():
-        # Hopper's kernels take widths that are multiples of 8, so that is their "one off".
-        offsets = (-8, -1, 0, 1, 8) if name == "width" else (-1, 0, 1)
+        offsets = {sign * step for step in op.size_steps.get(name, (1,)) for sign in (-1, 0, 1)}
         for size in (edge + offset for edge in edges for offset in offsets):
             call = op.make(device, dtype, **{name: (size,) if name == "rows" else size})
-            assert_accurate(call, poisoned_memory(call))
+            op.judge(call, poisoned_memory(call))
 
 
 @pytest.mark.unsanitized
@@ -113,9 +117,8 @@ def test_a_graph_follows_its_inputs(op, gpu, dtype):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         results = call.run()
-    for name, tensor in call.tensors.items():
-        tensor.copy_(changed.tensors[name])
-    call.upstream.copy_(changed.upstream)
+    for name, tensor in call.inputs().items():
+        tensor.copy_(changed.inputs()[name])
     graph.replay()
     assert_same_bits(results, expected)
 
@@ -127,9 +130,8 @@ def test_runs_on_the_current_stream_behind_a_slow_producer(op, gpu):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
-        for name, tensor in late.tensors.items():
-            tensor.copy_(call.tensors[name])
-        late.upstream.copy_(call.upstream)
+        for name, tensor in late.inputs().items():
+            tensor.copy_(call.inputs()[name])
         results = late.run()
     torch.cuda.synchronize()
     assert_same_bits(results, expected)
@@ -145,12 +147,12 @@ def test_a_second_call_has_the_same_bits_and_spares_the_first(op, device, dtype)
 
 
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-def test_follows_autocast(op, device, autocast_dtype):
-    call = op.make(device, torch.float32)
+def test_follows_autocast(training_op, device, autocast_dtype):
+    call = training_op.make(device, torch.float32)
     with torch.autocast(device.type, autocast_dtype):
         results = call.run()
         assert_accurate(call, results)
-    assert {results[name].dtype for name in op.parameters} == {torch.float32}
+    assert {results[name].dtype for name in training_op.parameters} == {torch.float32}
     assert not torch.equal(results["output"], call.forward())
 
 
@@ -162,16 +164,16 @@ def test_several_threads_at_once(op, device):
             assert_same_bits(results, alone)
 
 
-def test_gives_any_one_gradient_alone(op, device):
-    call = op.make(device)
+def test_gives_any_one_gradient_alone(training_op, device):
+    call = training_op.make(device)
     everything = call.run()
     for name in call.differentiable:
         alone = replace(call, differentiable=(name,)).run()
         assert_same_bits(alone, {key: everything[key] for key in alone})
 
 
-def test_survives_a_retained_graph_and_checkpointing(op, device):
-    call = op.make(device)
+def test_survives_a_retained_graph_and_checkpointing(training_op, device):
+    call = training_op.make(device)
     expected = call.run()
     assert_same_bits(call.run(lambda **args: checkpoint(call.function, **args, use_reentrant=False)), expected)
 
@@ -187,7 +189,7 @@ def test_survives_a_retained_graph_and_checkpointing(op, device):
 @pytest.mark.unsanitized
 def test_compiles_whole_with_dynamic_shapes(op, device):
     torch.compiler.reset()
-    first, second = op.make(device, rows=(3, 50)), op.make(device, rows=(5, 33))
+    first, second = op.make(device, rows=(13,)), op.make(device, rows=(21,))
     compiled = torch.compile(first.function, fullgraph=True, dynamic=True)
     assert_same_bits(first.run(compiled), first.run())
     with torch.compiler.set_stance("fail_on_recompile"):

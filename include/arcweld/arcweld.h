@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arcweld/context.h"
+#include "arcweld/decode.h"
 #include "arcweld/error.h"
 #include "arcweld/head.h"
 #include "arcweld/info.h"

@@ -13,6 +13,15 @@ OPTIONAL_TENSOR: _Kind = ("a tensor or None", (Tensor, type(None)))
 NUMBER: _Kind = ("a number", (float, int, torch.SymFloat, Real))
 OPTIONAL_NUMBER: _Kind = ("a number or None", (type(None), *NUMBER[1]))
 INTEGER: _Kind = ("an integer", (int, torch.SymInt, Integral))
+SCHEMA_KINDS = {
+    "Tensor": TENSOR,
+    "Optional[Tensor]": OPTIONAL_TENSOR,
+    "float": NUMBER,
+    "Optional[float]": OPTIONAL_NUMBER,
+    "int": INTEGER,
+    "bool": ("a bool", (bool,)),
+    "str": ("a string", (str,)),
+}
 
 
 def require(op: str, kind: _Kind, **arguments: Any) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._modes import is_portable_forced
+from arcweld._arguments import SCHEMA_KINDS, require
+from arcweld._modes import is_checked, is_portable_forced
 from arcweld._native import native
 
 _library = torch.library.Library("arcweld", "DEF")
@@ -28,9 +29,7 @@ def define_op(
     `allocate(*args)` makes the empty outputs, which is also all that tracing needs. `run(outputs, *args)` fills them.
     Without `backward`, differentiating the op raises.
     """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    op: Callable[..., Any] = getattr(torch.ops.arcweld, name).default
-    argument_names = [argument.name for argument in op._schema.arguments]  # type: ignore[attr-defined]
+    name, op = _define(schema)
 
     def real(*args: Any) -> Any:
         outputs = allocate(*args)
@@ -38,7 +37,7 @@ def define_op(
         return outputs
 
     def fake(*args: Any) -> Any:
-        _require_one_device(name, dict(zip(argument_names, args, strict=True)))
+        _require_one_device(name, op, args)
         return allocate(*args)
 
     def refuse_backward(*_: Any) -> None:
@@ -52,6 +51,38 @@ def define_op(
     return op
 
 
+def define_writing_op(schema: str, *, check_indices: Callable[..., None] | None = None) -> Callable[..., None]:
+    """Defines `torch.ops.arcweld.<name>`, which only writes to its `Tensor(a!)` arguments, and returns a way to call it.
+
+    Such an op has no gradient and no workspace, and takes microseconds. So unless something is tracing, the call goes
+    straight to C++, and Python looks at the arguments only if the binding refuses them.
+    `check_indices(*args)` is what `checked()` adds on a GPU.
+    """
+    name, op = _define(schema)
+    function = getattr(native, name)
+    parameters = op._schema.arguments
+    written = [index for index, each in enumerate(parameters) if each.alias_info is not None]
+
+    def launch(*args: Any) -> None:
+        try:
+            if check_indices is not None and is_checked() and args[0].is_cuda:
+                check_indices(*args)
+            function(torch.get_num_threads(), is_portable_forced(), *args)
+        except TypeError:
+            for parameter, value in zip(parameters, args, strict=True):
+                require(name, SCHEMA_KINDS[str(parameter.type)], **{parameter.name: value})
+            raise
+        torch._C._increment_version([args[index] for index in written if args[index] is not None])
+
+    def call(*args: Any) -> None:
+        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or args[0].is_meta
+        (op if is_traced else launch)(*args)
+
+    _library.impl(name, launch, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"arcweld::{name}", lambda *args: _require_one_device(name, op, args), lib=_library)
+    return call
+
+
 def prepare_call(name: str, first: Tensor, *rest: Any) -> Callable[[], None]:
     """Has the C++ function `name` check its arguments, and returns the call that runs it in a new workspace."""
     function = getattr(native, name)
@@ -60,9 +91,17 @@ def prepare_call(name: str, first: Tensor, *rest: Any) -> Callable[[], None]:
     return lambda: function(first.new_empty(workspace_bytes, dtype=torch.uint8), *args)
 
 
-def _require_one_device(op: str, arguments: dict[str, Any]) -> None:
+def _define(schema: str) -> tuple[str, Any]:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    return name, getattr(torch.ops.arcweld, name).default
+
+
+def _require_one_device(op_name: str, op: Any, args: tuple[Any, ...]) -> None:
     """One meta tensor sends a whole call to the fake, where the C++ checks can't see the mix."""
-    (first_name, first), *others = ((name, value) for name, value in arguments.items() if isinstance(value, Tensor))
+    named = zip((parameter.name for parameter in op._schema.arguments), args, strict=True)
+    (first_name, first), *others = ((name, value) for name, value in named if isinstance(value, Tensor))
     for name, tensor in others:
         if tensor.device != first.device:
-            raise ValueError(f"{op}: {name} must be on {first.device} like {first_name}, but is on {tensor.device}")
+            raise ValueError(
+                f"{op_name}: {name} must be on {first.device} like {first_name}, but is on {tensor.device}"
+            )

@@ -47,3 +47,8 @@ LAYOUTS = {
 
 def contiguous_copy(tensor):
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def copy_in_same_layout(tensor):
+    storage = tensor.new_empty(0).set_(tensor.untyped_storage())
+    return storage.clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

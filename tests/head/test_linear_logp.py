@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits, relative_error
-from harness.ops import head_call
+from harness.ops.head import head_call
 
 OPTIONS = {
     "plain": {},

@@ -8,7 +8,7 @@ import torch
 
 import arcweld
 from harness.calls import assert_same_bits
-from harness.ops import head_call
+from harness.ops.head import head_call
 
 BAD_TENSORS = [
     ("hidden", lambda t: t[0, 0, 0], ValueError, "hidden must have shape [..., H], but has shape []"),

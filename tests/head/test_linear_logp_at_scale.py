@@ -7,7 +7,7 @@ import torch
 
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
-from harness.ops import head_call
+from harness.ops.head import head_call
 
 MIB = 2**20
 

@@ -1,29 +1,7 @@
-"""The ops that go through the shared hazards."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 
 import arcweld
-from harness.calls import Call
-
-
-@dataclass(frozen=True)
-class Op:
-    name: str
-    make: Callable[..., Call]
-    """`make(device, dtype, *, rows, seed, **sizes)`, where `rows` is the leading dimensions."""
-    row_arguments: tuple[str, ...]
-    """The tensors that have those leading dimensions."""
-    parameters: tuple[str, ...]
-    """What stays fp32 under autocast."""
-    tile_edges: dict[str, tuple[int, ...]]
-    """For each size, the edges of every back end's tiles."""
-    huge: dict
-    """Sizes at which a row argument has more than 2**31 elements."""
-    layout_picks_kernel: tuple[str, ...] = ()
-    """Tensors whose layout may send the op to another CUDA kernel, and so change the rounding."""
+from harness.calls import Call, Op
 
 
 def head_call(device, dtype=torch.bfloat16, *, rows=(3, 50), width=72, vocab=517, seed=0, deviation=3.0, bias=True):
@@ -58,7 +36,10 @@ OPS = [
             "width": (16, 32, 64, 128, 256),
             "vocab": (8, 64, 128, 192, 256, 384, 2048),
         },
+        size_steps={"width": (1, 8)},
+        results_not_by_row=("weight", "bias"),
         huge={"rows": (2**19 + 1,), "width": 4096, "vocab": 64},
+        any_leading_dimensions=True,
         layout_picks_kernel=("weight",),
     ),
 ]

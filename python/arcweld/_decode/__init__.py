@@ -1,0 +1,1 @@
+"""The ops that a serving engine runs for every token."""

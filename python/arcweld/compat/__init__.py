@@ -1,0 +1,1 @@
+"""Other libraries' signatures on Arcweld's kernels: change one import."""
