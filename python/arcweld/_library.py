@@ -52,7 +52,7 @@ def define_op(
 
 
 def define_writing_op(schema: str, *, check_indices: Callable[..., None] | None = None) -> Callable[..., None]:
-    """Defines `torch.ops.arcweld.<name>`, which only writes to its `Tensor(a!)` arguments, and returns a way to call it.
+    """Defines `torch.ops.arcweld.<name>`, which only writes to its `Tensor(a!)` arguments, and returns its caller.
 
     Such an op has no gradient and no workspace, and takes microseconds. So unless something is tracing, the call goes
     straight to C++, and Python looks at the arguments only if the binding refuses them.
