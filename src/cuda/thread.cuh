@@ -30,6 +30,19 @@ ARCWELD_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Keeps the arithmetic behind a 64-bit value from sinking below `await_previous_kernel`, above which it is free.
+template <class T>
+ARCWELD_DEVICE T computed_here(T value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// Waits at the block's barrier `id` for `kThreads` threads, in whole warps.
+template <int kThreads>
+ARCWELD_DEVICE void named_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 ARCWELD_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
