@@ -1,9 +1,20 @@
 """Fused kernels for training and serving language models."""
 
 from arcweld import reference
+from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head import linear_logp
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._modes import checked, force_portable
 
 __version__ = build_info().version
-__all__ = ["BuildInfo", "backend", "build_info", "checked", "force_portable", "linear_logp", "reference"]
+__all__ = [
+    "BuildInfo",
+    "backend",
+    "block_topk",
+    "block_topk_pages",
+    "build_info",
+    "checked",
+    "force_portable",
+    "linear_logp",
+    "reference",
+]

@@ -4,5 +4,6 @@ They compute in their inputs' dtype, so float64 inputs give the truth. No op fal
 """
 
 from arcweld.reference._head import linear_logp
+from arcweld.reference._topk import block_topk, block_topk_pages
 
-__all__ = ["linear_logp"]
+__all__ = ["block_topk", "block_topk_pages", "linear_logp"]
