@@ -69,7 +69,7 @@ def test_special_values(device):
     assert select([-math.inf, math.nan, 3e38, math.inf], 1, device) == [3]
 
 
-@pytest.mark.parametrize("k", [1, 16, 32, 33, 600])
+@pytest.mark.parametrize("k", [16, 33, *(pytest.param(k, marks=pytest.mark.unsanitized) for k in (1, 32, 600))])
 def test_awkward_scores_at_every_length(device, k):
     assert_exact(awkward_scores(max(COUNTS)), COUNTS, k, device)
 
