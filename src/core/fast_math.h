@@ -27,7 +27,10 @@ ARCWELD_INLINE float fast_exp2(float x) {
   const float y = (clamped - (rounded - kRounder)) * kLn2;
   const float series =
       1 + y * (1 + y * (1.0F / 2 + y * (1.0F / 6 + y * (1.0F / 24 + y * (1.0F / 120 + y * (1.0F / 720 + y / 5040))))));
-  return x < -126.0F ? 0.0F : series * std::bit_cast<float>(std::bit_cast<uint32_t>(rounded) << 23U);
+  // From 127.5 on the power of two would overflow before the result does, so one doubling goes to the series.
+  const bool is_high = x > 127.0F;
+  const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) - (is_high ? 1 : 0)) << 23U);
+  return x < -126.0F ? 0.0F : (is_high ? 2 * series : series) * power;
 #endif
 }
 

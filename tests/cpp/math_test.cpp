@@ -11,7 +11,7 @@ namespace {
 constexpr ScoreMap kPlain{.log2_factor = kLog2E, .gradient_factor = 1};
 
 TEST(FastMath, Exp2IsWithinTwoUnitsInTheLastPlace) {
-  for (int step = -125'000; step < 127'000; step += 7) {
+  for (int step = -125'000; step < 128'000; step += 7) {
     const float x = static_cast<float>(step) / 1000;
     ASSERT_NEAR(fast_exp2(x) / std::exp2(double{x}), 1, 2.4e-7) << x;
   }
@@ -21,6 +21,7 @@ TEST(FastMath, Exp2AtTheEnds) {
   EXPECT_EQ(fast_exp2(0), 1);
   EXPECT_EQ(fast_exp2(-127), 0);
   EXPECT_EQ(fast_exp2(-kInfinity), 0);
+  EXPECT_EQ(fast_exp2(128), kInfinity);
   EXPECT_EQ(fast_exp2(kInfinity), kInfinity);
   EXPECT_TRUE(std::isnan(fast_exp2(kNaN)));
 }
