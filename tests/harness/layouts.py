@@ -4,7 +4,7 @@ import torch
 
 
 def _within(tensor, shape, select):
-    filler = float("nan") if tensor.is_floating_point() else 2**30
+    filler = float("nan") if tensor.is_floating_point() else min(2**30, torch.iinfo(tensor.dtype).max)
     return select(tensor.new_full(shape, filler)).copy_(tensor)
 
 
