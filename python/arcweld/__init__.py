@@ -1,6 +1,7 @@
 """Fused kernels for training and serving language models."""
 
 from arcweld import reference
+from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head import linear_logp
 from arcweld._info import BuildInfo, backend, build_info
@@ -16,5 +17,9 @@ __all__ = [
     "checked",
     "force_portable",
     "linear_logp",
+    "nvfp4_dequantize",
+    "nvfp4_quantize",
+    "nvfp4_scale_bytes",
     "reference",
+    "silu_mul_nvfp4",
 ]

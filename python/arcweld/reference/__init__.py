@@ -4,6 +4,7 @@ They compute in their inputs' dtype, so float64 inputs give the truth. No op fal
 """
 
 from arcweld.reference._head import linear_logp
+from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._topk import block_topk, block_topk_pages
 
-__all__ = ["block_topk", "block_topk_pages", "linear_logp"]
+__all__ = ["block_topk", "block_topk_pages", "linear_logp", "nvfp4_dequantize", "nvfp4_quantize", "silu_mul_nvfp4"]
