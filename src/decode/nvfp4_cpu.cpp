@@ -60,7 +60,6 @@ ARCWELD_VECTORIZED void activate(float* values, const float* up, int count, DTyp
 template <Nvfp4Rounding kRounding>
 ARCWELD_INLINE void encode_as(const float* values, int64_t blocks, float global_scale, uint32_t* words,
                               uint32_t* scale_bytes) {
-#pragma omp simd
   for (int64_t block = 0; block < blocks; ++block) {
     const float* first = values + block * kBlockCols;
     const auto encoder = BlockEncoder<kRounding>::of(max_magnitude<kBlockCols>(first), global_scale);

@@ -135,18 +135,14 @@ struct BlockEncoder {
 
   // The nibbles of eight values, the first lowest.
   [[nodiscard]] ARCWELD_INLINE uint32_t pack(const float* values) const {
-    uint32_t nibbles = 0;
 #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+    uint32_t nibbles = 0;
     for (int i = 0; i < kWordCols; i += 2) {
       const float2 pair{scaled(values[i]), scaled(values[i + 1])};
       nibbles |= uint32_t{__nv_cvt_float2_to_fp4x2(pair, __NV_E2M1, cudaRoundNearest)} << (4 * i);
     }
 #else
-    for (int i = kWordCols - 1; i >= 0; --i) {
-      const float value = scaled(values[i]);
-      nibbles = shift_in_sign(nibbles, value) * 8 + biased_code(fabsf(value));
-    }
-    nibbles -= bits_of(kCodeRounder) * 0x11111111U;
+    const uint32_t nibbles = biased_nibbles<kWordCols>(values) - bits_of(kCodeRounder) * 0x11111111U;
 #endif
     return scale_byte == Scale::kNaNByte ? 0 : nibbles;
   }
@@ -157,6 +153,15 @@ struct BlockEncoder {
     if constexpr (kIsNearest) return y * multiplier;
     // Adding 0 clears the sign of -0. Setting the last bit moves a tie away from zero, and nothing else across one.
     return float_of(bits_of(fmaf(y, multiplier, 0)) | 1U);
+  }
+
+  // Not a loop, which would keep the CPU's loop over blocks from being vectorised.
+  template <int kCount>
+  [[nodiscard]] ARCWELD_INLINE uint32_t biased_nibbles(const float* values) const {
+    uint32_t later = 0;
+    if constexpr (kCount > 1) later = biased_nibbles<kCount - 1>(values + 1);
+    const float value = scaled(*values);
+    return shift_in_sign(later, value) * 8 + biased_code(fabsf(value));
   }
 
   ARCWELD_INLINE static uint32_t shift_in_sign(uint32_t word, float value) {
