@@ -12,8 +12,9 @@ namespace {
 using gpu::BFloat16;
 using gpu::Vector;
 
-constexpr int kThreads = 128;
-constexpr int kThreadCols = 8;
+constexpr int kThreads = 256;
+// Left to itself, the compiler saves registers by issuing some loads only after others have arrived.
+constexpr int kLeastResidentBlocks = 4;
 
 struct Place {
   uint32_t row;
@@ -44,7 +45,7 @@ class Partition {
     return {row, (piece - row * tiles_across) * kTileCols + threadIdx.x % kLanes * kCols};
   }
 
-  [[nodiscard]] ARCWELD_DEVICE int64_t element_at(Place place) const { return int64_t{place.row} * cols + place.col; }
+  [[nodiscard]] ARCWELD_DEVICE uint64_t element_at(Place place) const { return uint64_t{place.row} * cols + place.col; }
   [[nodiscard]] ARCWELD_DEVICE int64_t scale_at(Place place) const {
     return scale_offset(place.row, place.col / kBlockCols, tiles_across);
   }
@@ -59,9 +60,10 @@ class Partition {
   uint32_t inverse_;
 };
 
+// One thread's share of an input.
 template <class T>
 struct alignas(16) Values {
-  T values[kThreadCols];
+  T values[kWordCols];
 };
 
 // An input that one row stride describes, and whose rows are aligned.
@@ -70,9 +72,8 @@ struct AlignedInput {
   explicit AlignedInput(const Rows& rows) : data(static_cast<const T*>(rows.data)), row_stride(rows.strides[0]) {}
   static bool suits(const Rows& rows) { return rows.rank <= 1 && rows.is_vectorizable(); }
 
-  [[nodiscard]] ARCWELD_DEVICE Values<T> load(Place place) const {
-    return *reinterpret_cast<const Values<T>*>(data + place.row * row_stride + place.col);
-  }
+  [[nodiscard]] ARCWELD_DEVICE const T* at(Place place) const { return data + place.row * row_stride + place.col; }
+  ARCWELD_DEVICE static Values<T> load(const T* first) { return *reinterpret_cast<const Values<T>*>(first); }
 
   const T* data;
   int64_t row_stride;
@@ -80,11 +81,13 @@ struct AlignedInput {
 
 template <class T>
 struct StridedInput {
-  [[nodiscard]] ARCWELD_DEVICE Values<T> load(Place place) const {
-    const T* first = rows.row<T>(place.row) + place.col * rows.column_stride;
+  [[nodiscard]] ARCWELD_DEVICE const T* at(Place place) const {
+    return rows.row<T>(place.row) + place.col * rows.column_stride;
+  }
+  [[nodiscard]] ARCWELD_DEVICE Values<T> load(const T* first) const {
     Values<T> loaded;
 #pragma unroll
-    for (int i = 0; i < kThreadCols; ++i) loaded.values[i] = first[i * rows.column_stride];
+    for (int i = 0; i < kWordCols; ++i) loaded.values[i] = first[i * rows.column_stride];
     return loaded;
   }
 
@@ -135,15 +138,17 @@ ARCWELD_DEVICE void clear_padding_rows(const Partition& partition, uint32_t line
   }
 }
 
-// In the first `data_blocks` thread blocks, each thread owns `kThreadCols` values. The others clear the padding.
+// In the first `data_blocks` thread blocks, a thread owns one word of nibbles, and two neighbours share a scale. That
+// is half a block each, because at small sizes the time is one thread's latency. The other blocks clear padding.
 template <class T, Nvfp4Rounding kRounding, bool kGated, class Input>
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
     quantize(const Partition partition, uint32_t data_blocks, const __grid_constant__ Input input,
-             const __grid_constant__ Input up, const float* global_scale, uint8_t* packed, uint8_t* scales) {
+             const __grid_constant__ Input up, const float* global_scale, uint32_t* packed, uint8_t* scales) {
   if (blockIdx.x >= data_blocks) {
     return clear_padding_rows(partition, (blockIdx.x - data_blocks) * kThreads + threadIdx.x, scales);
   }
-  const Place place = partition.place<kThreadCols>();
+  // Neighbours leave together, so the shuffle always finds its partner.
+  const Place place = partition.place<kWordCols>();
   if (place.row >= partition.rows) return;
   uint8_t* scale = scales + partition.scale_at(place);
   const bool leads_block = place.col % kBlockCols == 0;
@@ -153,25 +158,27 @@ __global__ void __launch_bounds__(kThreads, 8)
     return;
   }
 
+  // Addresses are worked out while the previous kernel still runs.
+  const T* first_input = input.at(place);
+  const T* first_up = up.at(place);
+  uint32_t* word = packed + partition.element_at(place) / kWordCols;
   gpu::await_previous_kernel();
   const float global = kRounding == Nvfp4Rounding::kNearest ? load_global_scale(global_scale) : 1;
-  const Values<T> inputs = input.load(place);
-  const Values<T> ups = kGated ? up.load(place) : inputs;
-  float values[kThreadCols];
+  const Values<T> inputs = input.load(first_input);
+  const Values<T> ups = kGated ? up.load(first_up) : inputs;
+
+  float values[kWordCols];
 #pragma unroll
-  for (int i = 0; i < kThreadCols; i += 2) {
+  for (int i = 0; i < kWordCols; i += 2) {
     const float2 pair = kGated ? activate<kRounding, T>(pair_at(inputs, i), pair_at(ups, i)) : pair_at(inputs, i);
     values[i] = pair.x;
     values[i + 1] = pair.y;
   }
-  float amax = max_magnitude<kThreadCols>(values);
-  if constexpr (kThreadCols < kBlockCols) amax = max_magnitude(amax, __shfl_xor_sync(gpu::kAllLanes, amax, 1));
+  const float own_max = max_magnitude<kWordCols>(values);
+  const float amax = max_magnitude(own_max, __shfl_xor_sync(gpu::kAllLanes, own_max, 1));
   const auto encoder = BlockEncoder<kRounding>::of(amax, global);
   if (leads_block) *scale = encoder.scale_byte;
-  Vector<uint32_t, kThreadCols / kWordCols> words;
-#pragma unroll
-  for (int i = 0; i < kThreadCols / kWordCols; ++i) words.values[i] = encoder.pack(values + i * kWordCols);
-  *reinterpret_cast<decltype(words)*>(packed + partition.element_at(place) / 2) = words;
+  *word = encoder.pack(values);
 }
 
 // Each thread owns 16 bytes of the output.
@@ -198,12 +205,13 @@ void launch_quantize(const gpu::Stream& stream, const Quantize& problem) {
   const Rows& input = problem.input;
   const Rows& up = problem.up ? *problem.up : input;
   const Partition partition(input.count, input.width);
-  const int64_t data_blocks = partition.blocks<kThreadCols>();
+  const int64_t data_blocks = partition.blocks<kWordCols>();
   const int64_t padding_lines = input.count % kTileRows == 0 ? 0 : int64_t{partition.tiles_across} * kTileLines;
   const auto launch = [&]<class Input>(const Input& input, const Input& up) {
     stream.launch(problem.up ? quantize<T, kRounding, true, Input> : quantize<T, kRounding, false, Input>,
                   {data_blocks + ceil_div(padding_lines, kThreads), kThreads}, partition,
-                  static_cast<uint32_t>(data_blocks), input, up, problem.global_scale, problem.packed, problem.scales);
+                  static_cast<uint32_t>(data_blocks), input, up, problem.global_scale,
+                  reinterpret_cast<uint32_t*>(problem.packed), problem.scales);
   };
   if (AlignedInput<T>::suits(input) && AlignedInput<T>::suits(up)) {
     return launch(AlignedInput<T>(input), AlignedInput<T>(up));

@@ -92,10 +92,10 @@ inline constexpr float kCodeRounder = 0x1p23F;
 // The bits of kCodeRounder, plus the E2M1 code nearest to `magnitude`, ties to even, saturating. The codes lie on four
 // lines, of slopes 2, 1, 1/2 and 0, and the right one is always the lowest.
 ARCWELD_INLINE uint32_t biased_code(float magnitude) {
-  const uint32_t to_2 = bits_of(fmaf(magnitude, 2, kCodeRounder));
-  const uint32_t to_4 = bits_of(magnitude + (kCodeRounder + 2));
-  const uint32_t to_6 = bits_of(fmaf(magnitude, 0.5F, kCodeRounder + 4));
-  return std::min(std::min(std::min(to_2, to_4), to_6), bits_of(kCodeRounder + 7));
+  uint32_t lowest = bits_of(fmaf(magnitude, 2, kCodeRounder));
+  lowest = std::min(lowest, bits_of(magnitude + (kCodeRounder + 2)));
+  lowest = std::min(lowest, bits_of(fmaf(magnitude, 0.5F, kCodeRounder + 4)));
+  return std::min(lowest, bits_of(kCodeRounder + 7));
 }
 
 // a / b, correctly rounded while nothing overflows or underflows, which spares the GPU a check and a call.

@@ -134,8 +134,9 @@ TEST_P(Nvfp4BehindSlowProducer, NeitherReadsNorWritesEarly) {
   const auto expect_it_waits = [&](const auto& op) {
     const auto run = [&](bool overlaps) {
       EXPECT_EQ(cudaMemset(memory.span().data(), 0, kBytes), cudaSuccess);
-      copy_late<<<1, 256>>>(reinterpret_cast<const std::uint8_t*>(produced.span().data()), memory.span().data(),
-                            kBytes);
+      const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = 256};
+      const auto* source = reinterpret_cast<const std::uint8_t*>(produced.span().data());
+      EXPECT_EQ(cudaLaunchKernelEx(&config, copy_late, source, memory.span().data(), kBytes), cudaSuccess);
       if (!overlaps) EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
       op();
       return memory.read();
