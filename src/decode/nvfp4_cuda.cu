@@ -72,8 +72,9 @@ struct AlignedInput {
   explicit AlignedInput(const Rows& rows) : data(static_cast<const T*>(rows.data)), row_stride(rows.strides[0]) {}
   static bool suits(const Rows& rows) { return rows.rank <= 1 && rows.is_vectorizable(); }
 
-  [[nodiscard]] ARCWELD_DEVICE const T* at(Place place) const { return data + place.row * row_stride + place.col; }
-  ARCWELD_DEVICE static Values<T> load(const T* first) { return *reinterpret_cast<const Values<T>*>(first); }
+  [[nodiscard]] ARCWELD_DEVICE Values<T> load(Place place) const {
+    return *reinterpret_cast<const Values<T>*>(data + place.row * row_stride + place.col);
+  }
 
   const T* data;
   int64_t row_stride;
@@ -81,10 +82,8 @@ struct AlignedInput {
 
 template <class T>
 struct StridedInput {
-  [[nodiscard]] ARCWELD_DEVICE const T* at(Place place) const {
-    return rows.row<T>(place.row) + place.col * rows.column_stride;
-  }
-  [[nodiscard]] ARCWELD_DEVICE Values<T> load(const T* first) const {
+  [[nodiscard]] ARCWELD_DEVICE Values<T> load(Place place) const {
+    const T* first = rows.row<T>(place.row) + place.col * rows.column_stride;
     Values<T> loaded;
 #pragma unroll
     for (int i = 0; i < kWordCols; ++i) loaded.values[i] = first[i * rows.column_stride];
@@ -101,25 +100,34 @@ ARCWELD_DEVICE float2 widen_pair(uint32_t pair) {
 }
 
 template <class T>
-ARCWELD_DEVICE float2 pair_at(const Values<T>& row, int i) {
-  if constexpr (sizeof(T) == 2) {
-    return widen_pair<T>(reinterpret_cast<const uint32_t*>(row.values)[i / 2]);
-  } else {
-    return {row.values[i], row.values[i + 1]};
-  }
+ARCWELD_DEVICE uint32_t bits_of_pair(const Values<T>& row, int first) {
+  return reinterpret_cast<const uint32_t*>(row.values)[first / 2];
 }
 
 template <class T>
-ARCWELD_DEVICE float2 round_pair(float first, float second) {
-  if constexpr (sizeof(T) == 2) return widen_pair<T>(gpu::pack_pair<T>(first, second));
-  return {first, second};
+ARCWELD_DEVICE float2 pair_at(const Values<T>& row, int first) {
+  if constexpr (sizeof(T) == 2) {
+    return widen_pair<T>(bits_of_pair(row, first));
+  } else {
+    return {row.values[first], row.values[first + 1]};
+  }
 }
 
+// SiLU(gate) * up for two columns, rounded to T.
 template <Nvfp4Rounding kRounding, class T>
-ARCWELD_DEVICE float2 activate(float2 gate, float2 up) {
-  float2 weight{silu(gate.x), silu(gate.y)};
-  if constexpr (kRounding == Nvfp4Rounding::kFlashRt) weight = round_pair<T>(weight.x, weight.y);
-  return round_pair<T>(weight.x * up.x, weight.y * up.y);
+ARCWELD_DEVICE float2 activate(const Values<T>& gates, const Values<T>& ups, int first) {
+  const float2 gate = pair_at(gates, first);
+  const float2 weight{silu(gate.x), silu(gate.y)};
+  if constexpr (kRounding == Nvfp4Rounding::kFlashRt) {
+    const __nv_bfloat162 up = std::bit_cast<__nv_bfloat162_raw>(bits_of_pair(ups, first));
+    const __nv_bfloat162_raw product = __float22bfloat162_rn(weight) * up;
+    return widen_pair<T>(std::bit_cast<uint32_t>(product));
+  } else {
+    const float2 up = pair_at(ups, first);
+    const float2 product{weight.x * up.x, weight.y * up.y};
+    if constexpr (sizeof(T) == 2) return widen_pair<T>(gpu::pack_pair<T>(product.x, product.y));
+    return product;
+  }
 }
 
 // Zeroes the scales of the rows that pad the last row of tiles. Each thread owns one line of a tile.
@@ -158,19 +166,15 @@ __global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
     return;
   }
 
-  // Addresses are worked out while the previous kernel still runs.
-  const T* first_input = input.at(place);
-  const T* first_up = up.at(place);
-  uint32_t* word = packed + partition.element_at(place) / kWordCols;
-  gpu::await_previous_kernel();
+  gpu::await_previous_kernel_then_release();
   const float global = kRounding == Nvfp4Rounding::kNearest ? load_global_scale(global_scale) : 1;
-  const Values<T> inputs = input.load(first_input);
-  const Values<T> ups = kGated ? up.load(first_up) : inputs;
+  const Values<T> inputs = input.load(place);
+  const Values<T> ups = kGated ? up.load(place) : inputs;
 
   float values[kWordCols];
 #pragma unroll
   for (int i = 0; i < kWordCols; i += 2) {
-    const float2 pair = kGated ? activate<kRounding, T>(pair_at(inputs, i), pair_at(ups, i)) : pair_at(inputs, i);
+    const float2 pair = kGated ? activate<kRounding>(inputs, ups, i) : pair_at(inputs, i);
     values[i] = pair.x;
     values[i + 1] = pair.y;
   }
@@ -178,7 +182,7 @@ __global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
   const float amax = max_magnitude(own_max, __shfl_xor_sync(gpu::kAllLanes, own_max, 1));
   const auto encoder = BlockEncoder<kRounding>::of(amax, global);
   if (leads_block) *scale = encoder.scale_byte;
-  *word = encoder.pack(values);
+  packed[partition.element_at(place) / kWordCols] = encoder.pack(values);
 }
 
 // Each thread owns 16 bytes of the output.
