@@ -21,24 +21,22 @@ ARCWELD_DEVICE int warp_index_in_grid() {
   return block_index() * static_cast<int>(blockDim.x / kWarpSize) + warp_index();
 }
 
-// The two halves of `await_previous_kernel`, for a kernel that lets the next one start up later.
-ARCWELD_DEVICE void release_next_kernel() {
+// Waits until the kernel ahead in the stream has finished and its writes are visible, and lets the one behind start up.
+// Comes before any access to global memory. Loads through `__ldg` or `const __restrict__` may be moved above it.
+ARCWELD_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-ARCWELD_DEVICE void await_previous_kernel_only() {
-#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Waits until the kernel ahead in the stream has finished and its writes are visible, and lets the one behind start up.
-// Comes before any access to global memory. Loads through `__ldg` or `const __restrict__` may be moved above it.
-ARCWELD_DEVICE void await_previous_kernel() {
-  release_next_kernel();
-  await_previous_kernel_only();
+// The same, but the kernel behind starts up only after the wait. So just that one moves in early. With a whole chain
+// waiting, a small grid's blocks crowd into whichever multiprocessors have room, and can take twice as long.
+ARCWELD_DEVICE void await_previous_kernel_then_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // Keeps the arithmetic behind a 64-bit value from sinking below `await_previous_kernel`, above which it is free.

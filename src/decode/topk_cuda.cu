@@ -52,10 +52,7 @@ struct Job {
 
   // Comes before any access to global memory.
   ARCWELD_DEVICE void begin() const {
-    // In this order only one launch can wait on the device. With several, a launch's blocks crowd into whichever
-    // multiprocessors have room.
-    gpu::await_previous_kernel_only();
-    gpu::release_next_kernel();
+    gpu::await_previous_kernel_then_release();
     // No score may be read until the length has arrived. Meanwhile the start of the row can be on its way into L2.
     if (has_cache_line) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_cache_line));
   }
