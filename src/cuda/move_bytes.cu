@@ -39,17 +39,20 @@ ARCWELD_DEVICE void move_pieces(const Piece* source, int64_t source_count, Piece
   if (digest == 0xA5A5A5A5U) sink = digest;
 }
 
-// Each thread owns `kPieces` pieces of 16 bytes. The first threads also own one byte of each buffer's ragged end.
+// Each thread owns `kPieces` pieces of 16 bytes. Ragged ends have a last block of their own, or they would add a second
+// memory latency to the time.
 template <int kPieces>
 __global__ void __launch_bounds__(kThreads) move_bytes_kernel(const unsigned char* source, int64_t source_bytes,
                                                               unsigned char* destination, int64_t destination_bytes) {
   await_previous_kernel();
+  if (((source_bytes | destination_bytes) & 15) != 0 && block_index() == block_count() - 1) {
+    move_pieces<unsigned char, 1>(source + (source_bytes & ~15), source_bytes & 15,
+                                  destination + (destination_bytes & ~15), destination_bytes & 15, thread_index());
+    return;
+  }
   move_pieces<uint4, kPieces>(reinterpret_cast<const uint4*>(source), source_bytes >> 4,
                               reinterpret_cast<uint4*>(destination), destination_bytes >> 4,
                               int64_t{block_index()} * kThreads * kPieces + thread_index());
-  if (block_index() > 0 || ((source_bytes | destination_bytes) & 15) == 0) return;
-  move_pieces<unsigned char, 1>(source + (source_bytes & ~15), source_bytes & 15,
-                                destination + (destination_bytes & ~15), destination_bytes & 15, thread_index());
 }
 
 __global__ void empty_kernel() { await_previous_kernel(); }
@@ -67,9 +70,10 @@ void arcweld::detail::move_bytes(const TensorView& source, const MutableTensorVi
 
   // A large read needs several loads in flight in each thread. All else does best spread over as many as possible.
   constexpr int kDeepPieces = 4;
-  const bool is_deep = source.numel() > 4 * kMiB && source.numel() > destination.numel();
+  const bool is_deep = source.numel() > 4 * kMiB && source.numel() > 2 * destination.numel();
   const int64_t block_bytes = int64_t{gpu::kThreads} * 16 * (is_deep ? kDeepPieces : 1);
-  const int64_t blocks = ceil_div(std::max(source.numel(), destination.numel()), block_bytes);
+  const bool is_ragged = source.numel() % 16 != 0 || destination.numel() % 16 != 0;
+  const int64_t blocks = ceil_div(std::max(source.numel(), destination.numel()), block_bytes) + (is_ragged ? 1 : 0);
   const gpu::Stream stream(source.device(), context, dependent_launch && backend == Backend::kHopper);
   if (blocks == 0) return stream.launch(gpu::empty_kernel, {1, gpu::kWarpSize});
   stream.launch(is_deep ? gpu::move_bytes_kernel<kDeepPieces> : gpu::move_bytes_kernel<1>, {blocks, gpu::kThreads},
