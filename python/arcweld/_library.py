@@ -91,7 +91,7 @@ def prepare_call(name: str, first: Tensor, *rest: Any) -> Callable[[], None]:
     return lambda: function(first.new_empty(workspace_bytes, dtype=torch.uint8), *args)
 
 
-def _define(schema: str) -> tuple[str, Any]:
+def _define(schema: str) -> tuple[str, torch._ops.OpOverload]:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     return name, getattr(torch.ops.arcweld, name).default
 

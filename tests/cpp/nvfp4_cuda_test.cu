@@ -9,6 +9,7 @@
 #include <cuda_fp8.h>
 
 #include "backends.h"
+#include "slow_producer.cuh"
 
 namespace arcweld::testing {
 namespace {
@@ -106,16 +107,6 @@ TEST_P(Nvfp4AgainstCuda, EveryInputUnderEveryScale) {
 
 INSTANTIATE_TEST_SUITE_P(Backends, Nvfp4AgainstCuda, all_backends(), backend_name);
 
-// Lets the next kernel start at once, and only much later copies `source` over `destination`.
-__global__ void copy_late(const std::uint8_t* source, std::uint8_t* destination, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-  for (const auto start = clock64(); clock64() - start < 2'000'000;) {
-  }
-  for (auto i = static_cast<int>(threadIdx.x); i < bytes; i += static_cast<int>(blockDim.x)) destination[i] = source[i];
-}
-
 class Nvfp4BehindSlowProducer : public OnBackend {};
 
 // All arguments share one buffer, which the producer overwrites: an early read sees zeros, and an early write is lost.
@@ -123,9 +114,9 @@ TEST_P(Nvfp4BehindSlowProducer, NeitherReadsNorWritesEarly) {
   constexpr int kSlot = 1024;
   constexpr int kBytes = 6 * kSlot;
   const Buffer produced(device(), std::vector<Bits>(kBytes / 2, narrow(1.75F, DType::kBFloat16)));
-  const Buffer memory(device(), Bytes(kBytes));
+  const Buffer memory(device(), std::vector<Bits>(kBytes / 2));
   const auto slot = [&](std::ptrdiff_t index, DType dtype, const Dims& shape) {
-    return MutableTensorView(memory.span().data() + index * kSlot, dtype, shape, device());
+    return MutableTensorView(memory.span().data() + index * kSlot / 2, dtype, shape, device());
   };
   const TensorView global_scale = slot(0, DType::kFloat32, {});
   const MutableTensorView gate = slot(1, DType::kBFloat16, {3, 48});
@@ -134,14 +125,12 @@ TEST_P(Nvfp4BehindSlowProducer, NeitherReadsNorWritesEarly) {
   const auto expect_it_waits = [&](const auto& op) {
     const auto run = [&](bool overlaps) {
       EXPECT_EQ(cudaMemset(memory.span().data(), 0, kBytes), cudaSuccess);
-      const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = 256};
-      const auto* source = reinterpret_cast<const std::uint8_t*>(produced.span().data());
-      EXPECT_EQ(cudaLaunchKernelEx(&config, copy_late, source, memory.span().data(), kBytes), cudaSuccess);
+      copy_late(produced, memory);
       if (!overlaps) EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
       op();
       return memory.read();
     };
-    const Bytes expected = run(false);
+    const std::vector<Bits> expected = run(false);
     EXPECT_EQ(run(true), expected);
   };
   expect_it_waits(

@@ -1,8 +1,8 @@
 // Block top-k behind a kernel that lets it start long before writing its inputs.
+#include <bit>
 #include <numeric>
 
-#include "backends.h"
-#include "cuda/thread.cuh"
+#include "slow_producer.cuh"
 
 namespace arcweld::testing {
 namespace {
@@ -10,19 +10,21 @@ namespace {
 constexpr int kWidth = 2048;
 constexpr int kSelected = 16;
 
-// Later blocks score higher. Request 1 holds position p at place p + 1.
-__global__ void write_inputs_late(float* score, int* seq_len, int length, int* slot, int* req_to_token) {
-  gpu::await_previous_kernel();
-  constexpr int64_t kDelayCycles = 4'000'000;
-  for (const int64_t start = clock64(); clock64() - start < kDelayCycles;) {
+// All inputs share one buffer of ints. Later blocks score higher, and request 1 holds position p at place p + 1.
+constexpr std::ptrdiff_t kScoreAt = 0;
+constexpr std::ptrdiff_t kPlacesAt = kWidth;
+constexpr std::ptrdiff_t kLengthAt = std::ptrdiff_t{3} * kWidth;
+constexpr std::ptrdiff_t kSlotAt = kLengthAt + 1;
+
+std::vector<int> inputs_of_length(int length) {
+  std::vector<int> inputs(kSlotAt + 1);
+  for (int id = 0; id < kWidth; ++id) {
+    inputs[kScoreAt + id] = std::bit_cast<int>(static_cast<float>(id));
+    inputs[kPlacesAt + kWidth + id] = id + 1;
   }
-  for (int id = gpu::thread_index(); id < kWidth; id += gpu::kWarpSize) {
-    score[id] = static_cast<float>(id);
-    req_to_token[kWidth + id] = id + 1;
-  }
-  if (gpu::thread_index() > 0) return;
-  *seq_len = length;
-  *slot = 1;
+  inputs[kLengthAt] = length;
+  inputs[kSlotAt] = 1;
+  return inputs;
 }
 
 class TopkLaunch : public OnBackend {
@@ -32,17 +34,15 @@ class TopkLaunch : public OnBackend {
   static void expect_late_inputs_seen(int offset, const Op& op) {
     // The first call loads the kernel, which takes longer than the delay.
     for (const int length : {30, 30, 200, 1000, kWidth}) {
-      const Buffer<float> score(device(), std::vector<float>(kWidth));
-      const Buffer<int> seq_len(device(), {0});
-      const Buffer<int> slot(device(), {0});
-      const Buffer<int> req_to_token(device(), std::vector<int>(std::size_t{2} * kWidth));
+      const Buffer<int> produced(device(), inputs_of_length(length));
+      const Buffer<int> inputs(device(), std::vector<int>(produced.span().size()));
       const Buffer<int> out(device(), std::vector<int>(kSelected));
-      const cudaLaunchConfig_t one_warp{.gridDim = 1, .blockDim = gpu::kWarpSize};
-      ASSERT_EQ(cudaLaunchKernelEx(&one_warp, write_inputs_late, score.span().data(), seq_len.span().data(), length,
-                                   slot.span().data(), req_to_token.span().data()),
-                cudaSuccess);
-      op(BlockTopkInputs{score.view(DType::kFloat32, {1, 1, kWidth}), seq_len.view(DType::kInt32, {1}), 1, kSelected},
-         BlockTopkCache{req_to_token.view(DType::kInt32, {2, kWidth}), slot.view(DType::kInt32, {1}), 1}, out);
+      const auto view = [&](std::ptrdiff_t at, const Dims& shape, DType dtype = DType::kInt32) {
+        return TensorView(inputs.span().data() + at, dtype, shape, device());
+      };
+      copy_late(produced, inputs);
+      op(BlockTopkInputs{view(kScoreAt, {1, 1, kWidth}, DType::kFloat32), view(kLengthAt, {1}), 1, kSelected},
+         BlockTopkCache{view(kPlacesAt, {2, kWidth}), view(kSlotAt, {1}), 1}, out);
 
       std::vector<int> expected(kSelected);
       std::iota(expected.begin(), expected.end(), length - kSelected + offset);

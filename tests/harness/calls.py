@@ -62,7 +62,7 @@ def relative_error(value, truth):
 
 
 def assert_accurate(call, results=None):
-    """Each result is within twice plain PyTorch's error in the same dtype, or 1e-5 if that is more. Integers are exact."""
+    """Floats are within twice plain PyTorch's error in the same dtype, or 1e-5 if that is more. Integers are exact."""
     results = results or call.run()
     truth, plain = call.truth(), call.run(call.reference)
     for name, result in results.items():

@@ -22,7 +22,7 @@ CORNERS = [(batch, context) for context in CONTEXTS for batch in (1, 256)]
 
 
 def whole_sectors(*sizes: int) -> int:
-    """Memory moves 32 bytes at a time. A ragged end would also cost the floor a second round trip."""
+    """Memory moves 32 bytes at a time."""
     return sum(-(-size // 32) * 32 for size in sizes)
 
 
