@@ -19,6 +19,8 @@ add_library(arcweld SHARED
   core/cpu.cpp
   core/rows.cpp
   core/tensor.cpp
+  decode/gated_delta.cpp
+  decode/gated_delta_cpu.cpp
   decode/nvfp4.cpp
   decode/nvfp4_cpu.cpp
   decode/topk.cpp
@@ -64,6 +66,7 @@ if(ARCWELD_HAS_CUDA)
   target_sources(arcweld PRIVATE
     cuda/move_bytes.cu
     cuda/runtime.cu
+    decode/gated_delta_cuda.cu
     decode/nvfp4_cuda.cu
     decode/topk_cuda.cu
     head/linear_logp_cuda.cu

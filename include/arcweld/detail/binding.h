@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "arcweld/context.h"
@@ -13,6 +14,11 @@ namespace arcweld::detail {
 /// Throws the IndexError that `op` throws on the CPU for a target out of range. `target` is in host memory.
 ARCWELD_API void check_targets(std::string_view op, const TensorView& target, std::int64_t vocab,
                                std::int64_t ignore_index);
+
+/// Throws the IndexError that the delta rule `op` throws on the CPU for bad indices. Both are in host memory.
+ARCWELD_API void check_slots(std::string_view op, const std::optional<TensorView>& slots,
+                             const std::optional<TensorView>& cu_seqlens, std::int64_t batch, std::int64_t tokens,
+                             std::int64_t pool_size, std::int64_t pad_slot);
 
 /// The benchmark's floor: one trivial CUDA kernel that reads all of `source` and fills all of `destination`.
 /// Both are contiguous, uint8 and aligned to 16 bytes. Either may be empty.

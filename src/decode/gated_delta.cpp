@@ -1,0 +1,226 @@
+// `gdn_decode` and `gated_delta_rule`: argument checks, and the choice of back end.
+#include "decode/gated_delta.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "arcweld/detail/binding.h"
+#include "core/backend.h"
+#include "core/checks.h"
+
+namespace arcweld {
+namespace {
+
+using delta::Indices;
+using delta::Operand;
+using delta::Problem;
+using delta::Sequences;
+using delta::States;
+
+// These keep token numbers and the count of blocks within 32 bits. Offsets are 64-bit.
+constexpr int64_t kMaxTokens = int64_t{1} << 30;
+constexpr int64_t kMaxStates = int64_t{1} << 24;
+constexpr int64_t kMaxValueSize = 1024;
+
+// Takes [B, T, heads, elements], [B, T, heads] or [heads].
+Operand to_operand(const TensorView& tensor) {
+  const Dims& strides = tensor.strides();
+  Operand operand{.data = const_cast<void*>(tensor.data()), .dtype = tensor.dtype(), .head_stride = strides[0]};
+  if (tensor.rank() == 1) return operand;
+  operand.batch_stride = strides[0];
+  operand.token_stride = strides[1];
+  operand.head_stride = strides[2];
+  operand.element_stride = tensor.rank() == 4 ? strides[3] : 0;
+  return operand;
+}
+
+States to_states(const MutableTensorView& tensor, StateLayout layout) {
+  const Dims& strides = tensor.strides();
+  const int last = tensor.rank() - 1;
+  const bool is_kv = layout == StateLayout::kKeyValue;
+  return {.data = tensor.mutable_data(),
+          .slot_stride = strides[0],
+          .step_stride = tensor.rank() == 5 ? strides[1] : 0,
+          .head_stride = strides[last - 2],
+          .key_stride = strides[is_kv ? last - 1 : last],
+          .value_stride = strides[is_kv ? last : last - 1]};
+}
+
+Indices to_indices(const std::optional<TensorView>& tensor) {
+  if (!tensor) return {};
+  return {.data = tensor->data(), .stride = tensor->strides()[0], .is_wide = tensor->dtype() == DType::kInt64};
+}
+
+void require_distinct_elements(const Checks& check, std::string_view name, const TensorView& tensor) {
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.strides()[axis] == 0 && tensor.shape()[axis] > 1 && tensor.numel() > 0) {
+      check.fail(name, " is written, so it must have no stride of 0, but has strides ", to_string(tensor.strides()));
+    }
+  }
+}
+
+Sequences check_sequences(Checks& check, const std::optional<TensorView>& slots,
+                          const std::optional<TensorView>& cu_seqlens, int64_t batch, int64_t tokens, int64_t pool_size,
+                          int64_t pad_slot) {
+  int64_t count = batch;
+  if (cu_seqlens) {
+    check.tensor("cu_seqlens", *cu_seqlens).index().shape({"N + 1"});
+    if (batch != 1) check.fail("q's batch size B must be 1 with cu_seqlens, but is ", batch);
+    count = cu_seqlens->shape()[0] - 1;
+    if (count < 0) check.fail("cu_seqlens must have at least one entry, but has none");
+  }
+  check.at_most("the number of sequences N", count, kMaxTokens);
+  check.at_most("q's length T", tokens, kMaxTokens);
+  if (slots) check.tensor("slots", *slots).index().shape({static_cast<int>(count)});
+  if (!slots && count > pool_size) {
+    check.fail("without slots, state must have a slot for each of the ", count, " sequences, but has ", pool_size);
+  }
+  return {.slots = to_indices(slots),
+          .bounds = to_indices(cu_seqlens),
+          .pool_size = pool_size,
+          .pad_slot = pad_slot,
+          .count = static_cast<int>(count),
+          .tokens = static_cast<int>(tokens)};
+}
+
+// Reads the indices, which must be in host memory.
+void check_indices(const Checks& check, const Sequences& sequences) {
+  for (int64_t index = 0, previous = 0; sequences.is_packed() && index <= sequences.count; ++index) {
+    const int64_t bound = sequences.bounds[index];
+    if (bound < previous || bound > sequences.tokens) {
+      check.fail<IndexError>("cu_seqlens must not fall or leave [0, ", sequences.tokens, "], but is ", bound,
+                             " at entry ", index);
+    }
+    previous = bound;
+  }
+  std::unordered_map<int64_t, int> owners;
+  for (int sequence = 0; sequence < sequences.count; ++sequence) {
+    const int64_t slot = sequences.slot(sequence);
+    if (sequences.is_padding(slot) || sequences.span(sequence).is_empty()) continue;
+    if (!sequences.has_state(slot)) {
+      check.fail<IndexError>("slots must be below the pool's size (", sequences.pool_size, ") or equal pad_slot (",
+                             sequences.pad_slot, "), but is ", slot, " for sequence ", sequence);
+    }
+    if (const auto [owner, is_new] = owners.emplace(slot, sequence); !is_new) {
+      check.fail<IndexError>("slots must differ between live sequences, but is ", slot, " for sequences ",
+                             owner->second, " and ", sequence);
+    }
+  }
+}
+
+void check_outputs(Checks& check, const DeltaRuleOutputs& outputs, const TensorView& v, StateLayout layout) {
+  const Dim row = layout == StateLayout::kKeyValue ? "K" : "V";
+  const Dim column = layout == StateLayout::kKeyValue ? "V" : "K";
+  check.tensor("state", outputs.state).dtype({DType::kFloat32, DType::kBFloat16}).shape({"slots", "HV", row, column});
+  require_distinct_elements(check, "state", outputs.state);
+  check.tensor("out", outputs.out).dtype_of("v", v).shape({"B", "T", "HV", "V"});
+  require_distinct_elements(check, "out", outputs.out);
+  if (!outputs.step_states) return;
+  check.tensor("step_states", *outputs.step_states)
+      .dtype_of("state", outputs.state)
+      .shape({"N", "steps", "HV", row, column});
+  require_distinct_elements(check, "step_states", *outputs.step_states);
+}
+
+// All but the gates.
+Problem check_problem(Checks& check, const DeltaRuleInputs& inputs, StateLayout layout, const DeltaRuleOptions& options,
+                      const DeltaRuleOutputs& outputs) {
+  check.tensor("q", inputs.q).floating().shape({"B", "T", "H", "K"});
+  check.tensor("k", inputs.k).floating().shape({"B", "T", "H", "K"});
+  check.tensor("v", inputs.v).floating().shape({"B", "T", "HV", "V"});
+  const int64_t key_heads = inputs.q.shape()[2];
+  const int64_t key_size = inputs.q.shape()[3];
+  const int64_t value_heads = inputs.v.shape()[2];
+  const int64_t value_size = inputs.v.shape()[3];
+  if (value_heads > 0 && (key_heads == 0 || value_heads % key_heads != 0)) {
+    check.fail("v's heads HV must be a multiple of q's heads H = ", key_heads, ", but is ", value_heads);
+  }
+  check.at_most("q's head size K", key_size, delta::kMaxKeySize);
+  check.at_most("v's head size V", value_size, kMaxValueSize);
+  check.at_most("v's heads HV", value_heads, kMaxStates);
+  check_outputs(check, outputs, inputs.v, layout);
+
+  const Sequences sequences = check_sequences(check, inputs.slots, inputs.cu_seqlens, inputs.q.shape()[0],
+                                              inputs.q.shape()[1], outputs.state.shape()[0], options.pad_slot);
+  check.at_most("the number of states N * HV", sequences.count * value_heads, kMaxStates);
+  const std::optional<MutableTensorView>& steps = outputs.step_states;
+  if (steps && steps->shape()[0] != sequences.count) {
+    check.fail("step_states must have a row for each of the ", sequences.count, " sequences, but has shape ",
+               to_string(steps->shape()));
+  }
+  const double scale = options.scale.value_or(1 / std::sqrt(std::max(static_cast<double>(key_size), 1.0)));
+  if (!std::isfinite(static_cast<float>(scale))) check.fail("scale must be finite in float32, but is ", scale);
+
+  return {.sequences = sequences,
+          .value_heads = static_cast<int>(value_heads),
+          .group_size = static_cast<int>(value_heads > 0 ? value_heads / key_heads : 1),
+          .key_size = static_cast<int>(key_size),
+          .value_size = static_cast<int>(value_size),
+          .steps = static_cast<int>(steps ? std::min(steps->shape()[1], kMaxTokens) : 0),
+          .scale = static_cast<float>(scale),
+          .l2norm = options.l2norm,
+          .update_state = options.update_state,
+          .layout = layout,
+          .state_dtype = outputs.state.dtype(),
+          .pool = to_states(outputs.state, layout),
+          .step_states = steps ? to_states(*steps, layout) : States{},
+          .inputs = {to_operand(inputs.k), to_operand(inputs.q), to_operand(inputs.v)},
+          .out = to_operand(outputs.out)};
+}
+
+delta::Softplus check_softplus(const Checks& check, double beta, double threshold) {
+  check.positive("softplus_beta", beta);
+  if (beta < 1e-30 || beta > 1e30) check.fail("softplus_beta must be between 1e-30 and 1e+30, but is ", beta);
+  if (std::isnan(threshold)) check.fail("softplus_threshold must be a number, but is NaN");
+  return {static_cast<float>(beta), static_cast<float>(1 / beta), static_cast<float>(threshold)};
+}
+
+void run(const Checks& check, const Problem& problem, const TensorView& out, const Context& context) {
+  const Backend backend = select_backend(out.device(), context);
+  if (backend == Backend::kCpu) check_indices(check, problem.sequences);
+  if (out.numel() == 0) return;
+  if constexpr (kHasCuda) {
+    if (backend != Backend::kCpu) return delta::run_cuda(problem, out.device(), context, backend == Backend::kHopper);
+  }
+  delta::run_cpu(problem, context);
+}
+
+}  // namespace
+
+void detail::check_slots(std::string_view op, const std::optional<TensorView>& slots,
+                         const std::optional<TensorView>& cu_seqlens, int64_t batch, int64_t tokens, int64_t pool_size,
+                         int64_t pad_slot) {
+  Checks check(op);
+  check_indices(check, check_sequences(check, slots, cu_seqlens, batch, tokens, pool_size, pad_slot));
+}
+
+void gated_delta_rule(const DeltaRuleInputs& inputs, const DeltaRuleGates& gates, StateLayout state_layout,
+                      const DeltaRuleOptions& options, const DeltaRuleOutputs& outputs, const Context& context) {
+  Checks check("gated_delta_rule");
+  Problem problem = check_problem(check, inputs, state_layout, options, outputs);
+  check.tensor("log_decay", gates.log_decay).floating().shape({"B", "T", "HV"});
+  check.tensor("beta", gates.beta).floating().shape({"B", "T", "HV"});
+  problem.inputs[delta::kInputA] = to_operand(gates.log_decay);
+  problem.inputs[delta::kInputB] = to_operand(gates.beta);
+  run(check, problem, outputs.out, context);
+}
+
+void gdn_decode(const DeltaRuleInputs& inputs, const GdnGates& gates, StateLayout state_layout,
+                const DeltaRuleOptions& options, const DeltaRuleOutputs& outputs, const Context& context) {
+  Checks check("gdn_decode");
+  Problem problem = check_problem(check, inputs, state_layout, options, outputs);
+  check.tensor("a", gates.a).floating().shape({"B", "T", "HV"});
+  check.tensor("b", gates.b).floating().shape({"B", "T", "HV"});
+  check.tensor("A_log", gates.a_log).floating().shape({"HV"});
+  check.tensor("dt_bias", gates.dt_bias).floating().shape({"HV"});
+  problem.has_raw_gates = true;
+  problem.softplus = check_softplus(check, gates.softplus_beta, gates.softplus_threshold);
+  problem.inputs[delta::kInputA] = to_operand(gates.a);
+  problem.inputs[delta::kInputB] = to_operand(gates.b);
+  problem.inputs[delta::kInputALog] = to_operand(gates.a_log);
+  problem.inputs[delta::kInputDtBias] = to_operand(gates.dt_bias);
+  run(check, problem, outputs.out, context);
+}
+
+}  // namespace arcweld

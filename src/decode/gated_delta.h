@@ -1,0 +1,132 @@
+// What the gated delta rule hands to its back ends, once the arguments have been checked.
+#pragma once
+
+#include "arcweld/context.h"
+#include "arcweld/decode/gated_delta.h"
+#include "decode/gated_delta_math.h"
+
+namespace arcweld::delta {
+
+inline constexpr int kMaxKeySize = 256;
+
+// A float tensor as [B, T, heads, elements]. A dimension that it lacks has stride 0.
+struct Operand {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t element_stride = 0;
+
+  [[nodiscard]] ARCWELD_INLINE int64_t offset(int batch, int token, int head, int element = 0) const {
+    return batch * batch_stride + token * token_stride + head * head_stride + element * element_stride;
+  }
+};
+
+// States as [slots, steps, HV, K, V]. The layout is all in the strides.
+struct States {
+  void* data = nullptr;
+  int64_t slot_stride = 0;
+  int64_t step_stride = 0;
+  int64_t head_stride = 0;
+  int64_t key_stride = 0;
+  int64_t value_stride = 0;
+
+  [[nodiscard]] ARCWELD_INLINE int64_t offset(int64_t slot, int step, int head, int key, int value) const {
+    return slot * slot_stride + step * step_stride + head * head_stride + key * key_stride + value * value_stride;
+  }
+};
+
+// A vector of int32 or int64.
+struct Indices {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  bool is_wide = false;
+
+  ARCWELD_INLINE int64_t operator[](int64_t index) const {
+    const int64_t at = index * stride;
+    const int64_t wide = is_wide ? static_cast<const int64_t*>(data)[at] : 0;
+    const std::int32_t narrow = is_wide ? 0 : static_cast<const std::int32_t*>(data)[at];
+    return wide + narrow;
+  }
+};
+
+// Tokens [begin, end) of one batch row.
+struct Span {
+  int begin;
+  int end;
+  bool is_valid;
+
+  [[nodiscard]] ARCWELD_INLINE bool is_empty() const { return begin >= end; }
+};
+
+// Which tokens and which slot each sequence has.
+struct Sequences {
+  Indices slots;   // Null data: sequence n has slot n.
+  Indices bounds;  // cu_seqlens. Null data: sequence n is batch row n.
+  int64_t pool_size;
+  int64_t pad_slot;
+  int count;
+  int tokens;  // T.
+
+  [[nodiscard]] ARCWELD_INLINE bool is_packed() const { return bounds.data != nullptr; }
+  [[nodiscard]] ARCWELD_INLINE int batch(int sequence) const { return is_packed() ? 0 : sequence; }
+  [[nodiscard]] ARCWELD_INLINE int64_t slot(int sequence) const {
+    return slots.data == nullptr ? sequence : slots[sequence];
+  }
+  [[nodiscard]] ARCWELD_INLINE bool is_padding(int64_t slot) const { return slot < 0 || slot == pad_slot; }
+  [[nodiscard]] ARCWELD_INLINE bool has_state(int64_t slot) const { return !is_padding(slot) && slot < pool_size; }
+
+  // Where a bound is out of range, the invalid span reaches to the nearest one that isn't.
+  [[nodiscard]] ARCWELD_INLINE Span span(int sequence) const {
+    if (!is_packed()) return {0, tokens, true};
+    const int64_t begin = bounds[sequence];
+    const int64_t end = bounds[sequence + 1];
+    if (0 <= begin && begin <= end && end <= tokens) return {static_cast<int>(begin), static_cast<int>(end), true};
+    return {nearest_bound(sequence, -1), nearest_bound(sequence + 1, 1), false};
+  }
+
+  // The tokens from the first sequence's start to the last one's end. The output of all others is 0.
+  [[nodiscard]] ARCWELD_INLINE Span covered() const { return {nearest_bound(0, -1), nearest_bound(count, 1), true}; }
+
+ private:
+  [[nodiscard]] ARCWELD_INLINE int nearest_bound(int index, int direction) const {
+    for (; 0 <= index && index <= count; index += direction) {
+      const int64_t bound = bounds[index];
+      if (0 <= bound && bound <= tokens) return static_cast<int>(bound);
+    }
+    return direction < 0 ? 0 : tokens;
+  }
+};
+
+// The inputs are an array, so that a GPU thread can pick its own by number.
+enum Input : std::uint8_t { kInputK, kInputQ, kInputV, kInputA, kInputB, kInputALog, kInputDtBias, kInputCount };
+
+struct Problem {
+  Sequences sequences;
+  int value_heads;
+  int group_size;  // HV / H.
+  int key_size;
+  int value_size;
+  int steps;  // 0 without step states.
+  float scale;
+  bool l2norm;
+  bool update_state;
+  bool has_raw_gates = false;  // Without them, a is log_decay, b is beta, and A_log and dt_bias are absent.
+  StateLayout layout;
+  DType state_dtype;
+  Softplus softplus{};
+  States pool;
+  States step_states;
+  Operand inputs[kInputCount];
+  Operand out;
+
+  [[nodiscard]] ARCWELD_INLINE Gates gates(float a, float b, float a_log, float dt_bias) const {
+    return has_raw_gates ? gdn_gates(a, b, a_log, dt_bias, softplus) : Gates::given(a, b);
+  }
+};
+
+void run_cpu(const Problem& problem, const Context& context);
+void run_cuda(const Problem& problem, Device device, const Context& context, bool dependent_launch);
+
+}  // namespace arcweld::delta
