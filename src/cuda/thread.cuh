@@ -46,6 +46,16 @@ ARCWELD_DEVICE T computed_here(T value) {
   return value;
 }
 
+// Asks for global memory to be brought into L2. Both arguments are multiples of 16 bytes. Does nothing before Hopper.
+ARCWELD_DEVICE void prefetch_to_l2([[maybe_unused]] const void* global, [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+#endif
+}
+
+// `__syncthreads()` for warps that have different roles, and so come to it from different places.
+ARCWELD_DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
+
 // Waits at the block's barrier `id` for `kThreads` threads, in whole warps.
 template <int kThreads>
 ARCWELD_DEVICE void named_sync(int id) {
