@@ -127,6 +127,6 @@ struct Problem {
 };
 
 void run_cpu(const Problem& problem, const Context& context);
-void run_cuda(const Problem& problem, Device device, const Context& context, bool dependent_launch);
+void run_cuda(const Problem& problem, Device device, const Context& context, bool is_hopper);
 
 }  // namespace arcweld::delta

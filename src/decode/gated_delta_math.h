@@ -59,7 +59,7 @@ ARCWELD_INLINE float correction(float value, float recalled, const Gates& gates)
 }
 
 ARCWELD_INLINE float updated(float state, float key, float correction, const Gates& gates) {
-  return fmaf(key, correction, state * gates.decay);
+  return fmaf(state, gates.decay, key * correction);
 }
 
 }  // namespace arcweld::delta

@@ -5,6 +5,11 @@
 // within a warp and the low ones across warps. So every tiling adds in the same order, and gives the same bits.
 #pragma once
 
+#include <bit>
+
+#include <cuda/std/array>
+#include <cuda/std/tuple>
+
 #include "cuda/floats.cuh"
 #include "decode/gated_delta.h"
 
@@ -22,187 +27,209 @@ struct Tiling {
   int key_warps;    // The warps that share a value.
   int own_values;   // Adjacent values in a thread.
   int value_warps;  // The warps that share a key.
+  int resident;     // Blocks that must fit a multiprocessor's registers.
 
   [[nodiscard]] constexpr int value_lanes() const { return gpu::kWarpSize / key_lanes; }
   [[nodiscard]] constexpr int values() const { return own_values * value_lanes() * value_warps; }
   [[nodiscard]] constexpr int threads() const { return gpu::kWarpSize * key_warps * value_warps; }
 };
 
-template <int kCount>
-ARCWELD_DEVICE float sum_as_tree(float (&terms)[kCount]) {
-#pragma unroll
-  for (int half = kCount / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < half; ++i) terms[i] += terms[i + half];
+// The sum of `term(i)` for i = kFirst, kFirst + kStep, and so on below kCount, in the order of the tree.
+template <int kCount, int kFirst = 0, int kStep = 1, class Term>
+ARCWELD_DEVICE auto tree_sum(const Term& term) {
+  if constexpr (kStep == kCount) {
+    return term(kFirst);
+  } else {
+    const auto left = tree_sum<kCount, kFirst, 2 * kStep>(term);
+    return left + tree_sum<kCount, kFirst + kStep, 2 * kStep>(term);
   }
-  return terms[0];
 }
 
+// One number for each of a thread's values.
+template <int kSize>
+struct Sums : gpu::Vector<float, kSize> {
+  ARCWELD_DEVICE friend Sums operator+(Sums left, const Sums& right) {
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) left.values[j] += right.values[j];
+    return left;
+  }
+};
+
+// Each warp's part of S^T x, in shared memory.
+template <Tiling kTiling>
+struct Partials {
+  using Own = Sums<kTiling.own_values>;
+
+  [[nodiscard]] ARCWELD_DEVICE Own column_total(int column) const {
+    return tree_sum<kTiling.key_warps>([&](int warp) { return parts[warp][column]; });
+  }
+  [[nodiscard]] ARCWELD_DEVICE float value_total(unsigned value) const {
+    return tree_sum<kTiling.key_warps>(
+        [&](int warp) { return parts[warp][value / kTiling.own_values].values[value % kTiling.own_values]; });
+  }
+
+  Own parts[kTiling.key_warps][kTiling.values() / kTiling.own_values];
+};
+
+// The elements stay in the state's own type: that rounds them after each token, and lets twice as many of 16 bits be
+// in flight.
 template <class State, Tiling kTiling>
 class Tile {
  public:
-  static constexpr int kOwnValues = kTiling.own_values;
-  // One number for each of the thread's values.
-  using Column = gpu::Vector<float, kOwnValues>;
-  // Where the warps that share a value meet, in shared memory.
-  using Partials = Column[kTiling.key_warps][kTiling.values() / kOwnValues];
+  using Own = Sums<kTiling.own_values>;
 
-  // `warp` counts the tile's own warps.
-  ARCWELD_DEVICE Tile(const Problem& problem, unsigned warp, int first_value) : key_warp_(warp % kTiling.key_warps) {
+  // `warp` counts the tile's own warps, and `values` is how many of the tile's values exist.
+  ARCWELD_DEVICE Tile(unsigned warp, int key_size, int values) : key_warp_(warp % kTiling.key_warps) {
     const unsigned lane = gpu::lane_index();
     const unsigned value_lane = kIsAlongKeys ? lane / kTiling.key_lanes : lane % kTiling.value_lanes();
     key_lane_ = kIsAlongKeys ? lane % kTiling.key_lanes : lane / kTiling.value_lanes();
     column_ = warp / kTiling.key_warps * kTiling.value_lanes() + value_lane;
-    keys_left_ = problem.key_size - first_key();
-    values_left_ = problem.value_size - first_value - value_in_tile();
+    values_left_ = values - first_value();
+    keys_left_ = values_left_ > 0 ? key_size - first_key() : 0;
   }
 
   [[nodiscard]] ARCWELD_DEVICE int first_key() const { return kRunSize * (key_lane_ * kTiling.key_warps + key_warp_); }
-  [[nodiscard]] ARCWELD_DEVICE int value_in_tile() const { return column_ * kOwnValues; }
+  [[nodiscard]] ARCWELD_DEVICE int first_value() const { return column_ * kOwnValues; }
+
+  // From here on, nothing is loaded or stored.
+  ARCWELD_DEVICE void disconnect_if(bool condition) { keys_left_ = condition ? 0 : keys_left_; }
 
   // `corner` is the thread's first element. What isn't loaded is 0.
-  ARCWELD_DEVICE void load(const State* corner, const States& states, bool exists) {
-    Piece pieces[kPieces] = {};
-#pragma unroll
-    for (int p = 0; p < kPieces; ++p) {
-      if (exists && has_piece(p)) pieces[p] = *reinterpret_cast<const Piece*>(corner + piece_offset(p, states));
-    }
-#pragma unroll
-    for (int i = 0; i < kElements; ++i) elements_[i] = pieces[i / kPieceSize].values[i % kPieceSize];
+  ARCWELD_DEVICE void load(State* corner, const States& states) {
+    for_each_piece(corner, states, [&](int piece, const Bits* address) { pieces_[piece] = *address; });
   }
 
   ARCWELD_DEVICE void store(State* corner, const States& states) const {
-#pragma unroll
-    for (int p = 0; p < kPieces; ++p) {
-      Piece piece;
-#pragma unroll
-      for (int i = 0; i < kPieceSize; ++i) piece.values[i] = State(elements_[p * kPieceSize + i]);
-      if (has_piece(p)) store_piece(corner + piece_offset(p, states), piece);
-    }
+    for_each_piece(corner, states, [&](int piece, Bits* address) { *address = pieces_[piece]; });
   }
 
-  // What a store and a load would do.
-  ARCWELD_DEVICE void round() {
-#pragma unroll
-    for (int i = 0; i < kElements; ++i) elements_[i] = State(elements_[i]);
+  // S^T k. All of the tile's threads call it together.
+  [[nodiscard]] ARCWELD_DEVICE Own recall(const float* k, Partials<kTiling>& partials) const {
+    const Own sums = across_lanes(tree_sum<kRuns>([&](int run) { return dot(widen<false>(run), run_of(k, run)); }));
+    if constexpr (kTiling.key_warps == 1) return sums;
+    share(sums, partials);
+    gpu::named_sync<kTiling.threads()>(kTileBarrier);
+    return partials.column_total(column_);
   }
 
-  // S^T x. All of the tile's threads call it together, with `partials` that none of them is still reading.
-  [[nodiscard]] ARCWELD_DEVICE Column project(const float* x, Partials& partials) const {
-    Column sums = project_in_warp(x);
-    if constexpr (kTiling.key_warps > 1) {
-      if (key_lane_ == 0) partials[key_warp_][column_] = sums;
-      gpu::named_sync<kTiling.threads()>(kTileBarrier);
+  // Returns the thread's part of S^T q, from the new state before it is rounded.
+  [[nodiscard]] ARCWELD_DEVICE Own update(const float* k, const float* q, const Own& corrections, const Gates& gates) {
+    return tree_sum<kRuns>([&](int run) {
+      const Factors keys = run_of(k, run);
+      Run elements = widen<true>(run);
 #pragma unroll
-      for (int j = 0; j < kOwnValues; ++j) {
-        float terms[kTiling.key_warps];
+      for (int i = 0; i < kRunElements; ++i) {
+        elements[i] = updated(elements[i], keys.values[key_of(i)], corrections.values[value_of(i)], gates);
+      }
+      narrow(run, elements);
+      return dot(elements, run_of(q, run));
+    });
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE static Own across_lanes(Own sums) {
 #pragma unroll
-        for (int warp = 0; warp < kTiling.key_warps; ++warp) terms[warp] = partials[warp][column_].values[j];
-        sums.values[j] = sum_as_tree(terms);
+    for (int half = kTiling.key_lanes / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (float& sum : sums.values) {
+        sum += __shfl_xor_sync(gpu::kAllLanes, sum, kIsAlongKeys ? half : half * kTiling.value_lanes());
       }
     }
     return sums;
   }
 
-  ARCWELD_DEVICE void update(const float* k, const Column& corrections, const Gates& gates) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const Run keys = run_of(k, run);
-#pragma unroll
-      for (int i = 0; i < kRunSize * kOwnValues; ++i) {
-        float& element = elements_[index_of(run, i % kRunSize, i / kRunSize)];
-        element = updated(element, keys.values[i % kRunSize], corrections.values[i / kRunSize], gates);
-      }
-    }
-  }
-
-  // Calls `visit(j, column[j])` for each value that exists, in one of the threads that share it.
-  template <class Visit>
-  ARCWELD_DEVICE void for_each_once(const Column& column, const Visit& visit) const {
-#pragma unroll
-    for (int first = 0; first < kOwnValues; first += kTiling.key_lanes) {
-      const int own = first + key_lane_;
-      float value = column.values[first];
-#pragma unroll
-      for (int j = first + 1; j < kOwnValues; ++j) value = j == own ? column.values[j] : value;
-      if (key_warp_ == 0 && own < min(kOwnValues, values_left_)) visit(own, value);
-    }
+  ARCWELD_DEVICE void share(const Own& sums, Partials<kTiling>& partials) const {
+    if (key_lane_ == 0) partials.parts[key_warp_][column_] = sums;
   }
 
  private:
   static constexpr int kTileBarrier = 1;
+  static constexpr int kOwnValues = kTiling.own_values;
   static constexpr bool kIsAlongKeys = kTiling.access == Access::kAlongKeys;
+  static constexpr bool kIsStrided = kTiling.access == Access::kStrided;
   static constexpr int kRunStep = kRunSize * kTiling.key_lanes * kTiling.key_warps;
   static constexpr int kRuns = kTiling.keys / kRunStep;
-  static constexpr int kElements = kRuns * kRunSize * kOwnValues;
-  static constexpr int kLineSize = kIsAlongKeys ? kRunSize : kOwnValues;
-  static constexpr int kPieceSize = kTiling.access == Access::kStrided ? 1 : kLineSize;
-  static constexpr int kPieces = kElements / kPieceSize;
+  static constexpr int kRunElements = kRunSize * kOwnValues;
+  // A piece is what one instruction moves.
+  static constexpr int kVectorSize = kIsAlongKeys ? kRunSize : kOwnValues;
+  static constexpr int kPieceSize = kIsStrided ? 1 : kVectorSize;
+  static constexpr int kRunPieces = kRunElements / kPieceSize;
+  static constexpr int kPieces = kRuns * kRunPieces;
 
-  using Run = gpu::Vector<float, kRunSize>;
-  // What one instruction moves.
-  using Piece = gpu::Vector<State, kPieceSize>;
+  using Bits = ::cuda::std::tuple_element_t<std::countr_zero(kPieceSize * sizeof(State)) - 1,
+                                            ::cuda::std::tuple<unsigned short, unsigned, uint2, uint4>>;
+  using Factors = gpu::Vector<float, kRunSize>;
+  // A run of keys for each of the thread's values, in the order of memory.
+  using Run = ::cuda::std::array<float, kRunElements>;
 
-  // A thread's elements are numbered in the order of memory.
-  ARCWELD_DEVICE static constexpr int index_of(int run, int key, int value) {
-    return run * kRunSize * kOwnValues + (kIsAlongKeys ? value * kRunSize + key : key * kOwnValues + value);
-  }
-  ARCWELD_DEVICE static constexpr int key_of(int index) {
-    return index / (kRunSize * kOwnValues) * kRunStep + (kIsAlongKeys ? index : index / kOwnValues) % kRunSize;
-  }
-  ARCWELD_DEVICE static constexpr int value_of(int index) {
-    return (kIsAlongKeys ? index / kRunSize : index) % kOwnValues;
-  }
+  ARCWELD_DEVICE static constexpr int key_of(int i) { return kIsAlongKeys ? i % kRunSize : i / kOwnValues; }
+  ARCWELD_DEVICE static constexpr int value_of(int i) { return kIsAlongKeys ? i / kRunSize : i % kOwnValues; }
 
-  // Vectors are used only where K and V leave no run and no column ragged, and a state's offsets fit 32 bits.
+  // Vectors are used only where no run and no thread's values are ragged.
   [[nodiscard]] ARCWELD_DEVICE bool has_piece(int piece) const {
-    const int key = key_of(piece * kPieceSize);
-    if constexpr (kTiling.access == Access::kStrided) return key < keys_left_ && value_of(piece) < values_left_;
-    return key - key % kRunSize < keys_left_ && 0 < values_left_;
+    const int run_start = piece / kRunPieces * kRunStep;
+    if constexpr (!kIsStrided) return run_start < keys_left_;
+    return run_start + key_of(piece % kRunPieces) < keys_left_ && value_of(piece % kRunPieces) < values_left_;
   }
 
-  ARCWELD_DEVICE static int64_t piece_offset(int piece, const States& states) {
-    const int key = key_of(piece * kPieceSize);
-    const int value = value_of(piece * kPieceSize);
-    if constexpr (kTiling.access == Access::kStrided) return states.offset(0, 0, 0, key, value);
-    return kIsAlongKeys ? int64_t{value} * static_cast<int>(states.value_stride) + key
-                        : int64_t{key} * static_cast<int>(states.key_stride);
+  template <class Visit>
+  ARCWELD_DEVICE void for_each_piece(State* corner, const States& states, const Visit& visit) const {
+    const int64_t key_stride = kIsAlongKeys ? 1 : states.key_stride;
+#pragma unroll
+    for (int line = 0; line < kRunPieces; ++line) {
+      // Each address is a step from the last. Left alone, the compiler multiplies for each, and keeps them all.
+      corner = gpu::computed_here(corner);
+      State* address = corner;
+#pragma unroll
+      for (int piece = line; piece < kPieces; piece += kRunPieces) {
+        __builtin_assume(__isGlobal(address));
+        if (has_piece(piece)) visit(piece, reinterpret_cast<Bits*>(address));
+        address += kRunStep * key_stride;
+        if constexpr (!kIsAlongKeys) address = gpu::computed_here(address);
+      }
+      const int from = line * kPieceSize;
+      const int to = from + kPieceSize;
+      corner += (key_of(to) - key_of(from)) * key_stride + (value_of(to) - value_of(from)) * states.value_stride;
+    }
   }
 
-  // Through an intrinsic, since the compiler may split a plain store of a vector.
-  ARCWELD_DEVICE static void store_piece(State* address, const Piece& piece) {
-    if constexpr (kPieceSize == 1) {
-      *address = piece.values[0];
+  // The second use takes other instructions, or the compiler would keep the first's results in twice the registers.
+  template <bool kAgain>
+  [[nodiscard]] ARCWELD_DEVICE Run widen(int run) const {
+    Run elements;
+    if constexpr (sizeof(State) == sizeof(float)) {
+      memcpy(&elements, &pieces_[run * kRunPieces], sizeof(elements));
     } else {
-      using Bits = std::conditional_t<sizeof(Piece) == sizeof(uint4), uint4, uint2>;
-      __stcg(reinterpret_cast<Bits*>(address), reinterpret_cast<const Bits&>(piece));
+      uint32_t pairs[kRunElements / 2];
+      memcpy(pairs, &pieces_[run * kRunPieces], sizeof(pairs));
+#pragma unroll
+      for (int i = 0; i < kRunElements / 2; ++i) {
+        elements[2 * i] = __uint_as_float(kAgain ? __byte_perm(pairs[i], 0, 0x1044) : pairs[i] << 16U);
+        elements[2 * i + 1] = __uint_as_float(kAgain ? __byte_perm(pairs[i], 0, 0x3244) : pairs[i] & 0xFFFF0000U);
+      }
+    }
+    return elements;
+  }
+
+  ARCWELD_DEVICE void narrow(int run, const Run& elements) {
+    if constexpr (sizeof(State) == sizeof(float)) {
+      memcpy(&pieces_[run * kRunPieces], &elements, sizeof(elements));
+    } else {
+      uint32_t pairs[kRunElements / 2];
+#pragma unroll
+      for (int i = 0; i < kRunElements / 2; ++i) pairs[i] = gpu::pack_pair<State>(elements[2 * i], elements[2 * i + 1]);
+      memcpy(&pieces_[run * kRunPieces], pairs, sizeof(pairs));
     }
   }
 
-  [[nodiscard]] ARCWELD_DEVICE Run run_of(const float* x, int run) const {
-    return *reinterpret_cast<const Run*>(x + first_key() + run * kRunStep);
+  [[nodiscard]] ARCWELD_DEVICE Factors run_of(const float* x, int run) const {
+    return *reinterpret_cast<const Factors*>(x + first_key() + run * kRunStep);
   }
 
-  [[nodiscard]] ARCWELD_DEVICE Column project_in_warp(const float* x) const {
-    float terms[kOwnValues][kRuns] = {};
+  ARCWELD_DEVICE static Own dot(const Run& elements, const Factors& factors) {
+    Own sums{};
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const Run factors = run_of(x, run);
-#pragma unroll
-      for (int i = 0; i < kRunSize * kOwnValues; ++i) {
-        float& term = terms[i / kRunSize][run];
-        term = fmaf(elements_[index_of(run, i % kRunSize, i / kRunSize)], factors.values[i % kRunSize], term);
-      }
-    }
-    Column sums;
-#pragma unroll
-    for (int j = 0; j < kOwnValues; ++j) {
-      float sum = sum_as_tree(terms[j]);
-#pragma unroll
-      for (int half = kTiling.key_lanes / 2; half > 0; half /= 2) {
-        sum += __shfl_xor_sync(gpu::kAllLanes, sum, kIsAlongKeys ? half : half * kTiling.value_lanes());
-      }
-      sums.values[j] = sum;
+    for (int i = 0; i < kRunElements; ++i) {
+      sums.values[value_of(i)] = fmaf(elements[i], factors.values[key_of(i)], sums.values[value_of(i)]);
     }
     return sums;
   }
@@ -212,7 +239,7 @@ class Tile {
   int column_;
   int keys_left_;
   int values_left_;
-  float elements_[kElements];
+  Bits pieces_[kPieces] = {};
 };
 
 }  // namespace arcweld::delta

@@ -23,13 +23,13 @@ inline constexpr int kReaderWarps = 4;
 template <int kKeys>
 class TokenReader {
  public:
-  ARCWELD_DEVICE TokenReader(const Problem& problem, int batch, int head, int first_value, int values)
+  ARCWELD_DEVICE TokenReader(const Problem& problem, int batch, int key_head, int head, int first_value, int values)
       : problem_(problem), warp_(gpu::warp_index()) {
     const int lane = gpu::lane_index();
     const bool is_key_sized = warp_ < kInputV;
     const Operand& operand = problem.inputs[warp_ < kGateWarp ? warp_ : kGateWarp + lane % 4];
-    const int64_t offset = is_key_sized ? operand.offset(batch, 0, head / problem.group_size, lane)
-                                        : operand.offset(batch, 0, head, first_value + lane);
+    const int64_t offset =
+        operand.offset(batch, 0, is_key_sized ? key_head : head, is_key_sized ? lane : first_value + lane);
     const int element_bytes = operand.dtype == DType::kFloat32 ? 4 : 2;
     const int gates = problem.has_raw_gates ? 4 : 2;
     const int others = warp_ == kInputV ? values : gates;

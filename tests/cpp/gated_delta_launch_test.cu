@@ -47,7 +47,9 @@ TEST_P(DeltaRuleLaunch, WaitsForASlowProducer) {
     const Buffer<float> early(device(), values);
     const Buffer<float> late(device(), std::vector<float>(values.size()));
     run(early, layout);
-    late_copy_kernel<<<1, 256, 0, stream>>>(source.span().data(), late.span().data(), kPages * kPage);
+    const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = 256, .stream = stream};
+    ASSERT_EQ(cudaLaunchKernelEx(&config, late_copy_kernel, source.span().data(), late.span().data(), kPages * kPage),
+              cudaSuccess);
     run(late, layout);
     EXPECT_NE(early.read(), values);
     EXPECT_EQ(late.read(), early.read());

@@ -123,6 +123,19 @@ def test_a_row_has_the_same_bits_in_any_batch(device, layout, state_dtype):
         assert_same_bits(alone.run(), {name: result[rows] for name, result in together.items()})
 
 
+@pytest.mark.parametrize("batch", [60, 200])
+def test_ragged_heads_in_the_wider_tiles(gpu, layout, state_dtype, batch):
+    sizes = {"heads": 1, "value_heads": 2, "key_size": 40, "value_size": 72}
+    call = delta_call(gpu, rows=(batch,), layout=layout, state_dtype=state_dtype, **sizes)
+    call = with_indices(call, slots=[-1 if n % 7 == 0 else batch - n for n in range(batch)])
+    state = call.tensors["state"]
+    steps = state.new_zeros(batch, 2, *state.shape[1:])
+    results = call.with_tensors(step_states=steps).run()
+    assert_accurate(call, results)
+    live = call.tensors["slots"] >= 0
+    assert torch.equal(steps[live, 1], results["state"][call.tensors["slots"][live]])
+
+
 def test_the_layouts_have_the_same_bits_on_a_gpu(gpu, state_dtype):
     call = delta_call(gpu, key_size=128, value_size=128, state_dtype=state_dtype)
     flipped = call.with_tensors(state=call.tensors["state"].mT.contiguous()).with_options(state_layout="vk").run()

@@ -57,8 +57,8 @@ def gated_delta_rule(
     lengths = bounds.diff()
     slots = torch.arange(len(lengths), device=q.device) if slots is None else slots.long()
     lengths = lengths.masked_fill((slots < 0) | (slots == pad_slot), 0)
-    as_kv = {"kv": lambda states: states, "vk": lambda states: states.mT}[state_layout]
-    pool = as_kv(state if update_state else state.clone())
+    key_axis = {"kv": -2, "vk": -1}[state_layout]
+    pool = (state if update_state else state.clone()).movedim(key_axis, -2)
 
     for step in range(max(lengths.tolist(), default=0)):
         (live,) = (lengths > step).nonzero(as_tuple=True)
@@ -69,7 +69,7 @@ def gated_delta_rule(
         output[token] = (S * q[token, :, :, None]).sum(-2).to(output.dtype)
         pool[slots[live]] = S.to(state.dtype)
         if step_states is not None and step < step_states.shape[1]:
-            as_kv(step_states)[live, step] = S.to(state.dtype)
+            step_states.movedim(key_axis, -2)[live, step] = S.to(state.dtype)
     return output.view(shape) if out is None else out.copy_(output.view(shape))
 
 
