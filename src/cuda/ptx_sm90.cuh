@@ -69,6 +69,11 @@ ARCWELD_DEVICE void named_arrive(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+template <int kThreads>
+ARCWELD_DEVICE void named_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 // True in one lane of the warp, the same each time.
 ARCWELD_DEVICE bool elect_one() {
   uint32_t elected;

@@ -56,12 +56,6 @@ ARCWELD_DEVICE void prefetch_to_l2([[maybe_unused]] const void* global, [[maybe_
 // `__syncthreads()` for warps that have different roles, and so come to it from different places.
 ARCWELD_DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
 
-// Waits at the block's barrier `id` for `kThreads` threads, in whole warps.
-template <int kThreads>
-ARCWELD_DEVICE void named_sync(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-}
-
 ARCWELD_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

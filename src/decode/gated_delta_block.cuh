@@ -135,6 +135,7 @@ class Block {
     for (int token = span.begin; token < span.end; ++token) {
       const int parity = (token - span.begin) & 1;
       token + 1 < span.end ? reader.read(token + 1, shared_.tokens[parity ^ 1]) : prefetch_for_successor();
+      Tile<State, kTiling>::join_recall();
       gpu::block_sync();
       if (has_output) write_output(batch, token, is_live ? shared_.outputs[parity].value_total(threadIdx.x) : filler);
     }
@@ -150,7 +151,7 @@ class Block {
     if (!problem_.sequences.has_state(slot)) return;
     const State* head = static_cast<State*>(problem_.pool.data) + problem_.pool.offset(slot, 0, next.head, 0, 0);
     gpu::prefetch_to_l2(head + int64_t{next.first_value} * problem_.key_size,
-                        next.values * problem_.key_size * sizeof(State));
+                        static_cast<uint32_t>(next.values * problem_.key_size) * sizeof(State));
   }
 
   ARCWELD_DEVICE void clear_uncovered_tokens() const {

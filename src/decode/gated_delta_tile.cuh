@@ -108,8 +108,14 @@ class Tile {
     const Own sums = across_lanes(tree_sum<kRuns>([&](int run) { return dot(widen<false>(run), run_of(k, run)); }));
     if constexpr (kTiling.key_warps == 1) return sums;
     share(sums, partials);
-    gpu::named_sync<kTiling.threads()>(kTileBarrier);
+    gpu::block_sync();
     return partials.column_total(column_);
+  }
+
+  // What the block's other warps do meanwhile. A barrier for the tile's warps alone would serve, but racecheck then
+  // reports hazards across the block's own barriers.
+  ARCWELD_DEVICE static void join_recall() {
+    if constexpr (kTiling.key_warps > 1) gpu::block_sync();
   }
 
   // Returns the thread's part of S^T q, from the new state before it is rounded.
@@ -142,7 +148,6 @@ class Tile {
   }
 
  private:
-  static constexpr int kTileBarrier = 1;
   static constexpr int kOwnValues = kTiling.own_values;
   static constexpr bool kIsAlongKeys = kTiling.access == Access::kAlongKeys;
   static constexpr bool kIsStrided = kTiling.access == Access::kStrided;
