@@ -1,7 +1,6 @@
-#include "arcweld/detail/topk.h"
-
 #include <tvm/ffi/string.h>
 
+#include "arcweld/detail/binding.h"
 #include "convert.h"
 
 namespace arcweld::binding {

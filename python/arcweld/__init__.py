@@ -1,12 +1,28 @@
 """Fused kernels for training and serving language models."""
 
 from arcweld import reference
+from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
-from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._head import linear_logp
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._modes import checked, force_portable
 
 __version__ = build_info().version
-__all__ = ['BuildInfo', 'backend', 'block_topk', 'block_topk_pages', 'build_info', 'checked', 'force_portable', 'gated_delta_rule', 'gdn_decode', 'linear_logp', 'nvfp4_dequantize', 'nvfp4_quantize', 'nvfp4_scale_bytes', 'reference', 'silu_mul_nvfp4']
+__all__ = [
+    "BuildInfo",
+    "backend",
+    "block_topk",
+    "block_topk_pages",
+    "build_info",
+    "checked",
+    "force_portable",
+    "gated_delta_rule",
+    "gdn_decode",
+    "linear_logp",
+    "nvfp4_dequantize",
+    "nvfp4_quantize",
+    "nvfp4_scale_bytes",
+    "reference",
+    "silu_mul_nvfp4",
+]

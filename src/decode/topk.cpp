@@ -2,7 +2,7 @@
 #include "decode/topk.h"
 
 #include "arcweld/decode/topk.h"
-#include "arcweld/detail/topk.h"
+#include "arcweld/detail/binding.h"
 #include "core/backend.h"
 #include "core/checks.h"
 

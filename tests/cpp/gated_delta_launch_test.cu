@@ -3,19 +3,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "backends.h"
-#include "cuda/thread.cuh"
+#include "slow_producer.cuh"
 
 namespace arcweld::testing {
 namespace {
-
-__global__ void late_copy_kernel(const float* source, float* destination, int count) {
-  constexpr long long kCycles = 20'000'000;
-  gpu::await_previous_kernel();
-  for (const long long start = clock64(); clock64() - start < kCycles;) {
-  }
-  for (int i = gpu::thread_index(); i < count; i += static_cast<int>(blockDim.x)) destination[i] = source[i];
-}
 
 class DeltaRuleLaunch : public OnBackend {};
 
@@ -47,9 +38,7 @@ TEST_P(DeltaRuleLaunch, WaitsForASlowProducer) {
     const Buffer<float> early(device(), values);
     const Buffer<float> late(device(), std::vector<float>(values.size()));
     run(early, layout);
-    const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = 256, .stream = stream};
-    ASSERT_EQ(cudaLaunchKernelEx(&config, late_copy_kernel, source.span().data(), late.span().data(), kPages * kPage),
-              cudaSuccess);
+    copy_late(source, late, stream);
     run(late, layout);
     EXPECT_NE(early.read(), values);
     EXPECT_EQ(late.read(), early.read());

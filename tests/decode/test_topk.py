@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import arcweld
 from arcweld import reference
-from arcweld.compat._sglang_topk import minimax_decode_topk, minimax_decode_topk_page_table
+from arcweld.compat.sglang import minimax_decode_topk, minimax_decode_topk_page_table
 
 # Each side of every point at which a GPU changes its method.
 COUNTS = (0, 1, 15, 16, 17, 31, 32, 33, 47, 255, 256, 257, 700, 1024, 1025, 4096, 4097, 9000)

@@ -20,6 +20,10 @@ ARCWELD_API void check_slots(std::string_view op, const std::optional<TensorView
                              const std::optional<TensorView>& cu_seqlens, std::int64_t batch, std::int64_t tokens,
                              std::int64_t pool_size, std::int64_t pad_slot);
 
+/// Throws the IndexError that `op` throws on the CPU for a bad length or slot. Both tensors are in host memory.
+ARCWELD_API void check_topk_indices(std::string_view op, const TensorView& seq_lens,
+                                    const std::optional<TensorView>& slot_ids, std::int64_t requests);
+
 /// The benchmark's floor: one trivial CUDA kernel that reads all of `source` and fills all of `destination`.
 /// Both are contiguous, uint8 and aligned to 16 bytes. Either may be empty.
 ARCWELD_API void move_bytes(const TensorView& source, const MutableTensorView& destination, bool dependent_launch,

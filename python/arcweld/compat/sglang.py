@@ -5,8 +5,14 @@ from typing import Literal
 from torch import Tensor
 
 import arcweld
+from arcweld.compat._sglang_topk import minimax_decode_topk, minimax_decode_topk_page_table
 
-__all__ = ["cutedsl_fused_sigmoid_gating_delta_rule_update", "fused_sigmoid_gating_delta_rule_update"]
+__all__ = [
+    "cutedsl_fused_sigmoid_gating_delta_rule_update",
+    "fused_sigmoid_gating_delta_rule_update",
+    "minimax_decode_topk",
+    "minimax_decode_topk_page_table",
+]
 
 
 def fused_sigmoid_gating_delta_rule_update(

@@ -7,4 +7,14 @@ from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_logp
 from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._topk import block_topk, block_topk_pages
-__all__ = ['block_topk', 'block_topk_pages', 'gated_delta_rule', 'gdn_decode', 'linear_logp', 'nvfp4_dequantize', 'nvfp4_quantize', 'silu_mul_nvfp4']
+
+__all__ = [
+    "block_topk",
+    "block_topk_pages",
+    "gated_delta_rule",
+    "gdn_decode",
+    "linear_logp",
+    "nvfp4_dequantize",
+    "nvfp4_quantize",
+    "silu_mul_nvfp4",
+]
