@@ -156,6 +156,7 @@ def test_follows_autocast(training_op, device, autocast_dtype):
     assert not torch.equal(results["output"], call.forward())
 
 
+@pytest.mark.unsanitized  # racecheck loses track of launches from several threads.
 def test_several_threads_at_once(op, device):
     calls = [op.make(device, seed=seed) for seed in range(4)] * 4
     expected = [call.run() for call in calls]
