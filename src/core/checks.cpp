@@ -10,6 +10,13 @@ constexpr std::string_view kLeading = "...";
 
 }  // namespace
 
+bool is_broadcast(const TensorView& tensor) {
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.strides()[axis] == 0 && tensor.shape()[axis] > 1) return tensor.numel() > 0;
+  }
+  return false;
+}
+
 Checks::Argument Checks::tensor(std::string_view name, const TensorView& tensor) {
   if (first_tensor_.empty()) {
     first_tensor_ = name;
@@ -24,6 +31,11 @@ Checks::Argument Checks::tensor(std::string_view name, const TensorView& tensor)
 
 void Checks::positive(std::string_view name, double value) const {
   if (!std::isfinite(value) || value <= 0) fail(name, " must be positive and finite, but is ", value);
+}
+
+float Checks::factor(std::string_view name, double value) const {
+  if (value < 1e-30 || value > 1e30) fail(name, " must be between 1e-30 and 1e+30, but is ", value);
+  return static_cast<float>(value);
 }
 
 void Checks::at_most(std::string_view name, int64_t value, int64_t limit) const {

@@ -23,6 +23,9 @@ struct Dim {
   int size = 0;
 };
 
+// Whether a stride of 0 makes several of a tensor's elements one, so that it can't be written.
+bool is_broadcast(const TensorView& tensor);
+
 class Checks {
  public:
   // The checks of one tensor, to be chained.
@@ -50,6 +53,8 @@ class Checks {
   // Every tensor must have data, and be on the device of the first.
   Argument tensor(std::string_view name, const TensorView& tensor);
   void positive(std::string_view name, double value) const;
+  // Narrows a positive factor, which must leave fp32 room for its reciprocal and its products.
+  [[nodiscard]] float factor(std::string_view name, double value) const;
   void at_most(std::string_view name, int64_t value, int64_t limit) const;
 
   template <class Exception = ValueError, class... Parts>

@@ -53,10 +53,8 @@ Indices to_indices(const std::optional<TensorView>& tensor) {
 }
 
 void require_distinct_elements(const Checks& check, std::string_view name, const TensorView& tensor) {
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.strides()[axis] == 0 && tensor.shape()[axis] > 1 && tensor.numel() > 0) {
-      check.fail(name, " is written, so it must have no stride of 0, but has strides ", to_string(tensor.strides()));
-    }
+  if (is_broadcast(tensor)) {
+    check.fail(name, " is written, so it must have no stride of 0, but has strides ", to_string(tensor.strides()));
   }
 }
 
@@ -171,9 +169,9 @@ Problem check_problem(Checks& check, const DeltaRuleInputs& inputs, StateLayout 
 
 delta::Softplus check_softplus(const Checks& check, double beta, double threshold) {
   check.positive("softplus_beta", beta);
-  if (beta < 1e-30 || beta > 1e30) check.fail("softplus_beta must be between 1e-30 and 1e+30, but is ", beta);
+  const float narrow_beta = check.factor("softplus_beta", beta);
   if (std::isnan(threshold)) check.fail("softplus_threshold must be a number, but is NaN");
-  return {static_cast<float>(beta), static_cast<float>(1 / beta), static_cast<float>(threshold)};
+  return {narrow_beta, static_cast<float>(1 / beta), static_cast<float>(threshold)};
 }
 
 void run(const Checks& check, const Problem& problem, const TensorView& out, const Context& context) {

@@ -5,29 +5,13 @@
 // only works out addresses, which costs nothing while the kernel ahead is still running.
 #pragma once
 
+#include "core/divisor.h"
 #include "decode/gated_delta_tile.cuh"
 #include "decode/gated_delta_tokens.cuh"
 
 namespace arcweld::delta {
 
 constexpr int block_threads(Tiling tiling) { return tiling.threads() + kReaderWarps * gpu::kWarpSize; }
-
-// Divides a number below 2^31 with one product.
-class Divisor {
- public:
-  explicit Divisor(unsigned value)
-      : value_(value), shift_(31 + std::bit_width(value - 1)), factor_(ceil_div(uint64_t{1} << shift_, value)) {}
-
-  [[nodiscard]] ARCWELD_DEVICE int quotient(unsigned n) const {
-    return static_cast<int>(uint64_t{n} * factor_ >> shift_);
-  }
-  [[nodiscard]] ARCWELD_DEVICE int remainder(unsigned n) const { return static_cast<int>(n - quotient(n) * value_); }
-
- private:
-  unsigned value_;
-  unsigned shift_;
-  unsigned factor_;
-};
 
 // The tile that a block owns.
 struct Place {
@@ -68,9 +52,9 @@ class Block {
   static_assert(kTiling.values() <= kReaderWarps * gpu::kWarpSize && kTiling.values() <= kTiling.keys);
 
   [[nodiscard]] ARCWELD_DEVICE Place place_of(unsigned block) const {
-    const int state = map_.tiles.quotient(block);
+    const int state = map_.tiles.divide(block);
     const int first_value = map_.tiles.remainder(block) * kTiling.values();
-    return {.sequence = map_.heads.quotient(state),
+    return {.sequence = map_.heads.divide(state),
             .head = map_.heads.remainder(state),
             .first_value = first_value,
             .values = min(problem_.value_size - first_value, kTiling.values())};
@@ -118,7 +102,7 @@ class Block {
   ARCWELD_DEVICE void serve_tokens() const {
     const Sequences& sequences = problem_.sequences;
     const int batch = sequences.batch(place_.sequence);
-    const TokenReader<kTiling.keys> reader(problem_, batch, map_.group_size.quotient(place_.head), place_.head,
+    const TokenReader<kTiling.keys> reader(problem_, batch, map_.group_size.divide(place_.head), place_.head,
                                            place_.first_value, place_.values);
 
     gpu::await_previous_kernel();

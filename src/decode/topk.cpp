@@ -9,7 +9,6 @@
 namespace arcweld {
 namespace {
 
-using topk::Divisor;
 using topk::Problem;
 
 // Rows, positions and entries are counted in 32 bits, with room for one sum. Offsets are 64-bit.
@@ -23,11 +22,9 @@ int check_count(const Checks& check, std::string_view name, int64_t value, int64
 
 void check_output(Checks& check, std::string_view name, const TensorView& tensor, std::initializer_list<Dim> shape) {
   check.tensor(name, tensor).dtype({DType::kInt32}).shape(shape);
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.shape()[axis] > 1 && tensor.strides()[axis] == 0 && tensor.numel() > 0) {
-      check.fail(name, " must not overlap itself, but has shape ", to_string(tensor.shape()), " and strides ",
-                 to_string(tensor.strides()));
-    }
+  if (is_broadcast(tensor)) {
+    check.fail(name, " must not overlap itself, but has shape ", to_string(tensor.shape()), " and strides ",
+               to_string(tensor.strides()));
   }
 }
 

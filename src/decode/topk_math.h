@@ -5,7 +5,7 @@
 #include <bit>
 #include <cmath>
 
-#include "core/common.h"
+#include "core/divisor.h"
 
 namespace arcweld::topk {
 
@@ -40,27 +40,6 @@ using Key = uint64_t;
 ARCWELD_INLINE Key to_key(float score, int id) { return Key{to_level(score)} << 32U | ~static_cast<uint32_t>(id); }
 ARCWELD_INLINE uint32_t level_of(Key key) { return static_cast<uint32_t>(key >> 32U); }
 ARCWELD_INLINE int id_of(Key key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
-
-// Divides by multiplying, since a GPU's division is a long chain of dependent instructions.
-class Divisor {
- public:
-  explicit Divisor(int value)
-      : value_(value),
-        shift_(31 + static_cast<int>(std::bit_width(static_cast<uint32_t>(value - 1)))),
-        factor_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, value))) {}
-
-  [[nodiscard]] ARCWELD_INLINE int value() const { return value_; }
-
-  // Exact for any dividend that isn't negative.
-  [[nodiscard]] ARCWELD_INLINE int divide(int dividend) const {
-    return static_cast<int>(uint64_t{static_cast<uint32_t>(dividend)} * factor_ >> shift_);
-  }
-
- private:
-  int value_;
-  int shift_;
-  uint32_t factor_;
-};
 
 // How a sequence is cut into blocks.
 struct Blocks {

@@ -27,16 +27,13 @@ head::ScoreMap check_options(const Checks& check, const LogitOptions& options) {
   check.positive("logit_scale", options.logit_scale);
   if (options.softcap) check.positive("softcap", *options.softcap);
 
-  const auto narrow = [&](std::string_view name, double value) {
-    if (value < 1e-30 || value > 1e30) check.fail(name, " must be between 1e-30 and 1e+30, but is ", value);
-    return static_cast<float>(value);
-  };
-  const float linear_factor = narrow("logit_scale / temperature", options.logit_scale / options.temperature);
+  const float linear_factor = check.factor("logit_scale / temperature", options.logit_scale / options.temperature);
   const float factor =
-      options.softcap ? narrow("softcap / temperature", *options.softcap / options.temperature) : linear_factor;
-  return {.cap_slope = options.softcap ? narrow("logit_scale / softcap", options.logit_scale / *options.softcap) : 0,
-          .log2_factor = static_cast<float>(factor * std::numbers::log2e),
-          .gradient_factor = linear_factor};
+      options.softcap ? check.factor("softcap / temperature", *options.softcap / options.temperature) : linear_factor;
+  return {
+      .cap_slope = options.softcap ? check.factor("logit_scale / softcap", options.logit_scale / *options.softcap) : 0,
+      .log2_factor = static_cast<float>(factor * std::numbers::log2e),
+      .gradient_factor = linear_factor};
 }
 
 Problem check_problem(Checks& check, const HeadInputs& inputs, const LogitOptions& options) {

@@ -30,7 +30,7 @@ TEST(TopkMath, DivisorIsExactAroundTheFirstAndLastMultiples) {
   for (const int divisor : divisors) {
     const int last = INT_MAX / divisor * divisor;
     for (const int dividend : {0, divisor - 1, divisor, last - 1, last, INT_MAX}) {
-      ASSERT_EQ(topk::Divisor(divisor).divide(dividend), dividend / divisor) << dividend << " / " << divisor;
+      ASSERT_EQ(Divisor(divisor).divide(dividend), dividend / divisor) << dividend << " / " << divisor;
     }
   }
 }
