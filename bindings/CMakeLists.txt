@@ -3,7 +3,14 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(arcweld_binding MODULE convert.cpp gated_delta.cpp head.cpp info.cpp nvfp4.cpp topk.cpp)
+add_library(arcweld_binding MODULE
+  convert.cpp
+  gated_delta.cpp
+  head.cpp
+  info.cpp
+  nvfp4.cpp
+  softmax.cpp
+  topk.cpp)
 if(ARCWELD_HAS_CUDA)
   target_sources(arcweld_binding PRIVATE probe.cpp)
 endif()

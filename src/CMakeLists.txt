@@ -28,7 +28,8 @@ add_library(arcweld SHARED
   gemm/cpu_product.cpp
   head/linear_logp.cpp
   head/linear_logp_cpu.cpp
-  info.cpp)
+  info.cpp
+  softmax/options.cpp)
 add_library(arcweld::arcweld ALIAS arcweld)
 target_compile_features(arcweld PUBLIC cxx_std_20)
 target_include_directories(arcweld PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

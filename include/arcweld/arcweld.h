@@ -6,4 +6,5 @@
 #include "arcweld/error.h"
 #include "arcweld/head.h"
 #include "arcweld/info.h"
+#include "arcweld/softmax.h"
 #include "arcweld/tensor.h"

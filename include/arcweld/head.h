@@ -13,6 +13,7 @@
 
 #include "arcweld/context.h"
 #include "arcweld/export.h"
+#include "arcweld/softmax.h"
 #include "arcweld/tensor.h"
 
 namespace arcweld {
@@ -22,14 +23,6 @@ struct HeadInputs {
   TensorView weight;                 ///< [V, H], of hidden's type.
   TensorView target;                 ///< [...]: int32 or int64.
   std::optional<TensorView> bias{};  ///< [V], of any of the three float types. -inf bans a token.
-};
-
-struct LogitOptions {
-  double temperature = 1.0;         ///< Positive.
-  double logit_scale = 1.0;         ///< Positive.
-  std::optional<double> softcap{};  ///< Positive.
-  /// A token with this target gives 0 and adds nothing to any gradient, whatever its hidden state holds.
-  std::int64_t ignore_index = -100;
 };
 
 struct LinearLogpOutputs {

@@ -7,6 +7,7 @@
 
 #include "arcweld/context.h"
 #include "arcweld/export.h"
+#include "arcweld/softmax.h"
 #include "arcweld/tensor.h"
 
 namespace arcweld::detail {
@@ -14,6 +15,10 @@ namespace arcweld::detail {
 /// Throws the IndexError that `op` throws on the CPU for a target out of range. `target` is in host memory.
 ARCWELD_API void check_targets(std::string_view op, const TensorView& target, std::int64_t vocab,
                                std::int64_t ignore_index);
+
+/// Throws what `op` throws on the CPU for a bad target or temperature. Both tensors are in host memory.
+ARCWELD_API void check_tokens(std::string_view op, const TensorView& target, const LogitOptions& options,
+                              std::int64_t vocab);
 
 /// Throws the IndexError that the delta rule `op` throws on the CPU for bad indices. Both are in host memory.
 ARCWELD_API void check_slots(std::string_view op, const std::optional<TensorView>& slots,

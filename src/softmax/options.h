@@ -1,0 +1,23 @@
+// The checks that the head and the losses share.
+#pragma once
+
+#include "arcweld/softmax.h"
+#include "core/checks.h"
+#include "softmax/math.h"
+#include "softmax/tokens.h"
+
+namespace arcweld::softmax {
+
+ScoreMap check_logit_options(const Checks& check, const LogitOptions& options);
+
+CrossEntropy check_cross_entropy_options(const Checks& check, const CrossEntropyOptions& options);
+
+// The part of the vocabulary that `columns` local columns are: all of it, without a shard.
+Span check_span(const Checks& check, const std::optional<VocabRange>& shard, int64_t columns);
+
+Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, int64_t tokens);
+
+// `check` knows the tokens' shape as "...".
+Tokens check_tokens(Checks& check, const TensorView& target, const LogitOptions& options, int64_t vocab);
+
+}  // namespace arcweld::softmax
