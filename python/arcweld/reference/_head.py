@@ -1,7 +1,40 @@
-import math
-
-import torch
 from torch import Tensor
+
+from arcweld._softmax import TokenStats
+from arcweld.reference._loss import cross_entropy, token_stats, widen
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, ignored: Tensor) -> Tensor:
+    """The product is rounded to the inputs' dtype, and then widened."""
+    logits = widen(hidden.masked_fill(ignored.unsqueeze(-1), 0) @ weight.T)
+    return logits if bias is None else logits + bias.to(logits.dtype)
+
+
+def linear_token_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    recompute: bool = True,
+    entropy: bool = True,
+    argmax: bool = False,
+) -> TokenStats:
+    """`arcweld.linear_token_stats` through whole logits, whatever `recompute` is."""
+    return token_stats(
+        _logits(hidden, weight, bias, target == ignore_index),
+        target,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        entropy=entropy,
+        argmax=argmax,
+    )
 
 
 def linear_logp(
@@ -10,22 +43,48 @@ def linear_logp(
     target: Tensor,
     bias: Tensor | None = None,
     *,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
+    recompute: bool = True,
 ) -> Tensor:
-    """`arcweld.linear_logp` through whole logits, which are rounded to the inputs' dtype and then widened."""
-    ignored = target == ignore_index
-    logits = hidden.masked_fill(ignored.unsqueeze(-1), 0) @ weight.T
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if bias is not None:
-        logits = logits + bias
-    if logit_scale != 1:
-        logits = logits * logit_scale
-    if softcap is not None:
-        logits = (softcap * torch.tanh(logits / softcap)).masked_fill(logits == -math.inf, -math.inf)
-    if temperature != 1:
-        logits = logits / temperature
-    index = target.masked_fill(ignored, 0).long().unsqueeze(-1)
-    return logits.log_softmax(-1).gather(-1, index).squeeze(-1).masked_fill(ignored, 0)
+    """`arcweld.linear_logp` through whole logits, whatever `recompute` is."""
+    return token_stats(
+        _logits(hidden, weight, bias, target == ignore_index),
+        target,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        entropy=False,
+    ).logp
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    divisor: float | Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    recompute: bool = True,
+) -> Tensor:
+    """`arcweld.linear_cross_entropy` through whole logits, whatever `recompute` is."""
+    return cross_entropy(
+        _logits(hidden, weight, bias, target == ignore_index),
+        target,
+        reduction=reduction,
+        divisor=divisor,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+    )
