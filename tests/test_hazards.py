@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def op(request):
     return request.param
 
 
-@pytest.fixture(params=[op for op in OPS if op.parameters], ids=lambda op: op.name)
+@pytest.fixture(params=[op for op in OPS if op.is_for_training], ids=lambda op: op.name)
 def training_op(request):
     return request.param
 
@@ -40,6 +41,7 @@ def poisoned_memory(monkeypatch):
 
 def test_is_accurate(op, device, dtype):
     call = op.make(device, dtype)
+    assert bool(call.differentiable) == op.is_for_training
     op.judge(call, call.run())
 
 
@@ -68,13 +70,14 @@ def test_takes_any_layout(op, device, dtype, layout):
 def test_a_slice_passes_its_gradient_on(training_op, device):
     call = training_op.make(device, rows=(3, 9))
     leaves = call.leaves()
-    sliced = {name: leaves[name][:, :-1] for name in training_op.row_arguments}
-    call.function(**leaves | sliced).backward(call.upstream[:, :-1])
+    by_row = training_op.inputs_by_row(call.with_tensors(**leaves))
+    sliced = call.with_tensors(**leaves).with_inputs(**{name: tensor[:, :-1] for name, tensor in by_row.items()})
+    results = sliced.differentiate(sliced.forward(), leaves)
 
-    expected = replace(call.with_tensors(**sliced), upstream=call.upstream[:, :-1]).map(contiguous_copy).run()
-    for name in set(training_op.row_arguments) & set(call.differentiable):
-        assert torch.equal(leaves[name].grad[:, :-1], expected[name])
-        assert not leaves[name].grad[:, -1].any()
+    expected = sliced.map(contiguous_copy).run()
+    for name in by_row.keys() & call.differentiable:
+        assert torch.equal(results[name][:, :-1], expected[name])
+        assert not results[name][:, -1].any()
 
 
 def test_leaves_its_inputs_alone(op, device, dtype):
@@ -88,9 +91,9 @@ def test_leaves_its_inputs_alone(op, device, dtype):
 def test_reaches_past_2_to_the_31_elements(op, gpu):
     call = op.make(gpu, **op.huge)
     assert max(call.tensors[name].numel() for name in op.row_arguments) > 2**31
-    last = {name: tensor[-1:] for name, tensor in call.inputs().items() if name in (*op.row_arguments, "upstream")}
+    last = {name: tensor[-1:] for name, tensor in op.inputs_by_row(call).items()}
     alone, together = call.with_inputs(**last).map(contiguous_copy).run(), call.run()
-    for name in alone.keys() - op.results_not_by_row:
+    for name in {name for name, result in alone.items() if result.ndim} - set(op.results_not_by_row):
         assert alone[name].any()
         exactly = {} if name in call.differentiable else {"rtol": 0, "atol": 0}
         torch.testing.assert_close(together[name][-1:], alone[name], **exactly)
@@ -152,8 +155,9 @@ def test_follows_autocast(training_op, device, autocast_dtype):
     with torch.autocast(device.type, autocast_dtype):
         results = call.run()
         assert_accurate(call, results)
-    assert {results[name].dtype for name in training_op.parameters} == {torch.float32}
-    assert not torch.equal(results["output"], call.forward())
+    assert {results[name].dtype for name in call.differentiable} == {torch.float32}
+    uncast = call.run()
+    assert all(torch.equal(results[name], uncast[name]) for name in results) == (not training_op.parameters)
 
 
 @pytest.mark.unsanitized  # racecheck loses track of launches from several threads.
@@ -176,15 +180,15 @@ def test_gives_any_one_gradient_alone(training_op, device):
 def test_survives_a_retained_graph_and_checkpointing(training_op, device):
     call = training_op.make(device)
     expected = call.run()
-    assert_same_bits(call.run(lambda **args: checkpoint(call.function, **args, use_reentrant=False)), expected)
+    assert_same_bits(call.run(partial(checkpoint, call.function, use_reentrant=False)), expected)
 
     leaves = call.leaves()
-    output = call.function(**leaves)
+    output = call.function(**leaves, **call.options)
     for _ in range(2):
-        gradients = torch.autograd.grad(output, [leaves[n] for n in call.differentiable], call.upstream, True)
-        assert_same_bits(
-            {"output": output.detach(), **dict(zip(call.differentiable, gradients, strict=True))}, expected
-        )
+        results = call.differentiate(output, leaves, retain_graph=True)
+        assert_same_bits(results, expected)
+        for name in call.differentiable:
+            results[name].fill_(torch.nan)  # A gradient is the caller's to change.
 
 
 @pytest.mark.unsanitized

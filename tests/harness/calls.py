@@ -8,14 +8,23 @@ import torch
 from harness.layouts import copy_in_same_layout
 
 
+def outputs_by_name(output):
+    """A lone tensor is called "output"."""
+    if isinstance(output, torch.Tensor):
+        return {"output": output}
+    fields = output if isinstance(output, dict) else vars(output)
+    return {name: tensor for name, tensor in fields.items() if tensor is not None}
+
+
 @dataclass(frozen=True)
 class Call:
     function: Callable
-    """Returns a tensor, or tensors by name."""
+    """Returns a tensor, or tensors by name in a dict or a dataclass."""
     reference: Callable
     tensors: dict[str, torch.Tensor]
     differentiable: tuple[str, ...] = ()
-    upstream: torch.Tensor | None = None
+    upstream: torch.Tensor | dict[str, torch.Tensor] | None = None
+    """The output's gradient, or some outputs' gradients by name."""
     options: dict = field(default_factory=dict)
     written: tuple[str, ...] = ()
     """The tensors that the op updates in place. Each run gets copies of them, which are among its results."""
@@ -26,11 +35,17 @@ class Call:
     def with_options(self, **options):
         return replace(self, options=self.options | options)
 
-    def inputs(self):
-        return self.tensors if self.upstream is None else self.tensors | {"upstream": self.upstream}
+    def upstreams(self):
+        """As `inputs` names them."""
+        gradients = {} if self.upstream is None else outputs_by_name(self.upstream)
+        return {f"upstream_{name}": gradient for name, gradient in gradients.items()}
 
-    def with_inputs(self, upstream=None, **tensors):
-        return replace(self.with_tensors(**tensors), upstream=self.upstream if upstream is None else upstream)
+    def inputs(self):
+        return self.tensors | self.upstreams()
+
+    def with_inputs(self, **inputs):
+        upstream = {name.removeprefix("upstream_"): inputs.pop(name, old) for name, old in self.upstreams().items()}
+        return replace(self.with_tensors(**inputs), upstream=upstream.get("output", upstream or None))
 
     def map(self, change):
         """Changes every tensor, the upstream gradient included."""
@@ -42,35 +57,43 @@ class Call:
     def forward(self):
         return self.function(**self.tensors, **self.options)
 
+    def differentiate(self, output, leaves, **options):
+        """The outputs, and each gradient under its argument's name."""
+        outputs, upstream = outputs_by_name(output), outputs_by_name(self.upstream)
+        roots, wanted = [outputs[name] for name in upstream], [leaves[name] for name in self.differentiable]
+        gradients = torch.autograd.grad(roots, wanted, list(upstream.values()), **options)
+        assert not outputs.keys() & self.differentiable
+        detached = {name: tensor.detach() for name, tensor in outputs.items()}
+        return detached | dict(zip(self.differentiable, gradients, strict=True))
+
     def run(self, function=None):
         """The outputs, and each gradient or updated tensor under its argument's name."""
         written = {name: copy_in_same_layout(self.tensors[name]) for name in self.written}
         leaves = self.leaves() | written
         output = (function or self.function)(**leaves, **self.options)
-        if not self.differentiable:
-            return (output if isinstance(output, dict) else {"output": output}) | written
-        gradients = torch.autograd.grad(output, [leaves[name] for name in self.differentiable], self.upstream)
-        return {"output": output.detach(), **dict(zip(self.differentiable, gradients, strict=True))}
+        return self.differentiate(output, leaves) if self.differentiable else outputs_by_name(output) | written
 
     def truth(self):
         return self.map(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor).run(self.reference)
 
 
 def relative_error(value, truth):
-    difference = (value.double() - truth).norm()
-    return 0.0 if difference == 0 else float(difference / truth.norm())
+    """An infinity must be met exactly."""
+    difference = (value.double() - truth).masked_fill(value == truth, 0).norm()
+    return 0.0 if difference == 0 else float(difference / truth.nan_to_num(posinf=0, neginf=0).norm())
 
 
 def assert_accurate(call, results=None):
     """Floats are within twice plain PyTorch's error in the same dtype, or 1e-5 if that is more. Integers are exact."""
     results = results or call.run()
     truth, plain = call.truth(), call.run(call.reference)
+    assert results.keys() == truth.keys()
     for name, result in results.items():
         assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
         if result.is_floating_point():
             assert relative_error(result, truth[name]) <= max(1e-5, 2 * relative_error(plain[name], truth[name])), name
         else:
-            assert torch.equal(result, plain[name]), name
+            assert torch.equal(result, truth[name]), name
 
 
 def bits(tensor):
@@ -98,11 +121,16 @@ class Op:
     size_steps: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For a size that has a multiple-of rule, or whose multiples pick a kernel, what "one off" is."""
     any_leading_dimensions: bool = False
+    is_for_training: bool = False
     parameters: tuple[str, ...] = ()
-    """What stays fp32 under autocast. Only a differentiable op has any."""
+    """What stays fp32 under autocast. Autocast leaves alone an op that has none."""
     layout_picks_kernel: tuple[str, ...] = ()
     """Tensors whose layout may send the op to another CUDA kernel, and so change the rounding."""
     judge: Callable = assert_accurate
     """`judge(call, results)` asserts that they are right."""
     results_not_by_row: tuple[str, ...] = ()
-    """Results whose first dimension isn't the rows."""
+    """Results, other than scalars, whose first dimension isn't the rows."""
+
+    def inputs_by_row(self, call):
+        upstreams = {name: gradient for name, gradient in call.upstreams().items() if gradient.ndim}
+        return {name: call.tensors[name] for name in self.row_arguments} | upstreams

@@ -3,9 +3,14 @@
 import torch
 
 
+def _filler(dtype):
+    if dtype.is_floating_point:
+        return float("nan")
+    return False if dtype == torch.bool else min(2**30, torch.iinfo(dtype).max)
+
+
 def _within(tensor, shape, select):
-    filler = float("nan") if tensor.is_floating_point() else min(2**30, torch.iinfo(tensor.dtype).max)
-    return select(tensor.new_full(shape, filler)).copy_(tensor)
+    return select(tensor.new_full(shape, _filler(tensor.dtype))).copy_(tensor)
 
 
 def _padded_rows(padding):

@@ -29,6 +29,7 @@ OPS = [
         "linear_logp",
         head_call,
         row_arguments=("hidden", "target"),
+        is_for_training=True,
         parameters=("weight", "bias"),
         # The tokens are counted after one in seven has been left out, so each edge appears twice.
         tile_edges={
