@@ -17,6 +17,7 @@ std::optional<DType> to_dtype(DLDataType type) {
   if (is(kDLInt, 32)) return DType::kInt32;
   if (is(kDLInt, 64)) return DType::kInt64;
   if (is(kDLUInt, 8)) return DType::kUInt8;
+  if (is(kDLBool, 8)) return DType::kBool;
   return std::nullopt;
 }
 

@@ -13,12 +13,13 @@
 
 namespace arcweld {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kUInt8 };
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kUInt8, kBool };
 
 /// Bytes in one element.
 constexpr std::int64_t size_of(DType dtype) {
   switch (dtype) {
     case DType::kUInt8:
+    case DType::kBool:
       return 1;
     case DType::kBFloat16:
     case DType::kFloat16:

@@ -24,7 +24,7 @@ Dims contiguous_strides(const Dims& shape) {
 }  // namespace
 
 std::string_view to_string(DType dtype) {
-  constexpr std::array kNames{"bfloat16", "float16", "float32", "int32", "int64", "uint8"};
+  constexpr std::array kNames{"bfloat16", "float16", "float32", "int32", "int64", "uint8", "bool"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
