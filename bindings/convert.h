@@ -22,6 +22,7 @@ class Arguments {
  public:
   explicit Arguments(std::string_view op) : op_(op) {}
 
+  [[nodiscard]] std::string_view op() const { return op_; }
   [[nodiscard]] MutableTensorView view(std::string_view name, const Tensor& tensor) const;
   [[nodiscard]] std::optional<MutableTensorView> view(std::string_view name, const OptionalTensor& tensor) const {
     return tensor ? std::optional(view(name, *tensor)) : std::nullopt;

@@ -29,7 +29,9 @@ add_library(arcweld SHARED
   head/linear_logp.cpp
   head/linear_logp_cpu.cpp
   info.cpp
-  softmax/options.cpp)
+  loss/policy.cpp
+  softmax/options.cpp
+  softmax/reduction.cpp)
 add_library(arcweld::arcweld ALIAS arcweld)
 target_compile_features(arcweld PUBLIC cxx_std_20)
 target_include_directories(arcweld PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -72,7 +74,9 @@ if(ARCWELD_HAS_CUDA)
     decode/topk_cuda.cu
     head/linear_logp_cuda.cu
     head/live_tokens.cu
-    head/reductions.cu)
+    head/reductions.cu
+    loss/policy_cuda.cu
+    softmax/reduction_cuda.cu)
 endif()
 
 if(ARCWELD_HAS_HOPPER)

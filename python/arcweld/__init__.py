@@ -7,12 +7,16 @@ from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head import linear_logp
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._modes import checked, force_portable
+from arcweld._policy import PolicyLoss
+from arcweld._shard import VocabShard
 from arcweld._softmax import TokenStats
 
 __version__ = build_info().version
 __all__ = [
     "BuildInfo",
+    "PolicyLoss",
     "TokenStats",
+    "VocabShard",
     "backend",
     "block_topk",
     "block_topk_pages",
