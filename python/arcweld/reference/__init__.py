@@ -7,6 +7,7 @@ from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld.reference._loss import cross_entropy, distill_loss, token_stats, z_loss
 from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
+from arcweld.reference._policy import policy_loss
 from arcweld.reference._topk import block_topk, block_topk_pages
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "linear_token_stats",
     "nvfp4_dequantize",
     "nvfp4_quantize",
+    "policy_loss",
     "silu_mul_nvfp4",
     "token_stats",
     "z_loss",
