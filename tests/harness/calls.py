@@ -77,6 +77,11 @@ class Call:
         return self.map(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor).run(self.reference)
 
 
+def changed(make, change, **arguments):
+    """A maker of calls that passes each of `make`'s through `change`."""
+    return lambda *args, **sizes: change(make(*args, **sizes), **arguments)
+
+
 def relative_error(value, truth):
     """An infinity must be met exactly."""
     difference = (value.double() - truth).masked_fill(value == truth, 0).norm()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits, relative_error
-from harness.ops.head import head_call
+from harness.ops.head import head_call, head_with_logits
 
 OPTIONS = {
     "plain": {},
@@ -20,13 +20,6 @@ OPTIONS = {
     "slack softcap": {"softcap": 1e4},
     "all": {"temperature": 1.3, "logit_scale": 2.0, "softcap": 30.0},
 }
-
-
-def head_with_logits(device, dtype, *terms):
-    """One token's `hidden` and a `weight`, whose logits are the sum of `terms`. The dtype must hold each exactly."""
-    weight = torch.zeros(len(terms[0]), 8, device=device, dtype=dtype)
-    weight[:, : len(terms)] = torch.tensor(terms).T
-    return torch.ones(1, 8, device=device, dtype=dtype), weight
 
 
 def first_logp(hidden, weight, **options):

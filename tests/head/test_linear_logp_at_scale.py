@@ -8,6 +8,7 @@ import torch
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
 from harness.ops.head import head_call
+from harness.tokens import peak_extra_bytes
 
 MIB = 2**20
 
@@ -49,14 +50,6 @@ def test_a_weight_of_more_than_2_to_the_31_elements(gpu):
     )
     assert not results["weight"][:-allowed].any()
     assert_accurate(tail, results | {name: results[name][-allowed:] for name in ("weight", "bias")})
-
-
-def peak_extra_bytes(function):
-    """As requested from PyTorch's allocator, which may hand out larger blocks."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    function()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 @pytest.mark.parametrize("tokens", [4096, 20_000])

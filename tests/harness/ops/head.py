@@ -1,46 +1,97 @@
+from dataclasses import replace
+from functools import partial
+
 import torch
 
 import arcweld
-from harness.calls import Call, Op
+from harness.calls import Call, Op, changed
+from harness.tokens import STATS, Draw, with_temperatures
 
 
 def head_call(device, dtype=torch.bfloat16, *, rows=(3, 50), width=72, vocab=517, seed=0, deviation=3.0, bias=True):
     """A head whose logits have the given deviation. Every seventh token is ignored."""
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def normal(*shape, dtype):
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
+    draw = Draw(device, seed)
     tensors = {
-        "hidden": normal(*rows, width, dtype=dtype),
-        "weight": normal(vocab, width, dtype=dtype).mul_(deviation / max(width, 1) ** 0.5),
-        "target": torch.randint(vocab, rows, generator=generator, device=device),
+        "hidden": draw.normal(*rows, width, dtype=dtype),
+        "weight": draw.normal(vocab, width, dtype=dtype).mul_(deviation / max(width, 1) ** 0.5),
+        "target": draw.targets(rows, vocab),
     }
-    tensors["target"].view(-1)[3::7] = -100
     if bias:
-        tensors["bias"] = normal(vocab, dtype=dtype)
+        tensors["bias"] = draw.normal(vocab, dtype=dtype)
     differentiable = tuple(name for name in tensors if name != "target")
-    upstream = normal(*rows, dtype=torch.float32)
-    return Call(arcweld.linear_logp, arcweld.reference.linear_logp, tensors, differentiable, upstream)
+    return Call(arcweld.linear_logp, arcweld.reference.linear_logp, tensors, differentiable, draw.normal(*rows))
 
 
+def head_stats_call(device, dtype=torch.bfloat16, *, through=STATS, seed=0, **sizes):
+    """Gives every statistic. Gradients arrive for those in `through`."""
+    call, draw = head_call(device, dtype, seed=seed, **sizes), Draw(device, seed + 100)
+    return replace(
+        call,
+        function=arcweld.linear_token_stats,
+        reference=arcweld.reference.linear_token_stats,
+        upstream={name: draw.normal(*call.upstream.shape) for name in through},
+        options={"argmax": True},
+    )
+
+
+def head_loss_call(device, dtype=torch.bfloat16, *, reduction="mean", seed=0, **sizes):
+    call = head_call(device, dtype, seed=seed, **sizes)
+    return replace(
+        call,
+        function=arcweld.linear_cross_entropy,
+        reference=arcweld.reference.linear_cross_entropy,
+        upstream=Draw(device, seed + 100).loss_gradient(call.upstream.shape, reduction),
+        options={"reduction": reduction},
+    )
+
+
+def head_with_logits(device, dtype, *terms):
+    """One token's `hidden` and a `weight`, whose logits are the sum of `terms`. The dtype must hold each exactly."""
+    weight = torch.zeros(len(terms[0]), 8, device=device, dtype=dtype)
+    weight[:, : len(terms)] = torch.tensor(terms).T
+    return torch.ones(1, 8, device=device, dtype=dtype), weight
+
+
+HUGE = {"rows": (2**19 + 1,), "width": 4096, "vocab": 64}
+
+_op = partial(
+    Op,
+    row_arguments=("hidden", "target"),
+    is_for_training=True,
+    parameters=("weight", "bias"),
+    size_steps={"width": (1, 8)},
+    results_not_by_row=("weight", "bias"),
+    huge=HUGE,
+    any_leading_dimensions=True,
+    layout_picks_kernel=("weight",),
+)
+# The tokens are counted after one in seven has been left out, so each edge appears twice. All entries share their
+# main loops, and only the first sweeps the width.
 OPS = [
-    Op(
+    _op(
         "linear_logp",
         head_call,
-        row_arguments=("hidden", "target"),
-        is_for_training=True,
-        parameters=("weight", "bias"),
-        # The tokens are counted after one in seven has been left out, so each edge appears twice.
         tile_edges={
             "rows": (64, 75, 128, 149, 256, 299, 4096),
             "width": (16, 32, 64, 128, 256),
             "vocab": (8, 64, 128, 192, 256, 384, 2048),
         },
-        size_steps={"width": (1, 8)},
-        results_not_by_row=("weight", "bias"),
-        huge={"rows": (2**19 + 1,), "width": 4096, "vocab": 64},
-        any_leading_dimensions=True,
-        layout_picks_kernel=("weight",),
+    ),
+    _op(
+        "linear_logp_kept",
+        changed(head_call, Call.with_options, recompute=False),
+        tile_edges={"rows": (64, 128, 149, 299), "vocab": (8, 64, 128, 192, 384)},
+    ),
+    _op(
+        "linear_token_stats",
+        changed(head_stats_call, with_temperatures),
+        row_arguments=("hidden", "target", "temperature"),
+        tile_edges={"rows": (64, 128, 149), "vocab": (8, 128, 192, 2048)},
+    ),
+    _op(
+        "linear_cross_entropy_kept",
+        changed(head_loss_call, Call.with_options, label_smoothing=0.1, z_loss=0.01, recompute=False),
+        tile_edges={"rows": (128, 1024), "vocab": (8, 128, 192)},
+        huge=HUGE | {"reduction": "sum"},
     ),
 ]
