@@ -1,0 +1,124 @@
+"""What `distill_loss` and `z_loss` compute."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+import arcweld
+from harness.calls import assert_accurate, assert_same_bits
+from harness.ops.loss import KINDS, cross_entropy_call, distill_call, z_loss_call
+from harness.tokens import assert_keeps_fp32_accuracy
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+every_format = pytest.mark.parametrize("teacher_format", ["logits", "probabilities"])
+
+
+def loss_and_gradient(device, logits, teacher, **options):
+    logits = torch.tensor([logits], device=device, requires_grad=True)
+    loss = arcweld.distill_loss(logits, torch.tensor([teacher], device=device), **options)
+    loss.backward()
+    return [loss.item(), *logits.grad[0].tolist()]
+
+
+@every_kind
+@every_format
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_options(device, dtype, kind, teacher_format, reduction):
+    call = distill_call(device, dtype, kind=kind, teacher_format=teacher_format, reduction=reduction, vocab=2500)
+    call = call.with_options(temperature=2.0, logit_scale=1.5)
+    if teacher_format == "logits":
+        call = call.with_options(teacher_temperature=1.25)
+    results = call.run()
+    assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results)
+
+
+@every_kind
+def test_agrees_with_pytorch(device, kind):
+    def pytorch(logits, teacher, kind, **_):
+        log_p, log_q = logits.log_softmax(-1), teacher.log_softmax(-1)
+        if kind == "cross_entropy":
+            return functional.cross_entropy(logits, log_q.exp())
+        sides = (log_p, log_q) if kind == "forward_kl" else (log_q, log_p)
+        return functional.kl_div(*sides, reduction="batchmean", log_target=True)
+
+    call = distill_call(device, torch.float32, kind=kind, rows=(40,))
+    del call.tensors["mask"]
+    assert_accurate(replace(call, reference=pytorch))
+
+
+@every_format
+@pytest.mark.parametrize("teacher_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("vocab", [517, 20_000])
+def test_a_teacher_of_another_dtype(device, dtype, vocab, teacher_dtype, teacher_format):
+    call = distill_call(device, dtype, teacher_format=teacher_format, rows=(9,), vocab=vocab)
+    assert_accurate(call.with_tensors(teacher=call.tensors["teacher"].to(teacher_dtype)))
+
+
+def test_the_teacher_gets_no_gradient(device):
+    leaves = distill_call(device).leaves()
+    leaves["teacher"].requires_grad_()
+    arcweld.distill_loss(**leaves).backward()
+    assert leaves["teacher"].grad is None
+
+
+@every_kind
+def test_probabilities_are_taken_as_given(device, kind):
+    call = distill_call(device, torch.float32, kind=kind, teacher_format="probabilities")
+    call.tensors["teacher"].mul_(0.6)
+    assert_accurate(call)
+
+
+@pytest.mark.parametrize("kind", ["cross_entropy", "forward_kl"])
+def test_a_one_hot_teacher_is_a_label(device, kind):
+    labelled = cross_entropy_call(device, torch.float32)
+    logits, target = labelled.tensors["logits"], labelled.tensors["target"]
+    teacher = functional.one_hot(target.clamp(min=0), 517).float()
+    call = distill_call(device, kind=kind, teacher_format="probabilities")
+    assert_accurate(labelled, call.with_tensors(logits=logits, teacher=teacher, mask=target >= 0).run())
+
+
+@every_kind
+@pytest.mark.parametrize("low", [-200.0, -math.inf])
+def test_a_token_that_both_sides_rule_out_adds_nothing(device, kind, low):
+    assert loss_and_gradient(device, [0.0, low], [0.0, low], kind=kind) == [0, 0, 0]
+    if low == -math.inf or kind != "reverse_kl":
+        assert loss_and_gradient(device, [0.0, low], [1.0, 0.0], kind=kind, teacher_format="probabilities") == [0, 0, 0]
+
+
+def test_a_token_that_one_side_bans(device):
+    even, banning = [0.0, 0.0], [0.0, -math.inf]
+    for kind in ("cross_entropy", "forward_kl"):
+        assert loss_and_gradient(device, even, banning, kind=kind) == pytest.approx([math.log(2), -0.5, 0.5])
+        assert loss_and_gradient(device, banning, even, kind=kind) == pytest.approx([math.inf, 0.5, -0.5])
+    assert loss_and_gradient(device, banning, even, kind="reverse_kl") == pytest.approx([math.log(2), 0, 0], abs=1e-6)
+    loss, *gradient = loss_and_gradient(device, even, banning, kind="reverse_kl")
+    assert loss == math.inf
+    assert not any(map(math.isnan, gradient))
+
+
+@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl"])
+@pytest.mark.parametrize("shift", [0.0, 2.0**12])
+def test_a_student_that_matches_its_teacher_has_no_loss(device, kind, shift):
+    call = distill_call(device, torch.float32, kind=kind, reduction="none", vocab=5000)
+    logits = call.tensors["logits"].mul_(64).round_().div_(64)
+    results = call.with_tensors(teacher=logits + shift).run()
+    assert results["output"].abs().max() < 1e-5
+    assert results["logits"].abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32], ids=str)
+def test_a_mask_of_any_dtype_selects_and_does_not_weigh(device, mask_dtype):
+    for call in (distill_call(device), z_loss_call(device)):
+        mask = call.tensors["mask"].to(mask_dtype) * (0.5 if mask_dtype.is_floating_point else 2)
+        assert_same_bits(call.with_tensors(mask=mask).run(), call.run())
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_z_loss_with_a_scale_and_no_mask(device, dtype, reduction):
+    call = z_loss_call(device, dtype, reduction=reduction).with_options(logit_scale=0.4)
+    del call.tensors["mask"]
+    assert_accurate(call)

@@ -1,0 +1,71 @@
+"""The ops on logits on a GPU at the sizes of real models and beyond: whole clusters, and rows that none can hold."""
+
+import pytest
+import torch
+
+from harness.calls import assert_accurate, assert_same_bits, outputs_by_name
+from harness.layouts import LAYOUTS
+from harness.ops.loss import cross_entropy_call, distill_call, stats_call
+from harness.tokens import assert_keeps_fp32_accuracy, peak_extra_bytes
+
+VOCABS = [50_257, 65_536, 131_072, 131_073, 151_936, 262_143, 262_144, 262_145, 1_000_003]
+with_or_without_teacher = pytest.mark.parametrize("make", [cross_entropy_call, distill_call])
+
+
+@with_or_without_teacher
+@pytest.mark.parametrize("vocab", VOCABS)
+def test_any_length_in_one_pass_and_in_two(gpu, dtype, make, vocab):
+    for seed in (0, 1):
+        assert_accurate(make(gpu, dtype, rows=(9,), vocab=vocab, reduction="sum", seed=seed))
+
+
+@pytest.mark.parametrize("vocab", [151_936, 300_007])
+def test_every_op_keeps_its_accuracy(gpu, make_unreduced, vocab):
+    call = make_unreduced(gpu, rows=(9,), vocab=vocab)
+    results = call.run()
+    assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("vocab", [32_768, 50_257, 151_936])
+def test_many_waves_of_rows_are_accurate_and_repeatable(gpu, make_loss, vocab):
+    call = make_loss(gpu, rows=(1200,), vocab=vocab)
+    call.tensors["target" if "target" in call.tensors else "mask"][200:500] = -100 if "target" in call.tensors else 0
+    results = call.run()
+    assert_accurate(call, results)
+    assert_same_bits(call.run(), results)
+
+
+@with_or_without_teacher
+@pytest.mark.parametrize("layout", ["odd row stride", "every other element", "odd start"])
+def test_a_long_row_has_the_same_bits_in_any_layout(gpu, make, layout):
+    call = make(gpu, rows=(9,), vocab=100_000)
+    expected = call.run()
+    for name in call.tensors.keys() & {"logits", "teacher"}:
+        assert_same_bits(call.with_tensors(**{name: LAYOUTS[layout](call.tensors[name])}).run(), expected)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("vocab", [1000, 50_257])
+def test_a_token_has_the_same_bits_in_any_batch_and_mode(gpu, dtype, vocab):
+    call = stats_call(gpu, dtype, rows=(8192,), vocab=vocab)
+    whole = outputs_by_name(call.forward())
+    for first, count in [(0, 1), (8191, 1), (77, 64), (301, 65), (1001, 128), (4000, 129), (0, 8192)]:
+        part = call.map(lambda tensor, rows=slice(first, first + count): tensor[rows].clone())
+        expected = {name: field[first : first + count] for name, field in whole.items()}
+        assert_same_bits(outputs_by_name(part.forward()), expected)
+        with_gradients = part.run()
+        assert_same_bits({name: with_gradients[name] for name in whole}, expected)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("seed", [0, 1], ids=["upstream 1", "another upstream"])
+def test_the_gradient_is_the_only_large_buffer(gpu, make_loss, seed):
+    call = make_loss(gpu, rows=(8, 65), vocab=32_768, seed=seed)
+    call = call.map(lambda tensor: tensor[:, :-1] if tensor.ndim else tensor)
+    small = 1024 * 512
+    assert peak_extra_bytes(call.forward) <= small
+    with torch.no_grad():
+        assert peak_extra_bytes(lambda: call.function(**call.leaves(), **call.options)) <= small
+    assert peak_extra_bytes(call.run) <= 2 * call.tensors["logits"].numel() + small
