@@ -5,7 +5,7 @@ They compute in their inputs' dtype, so float64 inputs give the truth. No op fal
 
 from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
-from arcweld.reference._loss import cross_entropy, distill_loss, token_stats, z_loss
+from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
 from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._policy import policy_loss
 from arcweld.reference._topk import block_topk, block_topk_pages
@@ -17,6 +17,7 @@ __all__ = [
     "distill_loss",
     "gated_delta_rule",
     "gdn_decode",
+    "grpo_loss",
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",

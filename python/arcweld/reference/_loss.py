@@ -3,7 +3,9 @@ import math
 import torch
 from torch import Tensor
 
+from arcweld._policy import PolicyLoss
 from arcweld._softmax import TokenStats
+from arcweld.reference._policy import policy_loss
 from arcweld.reference._reduction import reduce_rows
 
 
@@ -144,3 +146,39 @@ def z_loss(
     masked = _masked_rows(logits, mask)
     _, lse = _normalize(_scale(logits, masked, 1, logit_scale))
     return reduce_rows(lse.square(), masked, reduction, divisor)
+
+
+def grpo_loss(
+    logits: Tensor,
+    target: Tensor,
+    advantages: Tensor,
+    old_logp: Tensor,
+    *,
+    eps_low: float = 0.2,
+    eps_high: float = 0.2,
+    ref_logp: Tensor | None = None,
+    kl_coef: float = 0.0,
+    weights: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    logit_scale: float = 1.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    divisor: float | Tensor | None = None,
+) -> PolicyLoss:
+    """`arcweld.grpo_loss`."""
+    stats = token_stats(
+        logits, target, temperature=temperature, logit_scale=logit_scale, ignore_index=ignore_index, entropy=False
+    )
+    return policy_loss(
+        stats.logp,
+        old_logp,
+        advantages,
+        target != ignore_index,
+        eps_low=eps_low,
+        eps_high=eps_high,
+        ref_logp=ref_logp,
+        kl_coef=kl_coef,
+        weights=weights,
+        reduction=reduction,
+        divisor=divisor,
+    )
