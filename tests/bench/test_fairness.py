@@ -167,6 +167,13 @@ def test_variant_that_raises_is_marked_and_the_others_go_on(clock, good_calls, e
         assert rows["works"].status == "ok"
 
 
+@pytest.mark.parametrize(("floor_runs_backward", "ratios"), [(False, [1, 3]), (True, [1, 1])])
+def test_floor_runs_backward_only_if_asked(clock, floor_runs_backward, ratios):
+    variant = Variant("v", clock.costing(MS, square), backward=clock.costing(2 * MS, Variant.backward))
+    passes = measure(clock, variant, floor=variant, floor_runs_backward=floor_runs_backward)
+    assert [rows["v"].timing.floor_ratio.median for rows in passes] == pytest.approx(ratios)
+
+
 def test_failing_floor_leaves_the_times(clock):
     (rows,) = measure(clock, Variant("v", clock.costing(MS, square)), case=forward_case, floor=Variant("f", lambda: 0))
     assert rows["v"].timing.seconds.median == pytest.approx(MS)

@@ -154,7 +154,8 @@ class _Pass:
             return None
         try:
             if variant := self._suite.floor:
-                pool = InputPool(InputSet.of(self._case, backward=False), self._case.forward)
+                backward = self._backward and self._suite.floor_runs_backward
+                pool = InputPool(InputSet.of(self._case, backward=backward), work if backward else self._case.forward)
             else:
                 variant, inputs = same_bytes_floor(work, runner.clock.device)
                 pool = InputPool(inputs, work)

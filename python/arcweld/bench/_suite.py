@@ -104,6 +104,7 @@ class Suite:
         outputs: The names of what `forward` returns.
         floor: What each variant is timed beside and divided by. Its results aren't checked. For a case that is bound
             by memory, the default is a trivial kernel that moves the same bytes.
+        floor_runs_backward: Beside forward + backward, `floor` runs its backward pass too.
     """
 
     name: str
@@ -116,6 +117,7 @@ class Suite:
     cpu_shapes: Sequence[Sequence[int]] = ()
     outputs: Sequence[str] = ("output",)
     floor: Variant | None = None
+    floor_runs_backward: bool = False
 
     def __post_init__(self) -> None:
         if not self.name.replace("-", "_").isidentifier():
