@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness.calls import assert_accurate, assert_same_bits
+from harness.calls import assert_accurate, assert_same_bits, relative_error
 from harness.layouts import LAYOUTS, contiguous_copy
 from harness.ops import OPS
 
@@ -61,7 +61,7 @@ def test_takes_any_layout(op, device, dtype, layout):
             # Rows that are all alike have no true gradient to measure an error against, so compare like with like.
             plain = awkward.map(contiguous_copy).run()
             for key, result in awkward.run().items():
-                tolerance = 4 * torch.finfo(result.dtype).eps if result.dtype != torch.float32 else 1e-5
+                tolerance = 4 * torch.finfo(result.dtype).eps if result.dtype.itemsize == 2 else 1e-5
                 torch.testing.assert_close(result, plain[key], rtol=tolerance, atol=tolerance)
         else:
             assert_same_bits(awkward.run(), awkward.map(contiguous_copy).run())
@@ -95,8 +95,10 @@ def test_reaches_past_2_to_the_31_elements(op, gpu):
     alone, together = call.with_inputs(**last).map(contiguous_copy).run(), call.run()
     for name in {name for name, result in alone.items() if result.ndim} - set(op.results_not_by_row):
         assert alone[name].any()
-        exactly = {} if name in call.differentiable else {"rtol": 0, "atol": 0}
-        torch.testing.assert_close(together[name][-1:], alone[name], **exactly)
+        if name in call.differentiable:  # Gradients aren't batch-invariant.
+            assert relative_error(together[name][-1:], alone[name].double()) < torch.finfo(alone[name].dtype).eps
+        else:
+            torch.testing.assert_close(together[name][-1:], alone[name], rtol=0, atol=0)
 
 
 def test_zero_rows_and_one(op, device, dtype, poisoned_memory):

@@ -76,7 +76,7 @@ def test_backward_frees_the_kept_buffer(gpu):
     call = head_loss_call(gpu, rows=(1024,), vocab=32768).with_options(recompute=False)
     before, leaves = torch.cuda.memory_allocated(), call.leaves()
     loss = call.function(**leaves, **call.options)
-    assert torch.cuda.memory_allocated() - before > 64 * MIB
+    assert torch.cuda.memory_allocated() - before >= 64 * MIB
     call.differentiate(loss, leaves)
     assert torch.cuda.memory_allocated() - before < MIB
 

@@ -30,12 +30,10 @@ def test_flat_peaked_shifted_and_negative_logits(make_unreduced, device, dtype, 
     assert_accurate(make_unreduced(device, dtype, deviation=deviation, shift=shift))
 
 
-@pytest.mark.parametrize("order", ["rising", "falling"])
-def test_logits_that_span_more_than_an_exponent_holds(make_loss, device, order):
-    call = make_loss(device, torch.float32, rows=(6,), vocab=20_000, reduction="sum")
-    ramp = torch.linspace(-300, 0, 20_000, device=device)
-    call.tensors["logits"].add_(ramp if order == "rising" else ramp.flip(0))
-    assert_accurate(call)
+@pytest.mark.parametrize("ends", [(-300, 0), (0, -300)], ids=["rising", "falling"])
+def test_logits_that_span_more_than_an_exponent_holds(make_loss, device, ends):
+    ramp = torch.linspace(*ends, 20_000, device=device)
+    assert_accurate(make_loss(device, torch.float32, rows=(6,), vocab=20_000, shift=ramp, reduction="sum"))
 
 
 @given(

@@ -6,7 +6,7 @@ import torch
 from harness.calls import assert_accurate, assert_same_bits, outputs_by_name
 from harness.layouts import LAYOUTS
 from harness.ops.loss import cross_entropy_call, distill_call, stats_call
-from harness.tokens import assert_keeps_fp32_accuracy, peak_extra_bytes
+from harness.tokens import IGNORED, assert_keeps_fp32_accuracy, peak_extra_bytes
 
 VOCABS = [50_257, 65_536, 131_072, 131_073, 151_936, 262_143, 262_144, 262_145, 1_000_003]
 with_or_without_teacher = pytest.mark.parametrize("make", [cross_entropy_call, distill_call])
@@ -30,8 +30,9 @@ def test_every_op_keeps_its_accuracy(gpu, make_unreduced, vocab):
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("vocab", [32_768, 50_257, 151_936])
 def test_many_waves_of_rows_are_accurate_and_repeatable(gpu, make_loss, vocab):
-    call = make_loss(gpu, rows=(1200,), vocab=vocab)
-    call.tensors["target" if "target" in call.tensors else "mask"][200:500] = -100 if "target" in call.tensors else 0
+    call = make_loss(gpu, rows=(2**26 // vocab,), vocab=vocab)
+    name, masked = ("mask", False) if "mask" in call.tensors else ("target", IGNORED)
+    call.tensors[name][100:200] = masked
     results = call.run()
     assert_accurate(call, results)
     assert_same_bits(call.run(), results)

@@ -128,7 +128,10 @@ def distill_loss(
     elif kind == "forward_kl":
         losses = _expectation(q, log_q - log_p)
     elif kind == "reverse_kl":
-        losses = _expectation(log_p.exp(), log_p - log_q)
+        # A token that only the teacher bans makes the loss infinite. Kept out of the sum, it makes no gradient NaN.
+        p, banned = log_p.exp(), log_q.isneginf()
+        is_infinite = (banned & (p > 0)).any(-1)
+        losses = _expectation(p, log_p - log_q.masked_fill(banned, 0)).masked_fill(is_infinite, math.inf)
     else:
         raise ValueError(f"kind must be 'cross_entropy', 'forward_kl' or 'reverse_kl', but is {kind!r}")
     return reduce_rows(losses, masked, reduction, divisor)
