@@ -52,7 +52,8 @@ def test_a_plain_loss_is_minus_the_log_prob(device):
 def test_flat_peaked_shifted_and_negative_logits(device, dtype, deviation, shift, recompute):
     call = head_loss_call(device, dtype, deviation=deviation, reduction="none")
     call = call.with_options(label_smoothing=0.1, z_loss=1e-3, recompute=recompute)
-    assert_accurate(call.with_tensors(bias=call.tensors["bias"].float() + shift))
+    call.tensors["bias"].add_(shift)
+    assert_accurate(call)
 
 
 @pytest.mark.parametrize("softcap", [None, 10.0])

@@ -40,7 +40,8 @@ def test_a_gradient_through_some_fields_alone(device, through, softcap, recomput
 @pytest.mark.parametrize(("deviation", "shift"), [(0.01, 0), (12, 0), (3, 60), (3, -60)])
 def test_flat_peaked_shifted_and_negative_logits(device, dtype, deviation, shift, recompute):
     call = head_stats_call(device, dtype, deviation=deviation).with_options(recompute=recompute)
-    assert_accurate(call.with_tensors(bias=call.tensors["bias"].float() + shift))
+    call.tensors["bias"].add_(shift)
+    assert_accurate(call)
 
 
 @few_or_many
@@ -72,8 +73,7 @@ def test_backward_through_the_entropy_alone(device, recompute):
     entropy = arcweld.linear_token_stats(hidden, weight, target, bias, recompute=recompute).entropy
     entropy.backward()
     assert entropy.item() == pytest.approx(0.5623, abs=1e-4)
-    # On a GPU the logits' gradient passes through 16 bits.
-    assert bias.grad.tolist() == pytest.approx([0.2060, -0.2060], abs=1e-4 if device.type == "cpu" else 2e-3)
+    assert bias.grad.tolist() == pytest.approx([0.2060, -0.2060], abs=1e-4 if recompute else 5e-4)
 
 
 @pytest.mark.parametrize("logit", [-20.0, 2.0**24, -(2.0**24)])
