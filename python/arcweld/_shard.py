@@ -1,14 +1,12 @@
 """Vocabulary parallelism: which rows of the vocabulary a rank holds, and the collectives between the ranks."""
 
-from dataclasses import dataclass, field
-from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arcweld._arguments import SCHEMA_KINDS, require
+from arcweld._arguments import INTEGER, SCHEMA_KINDS, require
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -18,7 +16,6 @@ SHARD_SCHEMA = "str? group, int vocab_start, int? vocab_size"
 SUMMARY_FLOATS = 8
 
 
-@dataclass(frozen=True, eq=False)
 class VocabShard:
     """Says that this rank holds tokens `[start, start + size)` of a vocabulary that the ranks of `group` share.
 
@@ -34,43 +31,33 @@ class VocabShard:
             caller does so.
     """
 
-    group: "ProcessGroup | None"
-    start: int
-    size: int
-    vocab_size: int
-    reduce_hidden_grad: bool = field(default=True, kw_only=True)
-    _group_name: str = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        group = _resolve_group(self.group)
+    # Not a dataclass: FSDP rebuilds any that it finds among a module's arguments, which would repeat the collective.
+    def __init__(
+        self, group: "ProcessGroup | None", start: int, size: int, vocab_size: int, *, reduce_hidden_grad: bool = True
+    ) -> None:
+        resolved = _resolve_group(group)
         # A rank with a bad argument still takes part, or the others would wait for it forever.
-        claims: list[_Claim | Exception] = [self._claim(group.rank())] * group.size()
-        dist.all_gather_object(claims, claims[0], group)
+        own = _claim(resolved.rank(), start, size, vocab_size, reduce_hidden_grad)
+        claims = [own] * resolved.size()
+        dist.all_gather_object(claims, own, resolved)
         _check_claims(claims)
-        for name in ("start", "size", "vocab_size"):
-            object.__setattr__(self, name, int(getattr(self, name)))
-        object.__setattr__(self, "_group_name", group.group_name)
+
+        self.group: Final = group
+        self.start: Final = int(start)
+        self.size: Final = int(size)
+        self.vocab_size: Final = int(vocab_size)
+        self.reduce_hidden_grad: Final = reduce_hidden_grad
+        self._group_name: Final[str] = resolved.group_name
+
+    def __repr__(self) -> str:
+        return (
+            f"VocabShard(start={self.start}, size={self.size}, vocab_size={self.vocab_size}, "
+            f"reduce_hidden_grad={self.reduce_hidden_grad})"
+        )
 
     def __deepcopy__(self, _: object) -> "VocabShard":
         """A process group can't be copied, but a model that holds a shard can."""
         return self
-
-    def _claim(self, rank: int) -> "_Claim | Exception":
-        op = f"VocabShard on rank {rank}"
-        try:
-            require(op, ("an integer", (Integral,)), start=self.start, size=self.size, vocab_size=self.vocab_size)
-            require(op, SCHEMA_KINDS["bool"], reduce_hidden_grad=self.reduce_hidden_grad)
-        except TypeError as error:
-            return error
-        for name, value, least in (
-            ("start", self.start, 0),
-            ("size", self.size, 0),
-            ("vocab_size", self.vocab_size, 1),
-        ):
-            if value < least:
-                return ValueError(f"{op}: {name} must be at least {least}, but is {value}")
-        start = int(self.start)
-        return _Claim(start, start + int(self.size), rank, int(self.vocab_size), self.reduce_hidden_grad)
 
 
 class _Claim(NamedTuple):
@@ -79,6 +66,19 @@ class _Claim(NamedTuple):
     rank: int
     vocab_size: int
     reduce_hidden_grad: bool
+
+
+def _claim(rank: int, start: int, size: int, vocab_size: int, reduce_hidden_grad: bool) -> _Claim | Exception:
+    op = f"VocabShard on rank {rank}"
+    try:
+        require(op, INTEGER, start=start, size=size, vocab_size=vocab_size)
+        require(op, SCHEMA_KINDS["bool"], reduce_hidden_grad=reduce_hidden_grad)
+    except TypeError as error:
+        return error
+    for name, value, least in (("start", start, 0), ("size", size, 0), ("vocab_size", vocab_size, 1)):
+        if value < least:
+            return ValueError(f"{op}: {name} must be at least {least}, but is {value}")
+    return _Claim(int(start), int(start + size), rank, int(vocab_size), reduce_hidden_grad)
 
 
 def _resolve_group(group: "ProcessGroup | None") -> "ProcessGroup":
