@@ -9,6 +9,7 @@ add_library(arcweld_binding MODULE
   head.cpp
   info.cpp
   nvfp4.cpp
+  policy.cpp
   softmax.cpp
   topk.cpp)
 if(ARCWELD_HAS_CUDA)

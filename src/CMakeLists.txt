@@ -30,6 +30,8 @@ add_library(arcweld SHARED
   head/linear_logp_cpu.cpp
   info.cpp
   loss/policy.cpp
+  loss/policy_loss.cpp
+  loss/policy_loss_cpu.cpp
   softmax/options.cpp
   softmax/reduction.cpp)
 add_library(arcweld::arcweld ALIAS arcweld)

@@ -7,7 +7,7 @@ from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head import linear_logp
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._modes import checked, force_portable
-from arcweld._policy import PolicyLoss
+from arcweld._policy import PolicyLoss, policy_loss
 from arcweld._shard import VocabShard
 from arcweld._softmax import TokenStats
 
@@ -29,6 +29,7 @@ __all__ = [
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "nvfp4_scale_bytes",
+    "policy_loss",
     "reference",
     "silu_mul_nvfp4",
 ]

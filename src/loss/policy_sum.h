@@ -14,6 +14,7 @@ struct Sequence {
 
 struct Sequences {
   Sequence* each = nullptr;  // Null at the token level.
+  int64_t count = 0;
   int64_t length = 1;
 
   [[nodiscard]] ARCWELD_INLINE const Sequence& of_token(int64_t token) const { return each[token / length]; }

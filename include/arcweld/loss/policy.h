@@ -41,4 +41,35 @@ struct PolicyOutputs {
   std::optional<MutableTensorView> kl{};
 };
 
+/// With kSequence, r is the exponential of the mean log-ratio of the unmasked tokens along the last dimension.
+enum class PolicyLevel : std::uint8_t { kToken, kSequence };
+
+/// A policy loss on log-probs that are already known.
+struct PolicyProblem {
+  TensorView logp;  ///< [...], float32.
+  PolicyInputs inputs;
+  std::optional<TensorView> mask{};  ///< [...], of any type. 0 masks a token.
+  PolicyLevel level = PolicyLevel::kToken;
+  PolicyOptions options{};
+  ReductionOptions reduction{};
+};
+
+/// The loss and its metrics. `masked_logp` is [...], float32 and contiguous, and gets `logp` with 0 for masked tokens.
+ARCWELD_API void policy_loss(const PolicyProblem& problem, const PolicyOutputs& outputs,
+                             const std::optional<MutableTensorView>& masked_logp, const Context& context);
+
+/// The workspace that `policy_loss` needs for the same arguments. Reads no tensor's data.
+ARCWELD_API std::size_t policy_loss_workspace_bytes(const PolicyProblem& problem, const PolicyOutputs& outputs,
+                                                    const std::optional<MutableTensorView>& masked_logp,
+                                                    const Context& context);
+
+/// The gradient of sum(grad_loss * loss). `grad_loss` is like the loss, and `grad_logp` like `masked_logp`.
+ARCWELD_API void policy_loss_backward(const PolicyProblem& problem, const TensorView& grad_loss,
+                                      const MutableTensorView& grad_logp, const Context& context);
+
+/// The workspace that `policy_loss_backward` needs for the same arguments. Reads no tensor's data.
+ARCWELD_API std::size_t policy_loss_backward_workspace_bytes(const PolicyProblem& problem, const TensorView& grad_loss,
+                                                             const MutableTensorView& grad_logp,
+                                                             const Context& context);
+
 }  // namespace arcweld

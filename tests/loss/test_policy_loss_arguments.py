@@ -1,0 +1,97 @@
+"""What `policy_loss` refuses, and how it sits in PyTorch."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import arcweld
+from harness.calls import assert_same_bits
+from harness.ops.policy import policy_call
+
+BAD_TENSORS = [
+    ("logp", lambda t: t.long(), TypeError, "logp must have a float dtype, but is torch.int64"),
+    ("logp", lambda t: t.tolist(), TypeError, "logp must be a tensor, but is list"),
+    ("old_logp", lambda t: t[:, :1], ValueError, "old_logp must have shape [...] with ... = [5, 5] as in logp, but"),
+    ("old_logp", lambda t: t.to("meta"), ValueError, "old_logp must be on"),
+    ("ref_logp", lambda t: t[0], ValueError, "ref_logp must have shape [...] with ... = [5, 5] as in logp, but"),
+    ("ref_logp", lambda t: None, ValueError, "kl_coef must be 0 without ref_logp, but is 0.1"),
+    ("advantages", lambda t: t[:, 0], ValueError, "advantages must have the rank of the tokens' shape [5, 5] and"),
+    ("advantages", lambda t: 1.0, TypeError, "advantages must be a tensor, but is float"),
+    ("weights", lambda t: t[:2], ValueError, "weights must have the rank of the tokens' shape [5, 5] and broadcast"),
+    ("mask", lambda t: t[:, :1], ValueError, "mask must have shape [...] with ... = [5, 5] as in logp, but"),
+    ("mask", lambda t: True, TypeError, "mask must be a tensor or None, but is bool"),
+]
+BAD_OPTIONS = [
+    ({"level": "batch"}, ValueError, "level must be 'token' or 'sequence', but is 'batch'"),
+    ({"eps_low": -0.1}, ValueError, "eps_low must be at least 0, but is -0.1"),
+    ({"eps_high": math.nan}, ValueError, "eps_high must be at least 0, but is nan"),
+    ({"eps_high": None}, TypeError, "eps_high must be a number, but is NoneType"),
+    ({"kl_coef": math.inf}, ValueError, "kl_coef must be finite, but is inf"),
+    ({"reduction": "max"}, ValueError, "reduction must be 'none', 'sum' or 'mean', but is 'max'"),
+    ({"reduction": None}, TypeError, "reduction must be a string, but is NoneType"),
+    ({"divisor": 0}, ValueError, "divisor must be positive and finite, but is 0"),
+    ({"divisor": "4"}, TypeError, "divisor must be a number, a tensor or None, but is str"),
+    ({"divisor": torch.ones(2)}, ValueError, "divisor must have one element, but has shape [2]"),
+    ({"divisor": 4, "reduction": "sum"}, ValueError, "divisor needs reduction 'mean', but reduction is 'sum'"),
+]
+
+
+def refuses(error, message):
+    return pytest.raises(error, match=re.escape(f"policy_loss: {message}"))
+
+
+@pytest.mark.parametrize(("name", "spoil", "error", "message"), BAD_TENSORS)
+def test_refuses_a_bad_tensor(device, name, spoil, error, message):
+    call = policy_call(device, rows=(5,), length=5)
+    with refuses(error, message):
+        call.with_tensors(**{name: spoil(call.tensors[name])}).forward()
+
+
+@pytest.mark.parametrize(("options", "error", "message"), BAD_OPTIONS)
+def test_refuses_a_bad_option(device, options, error, message):
+    with refuses(error, message):
+        policy_call(device).with_options(**options).forward()
+
+
+def test_a_lone_token_is_no_sequence():
+    token = torch.tensor(-1.0)
+    assert arcweld.policy_loss(token, token, token).loss == 1
+    with refuses(ValueError, "logp must have a dimension for level 'sequence', but has shape []"):
+        arcweld.policy_loss(token, token, token, level="sequence")
+
+
+def test_only_the_loss_is_differentiable_and_only_in_logp(device):
+    tensors = policy_call(device, torch.float32).tensors | {"divisor": torch.tensor(7.0, device=device)}
+    leaves = {name: tensor.requires_grad_(tensor.is_floating_point()) for name, tensor in tensors.items()}
+    result = arcweld.policy_loss(**leaves, kl_coef=0.1)
+    result.loss.backward()
+    assert [name for name, value in vars(result).items() if value.requires_grad] == ["loss"]
+    assert [name for name, leaf in leaves.items() if leaf.grad is not None] == ["logp"]
+    with pytest.raises(TypeError):
+        iter(result)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(("by_sequence", "reduction"), [(False, "mean"), (True, "none")])
+def test_passes_opcheck(device, by_sequence, reduction):
+    call = policy_call(device, torch.float32, reduction=reduction)
+    logp, old_logp, advantages, mask, ref_logp, weights = call.tensors.values()
+    tensors = (old_logp, advantages.expand_as(logp), None if by_sequence else ref_logp, weights)
+    rest = (mask, by_sequence, *tensors, 0.2, 0.28, 0.0 if by_sequence else 0.1, reduction, None, None)
+    for op, args in [
+        (torch.ops.arcweld.policy_loss.default, (logp.clone().requires_grad_(), *rest)),
+        (torch.ops.arcweld.policy_loss_backward.default, (logp, *rest, call.upstream["loss"])),
+    ]:
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.unsanitized
+def test_compiles_with_either_kind_of_divisor(device):
+    torch.compiler.reset()
+    call = policy_call(device, lean=True)
+    compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for divisor in (7, 8.5, torch.tensor(9, device=device)):
+        divided = call.with_options(divisor=divisor)
+        assert_same_bits(divided.run(compiled), divided.run())
