@@ -26,8 +26,9 @@ add_library(arcweld SHARED
   decode/topk.cpp
   decode/topk_cpu.cpp
   gemm/cpu_product.cpp
-  head/linear_logp.cpp
-  head/linear_logp_cpu.cpp
+  head/arguments.cpp
+  head/head.cpp
+  head/head_cpu.cpp
   info.cpp
   loss/policy.cpp
   loss/policy_loss.cpp
@@ -74,7 +75,8 @@ if(ARCWELD_HAS_CUDA)
     decode/gated_delta_cuda.cu
     decode/nvfp4_cuda.cu
     decode/topk_cuda.cu
-    head/linear_logp_cuda.cu
+    head/head_cuda.cu
+    head/kept_logits.cu
     head/live_tokens.cu
     head/reductions.cu
     loss/policy_cuda.cu
@@ -82,7 +84,7 @@ if(ARCWELD_HAS_CUDA)
 endif()
 
 if(ARCWELD_HAS_HOPPER)
-  arcweld_add_objects(arcweld_sm90 head/linear_logp_sm90.cu)
+  arcweld_add_objects(arcweld_sm90 head/head_sm90.cu)
   set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(arcweld_sm90 PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 endif()

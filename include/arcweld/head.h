@@ -1,10 +1,11 @@
-// The head: log-probs from hidden states, without the logits.
+// The head: statistics and losses from hidden states, without the logits.
 //
-//   u = logit_scale * (hidden . weight^T + bias)
-//   z = (softcap ? softcap * tanh(u / softcap) : u) / temperature
-//   logp = z[target] - log sum exp z
+// The logits are hidden . weight^T + bias, and softmax.h says what becomes of them.
 //
-// Inputs may have any strides. Outputs are contiguous. The token count, H and V are each at most 2^30.
+// Inputs may have any strides. Outputs are contiguous. The token count, H and V are each at most 2^30. A target
+// outside the vocabulary throws IndexError on the CPU. On a GPU that token gets NaN, and adds nothing to any gradient.
+//
+// Each op's `_workspace_bytes` gives the workspace that it needs for the same arguments, and reads no tensor's data.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +14,7 @@
 
 #include "arcweld/context.h"
 #include "arcweld/export.h"
+#include "arcweld/reduction.h"
 #include "arcweld/softmax.h"
 #include "arcweld/tensor.h"
 
@@ -25,27 +27,22 @@ struct HeadInputs {
   std::optional<TensorView> bias{};  ///< [V], of any of the three float types. -inf bans a token.
 };
 
+/// Each gradient has its input's shape and type, and is overwritten. One that is left out costs nothing.
+struct HeadGradients {
+  std::optional<MutableTensorView> hidden{};  ///< May also be float32, for a caller who sums it over shards.
+  std::optional<MutableTensorView> weight{};
+  std::optional<MutableTensorView> bias{};
+};
+
 struct LinearLogpOutputs {
   MutableTensorView logp;  ///< [...], float32.
   /// [..., 2], float32: what backward needs to know of each token's softmax. Its meaning is private.
   std::optional<MutableTensorView> normalizer{};
 };
 
-/// Each gradient has its input's shape and type, and is overwritten. One that is left out costs nothing.
-struct HeadGradients {
-  std::optional<MutableTensorView> hidden{};
-  std::optional<MutableTensorView> weight{};
-  std::optional<MutableTensorView> bias{};
-};
-
-/// Each token's log-probability of its target.
-///
-/// A target outside [0, V) throws IndexError on the CPU. On a GPU that token gets NaN, and adds nothing to any
-/// gradient.
+/// Each token's log-probability of its target: the short form of `linear_token_stats`.
 ARCWELD_API void linear_logp(const HeadInputs& inputs, const LogitOptions& options, const LinearLogpOutputs& outputs,
                              const Context& context);
-
-/// The workspace that `linear_logp` needs for the same arguments. Reads no tensor's data.
 ARCWELD_API std::size_t linear_logp_workspace_bytes(const HeadInputs& inputs, const LogitOptions& options,
                                                     const LinearLogpOutputs& outputs, const Context& context);
 
@@ -53,10 +50,64 @@ ARCWELD_API std::size_t linear_logp_workspace_bytes(const HeadInputs& inputs, co
 ARCWELD_API void linear_logp_backward(const HeadInputs& inputs, const LogitOptions& options,
                                       const TensorView& normalizer, const TensorView& grad_logp,
                                       const HeadGradients& gradients, const Context& context);
-
-/// The workspace that `linear_logp_backward` needs for the same arguments. Reads no tensor's data.
 ARCWELD_API std::size_t linear_logp_backward_workspace_bytes(const HeadInputs& inputs, const LogitOptions& options,
                                                              const TensorView& normalizer, const TensorView& grad_logp,
                                                              const HeadGradients& gradients, const Context& context);
+
+/// Room for forward to keep its logits in, which saves backward one product of three. For 16-bit inputs on a GPU.
+/// With G = ceil(V / kGroup), and N tokens. What they hold is private, and forward writes only what backward reads.
+struct KeptLogits {
+  static constexpr int kGroup = 64;
+
+  MutableTensorView logits;  ///< [N, G * kGroup], float16, aligned to 16 bytes.
+  MutableTensorView notes;   ///< [N, G + 2], float32.
+};
+
+/// What links the calls of one step. Forward writes the tensors, and backward only reads them.
+struct HeadState {
+  /// [..., 4], float32: what backward needs to know of each token's softmax. Its meaning is private.
+  std::optional<MutableTensorView> saved{};
+  std::optional<KeptLogits> kept{};
+  /// Backward uses only its range, and gives this rank's term of the hidden states' gradient.
+  std::optional<VocabShard> shard{};
+};
+
+/// Each token's log-probability of its target, and as asked its log-sum-exp, entropy and likeliest token.
+ARCWELD_API void linear_token_stats(const HeadInputs& inputs, const LogitOptions& options, const HeadState& state,
+                                    const TokenStats& outputs, const Context& context);
+ARCWELD_API std::size_t linear_token_stats_workspace_bytes(const HeadInputs& inputs, const LogitOptions& options,
+                                                           const HeadState& state, const TokenStats& outputs,
+                                                           const Context& context);
+
+ARCWELD_API void linear_token_stats_backward(const HeadInputs& inputs, const LogitOptions& options,
+                                             const HeadState& state, const TokenStatsGradients& upstream,
+                                             const HeadGradients& gradients, const Context& context);
+ARCWELD_API std::size_t linear_token_stats_backward_workspace_bytes(const HeadInputs& inputs,
+                                                                    const LogitOptions& options, const HeadState& state,
+                                                                    const TokenStatsGradients& upstream,
+                                                                    const HeadGradients& gradients,
+                                                                    const Context& context);
+
+struct LinearCrossEntropyOptions {
+  LogitOptions logits{};
+  CrossEntropyOptions loss{};
+  ReductionOptions reduction{};
+};
+
+/// The cross-entropy against each token's target, reduced.
+ARCWELD_API void linear_cross_entropy(const HeadInputs& inputs, const LinearCrossEntropyOptions& options,
+                                      const HeadState& state, const MutableTensorView& loss, const Context& context);
+ARCWELD_API std::size_t linear_cross_entropy_workspace_bytes(const HeadInputs& inputs,
+                                                             const LinearCrossEntropyOptions& options,
+                                                             const HeadState& state, const MutableTensorView& loss,
+                                                             const Context& context);
+
+/// `grad_loss` has the loss's shape and type.
+ARCWELD_API void linear_cross_entropy_backward(const HeadInputs& inputs, const LinearCrossEntropyOptions& options,
+                                               const HeadState& state, const TensorView& grad_loss,
+                                               const HeadGradients& gradients, const Context& context);
+ARCWELD_API std::size_t linear_cross_entropy_backward_workspace_bytes(
+    const HeadInputs& inputs, const LinearCrossEntropyOptions& options, const HeadState& state,
+    const TensorView& grad_loss, const HeadGradients& gradients, const Context& context);
 
 }  // namespace arcweld

@@ -4,7 +4,7 @@ from arcweld import reference
 from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
-from arcweld._head import linear_logp
+from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._modes import checked, force_portable
 from arcweld._policy import PolicyLoss, policy_loss
@@ -25,7 +25,9 @@ __all__ = [
     "force_portable",
     "gated_delta_rule",
     "gdn_decode",
+    "linear_cross_entropy",
     "linear_logp",
+    "linear_token_stats",
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "nvfp4_scale_bytes",

@@ -91,6 +91,17 @@ def prepare_call(name: str, first: Tensor, *rest: Any) -> Callable[[], None]:
     return lambda: function(first.new_empty(workspace_bytes, dtype=torch.uint8), *args)
 
 
+def save_arguments(ctx: Any, *arguments: Any) -> None:
+    """Keeps tensors and other values for backward, where `restore_arguments` gives them back in order."""
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in arguments))
+    ctx.other_arguments = [None if isinstance(value, Tensor) else value for value in arguments]
+
+
+def restore_arguments(ctx: Any) -> tuple[Any, ...]:
+    pairs = zip(ctx.saved_tensors, ctx.other_arguments, strict=True)
+    return tuple(other if tensor is None else tensor for tensor, other in pairs)
+
+
 def _define(schema: str) -> tuple[str, torch._ops.OpOverload]:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     return name, getattr(torch.ops.arcweld, name).default

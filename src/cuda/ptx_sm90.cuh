@@ -30,6 +30,8 @@ class Barrier {
     }
   }
 
+  ARCWELD_DEVICE void arrive() { ptx::mbarrier_arrive(&state_); }
+
   ARCWELD_DEVICE void arrive_expecting(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_, bytes);
   }

@@ -50,6 +50,10 @@ class Stream {
 
   [[nodiscard]] Device device() const { return device_; }
 
+  void zero(void* memory, size_t bytes) const {
+    if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, stream_), "zero memory");
+  }
+
   // An empty grid launches nothing.
   template <class... Params, class... Args>
   void launch(void (*kernel)(Params...), Grid grid, const Args&... args) const {

@@ -21,6 +21,9 @@ ARCWELD_DEVICE int warp_index_in_grid() {
   return block_index() * static_cast<int>(blockDim.x / kWarpSize) + warp_index();
 }
 
+// The shuffle tells the compiler that a warp agrees on this, so what follows from it can use uniform registers.
+ARCWELD_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+
 // Waits until the kernel ahead in the stream has finished and its writes are visible, and lets the one behind start up.
 // Comes before any access to global memory. Loads through `__ldg` or `const __restrict__` may be moved above it.
 ARCWELD_DEVICE void await_previous_kernel() {

@@ -13,7 +13,7 @@ struct ScaleAndStore {
   const float* factor;
 
   template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Fragment& sums, Carry* /*carries*/) const {
+  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Fragment& sums, Carry& /*carry*/) const {
     sums.transform([scale = *factor](float sum, int /*r*/, int /*c*/) { return sum * scale; });
   }
 };
@@ -30,7 +30,7 @@ struct Accumulate {
   bool overwrite;
 
   template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& sums, Carry* /*carries*/) const {
+  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& sums, Carry& /*carry*/) const {
     if (overwrite) {
       for_each_pair(tile, sums, [](float2* total, float2 pair) { *total = pair; });
     } else {

@@ -181,11 +181,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   gpu::await_previous_kernel();
   const auto jobs = scheduler.resolve();
   if (gpu::block_index() >= jobs.count()) return;
-  typename Epilogue::Carry carries[Sums::kOwnRows];
+  typename Epilogue::Carry carry;
   jobs.for_each_tile(gpu::block_index(), [&](const Tile& tile) {
     Sums sums;
     multiply(product, tile, sums);
-    epilogue(tile, sums, carries);
+    epilogue(tile, sums, carry);
     if constexpr (Epilogue::kStoresTile) store(product.out, tile, sums);
   });
 }

@@ -1,13 +1,14 @@
 // The vocabulary of a matrix product on the GPU. A product kernel is put together from three parts:
 //
-// - A main loop (sm90_mainloop.cuh, portable_mainloop.cuh) moves operands and sums one tile into a Fragment.
+// - A main loop (sm90_mainloop.cuh, sm90_streaming_loop.cuh, portable_mainloop.cuh) moves operands and sums one tile
+//   into a Fragment.
 // - A scheduler (dense_scheduler.cuh) cuts the product into numbered jobs, which workers take in order. It has
 //     most_jobs()                                         on the host, a bound on their number
 //     resolve()                                           on the device, reads the sizes and gives an object with
 //                                                         count() and for_each_tile(job, visit)
 // - An epilogue (epilogues.cuh, and each op's own) does something with the sums. It has
-//     Carry                                               what a thread keeps for each of its rows along a chain
-//     void operator()(tile, fragment, carries) const      called by whole warps
+//     Carry                                               what a thread keeps from one tile of a chain to the next
+//     void operator()(tile, fragment, carry) const        called by whole warps
 //     kStoresTile                                         whether the fragment then goes, rounded, to Product::out
 #pragma once
 
@@ -25,15 +26,16 @@ enum class Major : std::uint8_t {
 };
 
 // Reads outside a matrix give zeros, and writes outside it are dropped.
-template <class T, Major kA, Major kB>
+template <class T, Major kA, Major kB, class Out = T>
 struct Product {
   using Element = T;
+  using Result = Out;
   static constexpr Major kMajorA = kA;
   static constexpr Major kMajorB = kB;
 
   Matrix<const T> a;
   Matrix<const T> b;
-  Matrix<T> out{};
+  Matrix<Out> out{};
 };
 
 // A size that only the device may know. Operands hold zeros from a device-side depth up to the next multiple of

@@ -3,15 +3,14 @@
 // A worker is a cluster of two blocks, one on each of two SMs. It owns 256 rows of a tile, and each block 128 of them.
 // A block loads its own rows of A, and half of B for both blocks.
 //
-// In a block, one producer thread fills a ring of stages and two consumer warpgroups empty it. A stage is `full` when
-// TMA's bytes have landed, from both blocks. It is `empty` when every warp that reads it, in both blocks, has finished:
-// the next load writes to both. All of them walk the same tiles, in the jobs that a dispatcher thread claims.
+// In a block, one producer thread fills a pipeline and two consumer warpgroups empty it. All of them walk the same
+// tiles, in the jobs that a dispatcher thread claims.
 #pragma once
 
 #include <algorithm>
 
 #include "gemm/sm90_job_queue.cuh"
-#include "gemm/sm90_stages.cuh"
+#include "gemm/sm90_pipeline.cuh"
 #include "gemm/sm90_store.cuh"
 
 namespace arcweld::gemm {
@@ -33,15 +32,11 @@ struct TensorMaps {
 template <class Loop, class Product>
 class Block {
  public:
-  using StageA = OperandStage<kBlockRows, Product::kMajorA, 1>;
-  using StageB = OperandStage<Loop::kCols, Product::kMajorB, kClusterBlocks>;
+  using Stages = Pipeline<Product, kBlockRows, Loop::kCols, Loop::kStages, kClusterBlocks>;
   using Staging = WarpStaging<Loop::kStagingBoxes>;
 
   ARCWELD_DEVICE void init_barriers() {
-    for (int stage = 0; stage < Loop::kStages; ++stage) {
-      full_[stage].init(1);
-      empty_[stage].init(kClusterBlocks * kWarpsPerConsumer * (kTakesTurns ? 1 : kConsumers));
-    }
+    stages_.init_barriers(kWarpsPerConsumer * (kTakesTurns ? 1 : kConsumers));
     queue_.init_barriers();
   }
 
@@ -52,18 +47,9 @@ class Block {
 
   template <class Scheduler>
   ARCWELD_DEVICE void produce(const TensorMaps& maps, const Scheduler& scheduler) {
-    Cursor cursor{.parity = 1};  // Every stage starts empty.
-    for_each_tile<false>(scheduler, [&](const Tile& tile) {
-      for (int depth = first_depth(tile); depth < tile.depth; depth += kStepDepth, cursor.advance()) {
-        gpu::Barrier& full = full_[cursor.stage];
-        empty_[cursor.stage].wait(cursor.parity);
-        full.arrive_expecting(sizeof(StageA) + sizeof(StageB));
-        a_[cursor.stage].load(maps.a, tile.row, depth, 0, full);
-        b_[cursor.stage].load(maps.b, tile.col, depth, gpu::rank_in_cluster(), full);
-      }
-    });
-    // The block must outlive the other's last arrivals at its barriers.
-    for (int stage = 0; stage < Loop::kStages; ++stage, cursor.advance()) empty_[cursor.stage].wait(cursor.parity);
+    Cursor cursor = Stages::kProducerStart;
+    for_each_tile<false>(scheduler, [&](const Tile& tile) { stages_.load(maps.a, maps.b, tile, cursor); });
+    stages_.drain(cursor);
   }
 
   template <class Scheduler, class Epilogue>
@@ -72,9 +58,9 @@ class Block {
     const int first_row = kTakesTurns ? 0 : consumer * Sums::kStripRows;
     Cursor cursor;
     int owner = 0;
-    typename Epilogue::Carry carries[Sums::kOwnRows];
+    typename Epilogue::Carry carry;
     for_each_tile<true>(scheduler, [&](Tile tile) {
-      const int steps = ceil_div(tile.depth - first_depth(tile), kStepDepth);
+      const int steps = Stages::steps(tile);
       if (kTakesTurns && owner != consumer) {
         // Besides ordering the products, this keeps us from running a lap ahead, where a parity would mislead.
         gpu::named_sync<kTurnThreads>(kFirstTurnBarrier + owner);
@@ -82,11 +68,13 @@ class Block {
       } else {
         tile.row += first_row;
         Sums sums;
-        multiply(sums, steps, first_row, consumer, cursor);
-        epilogue(tile, sums, carries);
+        stages_.multiply(sums, steps, first_row, cursor, [&] {
+          if constexpr (kTakesTurns) gpu::named_arrive<kTurnThreads>(kFirstTurnBarrier + consumer);
+        });
+        epilogue(tile, sums, carry);
         if constexpr (Epilogue::kStoresTile) {
           Staging& staging = staging_[consumer][gpu::warp_index_in_group()];
-          staging.template store<typename Product::Element>(maps.out, tile, sums);
+          staging.template store<typename Product::Result>(maps.out, tile, sums);
         }
         __syncwarp();
       }
@@ -100,11 +88,7 @@ class Block {
   static constexpr int kTurnThreads = kConsumers * gpu::kWarpgroupSize;
   static constexpr int kFirstTurnBarrier = 1;
   using Sums = Fragment<kTakesTurns ? 2 : 1, Loop::kCols>;
-  using Cursor = RingCursor<Loop::kStages>;
-
-  // An empty sum takes one step outside the operands, where TMA reads zeros. Clearing the sums on a branch instead
-  // makes the compiler keep two sets of them.
-  ARCWELD_DEVICE static int first_depth(const Tile& tile) { return tile.depth == 0 ? -kStepDepth : 0; }
+  using Cursor = Stages::Cursor;
 
   template <bool kWholeWarp, class Scheduler, class Visit>
   ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
@@ -117,54 +101,8 @@ class Block {
     });
   }
 
-  // Keeps one stage's wgmmas in flight while it waits for the next stage.
-  ARCWELD_DEVICE void multiply(Sums& sums, int steps, int first_row, int consumer, Cursor& cursor) {
-    int previous = issue_step<false>(sums, first_row, cursor);
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
-      const int current = issue_step<true>(sums, first_row, cursor);
-      gpu::wgmma_await<1>();
-      release(previous);
-      previous = current;
-    }
-    if constexpr (kTakesTurns) gpu::named_arrive<kTurnThreads>(kFirstTurnBarrier + consumer);
-    gpu::wgmma_await<0>();
-#pragma unroll
-    for (auto& strip : sums.strips) gpu::pin_registers(strip);
-    release(previous);
-  }
-
-  // Starts the wgmmas of the next stage, and returns that stage.
-  template <bool kAccumulate>
-  ARCWELD_DEVICE int issue_step(Sums& sums, int first_row, Cursor& cursor) {
-    const int stage = cursor.stage;
-    full_[stage].wait(cursor.parity);
-    const uint64_t a = StageA::advance(a_[stage].descriptor(), first_row, 0);
-    const uint64_t b = b_[stage].descriptor();
-    gpu::wgmma_begin();
-#pragma unroll
-    for (int depth = 0; depth < kStepDepth; depth += kWgmmaDepth) {
-#pragma unroll
-      for (int strip = 0; strip < Sums::kStrips; ++strip) {
-        gpu::wgmma<typename Product::Element, StageA::kTransposed, StageB::kTransposed>(
-            sums.strips[strip], StageA::advance(a, strip * Sums::kStripRows, depth), StageB::advance(b, 0, depth),
-            kAccumulate || depth > 0);
-      }
-    }
-    gpu::wgmma_commit();
-    cursor.advance();
-    return stage;
-  }
-
-  ARCWELD_DEVICE void release(int stage) {
-    if (gpu::lane_index() < kClusterBlocks) empty_[stage].arrive_at(gpu::lane_index());
-  }
-
-  StageA a_[Loop::kStages];
-  StageB b_[Loop::kStages];
+  Stages stages_;
   Staging staging_[kConsumers][kWarpsPerConsumer];
-  gpu::Barrier full_[Loop::kStages];
-  gpu::Barrier empty_[Loop::kStages];
   JobQueue<1 + kConsumers * kWarpsPerConsumer> queue_;
 };
 
@@ -181,8 +119,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
   gpu::publish_barriers_to_cluster();
   gpu::await_previous_kernel();
 
-  // The shuffle tells the compiler that a warp agrees on this, so what follows from it can use uniform registers.
-  const int warp = __shfl_sync(gpu::kAllLanes, gpu::warp_index(), 0);
+  const int warp = gpu::uniform_warp_index();
   if (warp < kWarpsPerConsumer) {
     gpu::shrink_registers<kProducerRegisters>();
     if (warp == 0 && gpu::elect_one()) block.produce(maps, scheduler);
@@ -210,8 +147,8 @@ struct Loop {
   static void launch(const gpu::Stream& stream, unsigned* job_claims, const Product& product,
                      const Scheduler& scheduler, const Epilogue& epilogue) {
     using Storage = Block<Loop, Product>;
-    const TensorMaps maps{.a = Storage::StageA::tensor_map(product.a),
-                          .b = Storage::StageB::tensor_map(product.b),
+    const TensorMaps maps{.a = Storage::Stages::StageA::tensor_map(product.a),
+                          .b = Storage::Stages::StageB::tensor_map(product.b),
                           .out = Epilogue::kStoresTile ? Storage::Staging::tensor_map(product.out) : CUtensorMap{}};
     const int64_t clusters = std::min<int64_t>(workers(stream.device()), scheduler.most_jobs());
     stream.launch(product_kernel<Loop, Product, Scheduler, Epilogue>,

@@ -12,35 +12,35 @@ constexpr int kNumberingThreads = 1024;
 constexpr int kMostNumberingBlocks = 64;
 constexpr int kRowThreads = 256;
 
-// Null in forward.
-struct Upstream {
-  Rows gradients;
-  const Normalizer* normalizers = nullptr;
+struct Entry {
+  bool is_live = false;
+  TokenSlopes row{};
 };
 
-// The token's entry if it is live. Otherwise its `target` says why it has no row.
-ARCWELD_DEVICE LiveToken read_token(const Problem& problem, const Upstream& upstream, int token) {
-  const int64_t target = problem.target.integer(token);
-  LiveToken entry{.target = static_cast<int>(target), .upstream = 1};
-  if (upstream.normalizers != nullptr) {
-    entry.upstream = *upstream.gradients.row<float>(token);
-    entry.normalizer = upstream.normalizers[token];
-  }
-  if (target < 0 || target >= problem.vocab) entry.target = LiveTokens::kBadTarget;
-  if (target == problem.ignore_index || entry.upstream == 0) entry.target = LiveTokens::kSkipped;
-  return entry;
+ARCWELD_DEVICE Entry read_token(const Forward& pass, int token) {
+  const softmax::Token asked = pass.problem.asked[token];
+  return {asked.target >= 0, {.target = pass.problem.column_of(asked.target), .log2_factor = asked.map.log2_factor}};
+}
+
+ARCWELD_DEVICE Entry read_token(const Backward& pass, int token) {
+  const softmax::Token asked = pass.problem.asked[token];
+  return {asked.target >= 0 && pass.upstream.reaches(token),
+          pass.upstream.slopes(token, pass.problem.column_of(asked.target), asked.map)};
 }
 
 // The power of two that takes `largest` into [2^14, 2^15), as far as fp32 can undo it.
-ARCWELD_DEVICE float dz_scale_for(float largest) { return ldexpf(1, 14 - min(max(ilogbf(largest), -64), 64)); }
+ARCWELD_DEVICE float dz_scale_for(float largest) { return ldexpf(1, 14 - min(max(ilogbf(largest), -100), 100)); }
 
 struct Tally {
   int count = 0;
-  float largest = 0;  // Of the finite upstream gradients' magnitudes.
+  float largest = 0;  // Of the rows' finite bounds on dz.
 
-  ARCWELD_DEVICE static Tally of(const LiveToken& entry) {
-    if (entry.target < 0) return {};
-    return {1, isfinite(entry.upstream) ? fabsf(entry.upstream) : 0};
+  ARCWELD_DEVICE static Tally of(const Entry& entry) {
+    if (!entry.is_live) return {};
+    const Slopes& slopes = entry.row.slopes;
+    const float bound =
+        fabsf(slopes.on_target) + fabsf(slopes.on_probability) + fabsf(slopes.on_log) + fabsf(slopes.on_allowed);
+    return {1, isfinite(bound) ? bound : 0};
   }
   ARCWELD_DEVICE Tally operator+(const Tally& other) const {
     return {count + other.count, fmaxf(largest, other.largest)};
@@ -49,19 +49,19 @@ struct Tally {
 
 // Numbers the live tokens in order. A block owns `share` consecutive tokens. It tallies all that come before them
 // itself, which is quicker than hearing from the other blocks.
+template <class Pass>
 __global__ void __launch_bounds__(kNumberingThreads)
-    number_tokens(const __grid_constant__ Problem problem, const __grid_constant__ Upstream upstream, LiveTokens live,
-                  int share) {
+    number_tokens(const __grid_constant__ Pass pass, LiveTokens live, int share) {
   using Scan = cub::BlockScan<Tally, kNumberingThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   gpu::await_previous_kernel();
   const int first = gpu::block_index() * share;
-  const int end = min(first + share, problem.tokens);
+  const int end = min(first + share, live.capacity);
 
   Tally earlier;
 #pragma unroll 2
   for (int token = gpu::thread_index(); token < first; token += kNumberingThreads) {
-    earlier = earlier + Tally::of(read_token(problem, upstream, token));
+    earlier = earlier + Tally::of(read_token(pass, token));
   }
   Tally before;
   Tally total;
@@ -69,20 +69,23 @@ __global__ void __launch_bounds__(kNumberingThreads)
 
   for (int round = first; round < end; round += kNumberingThreads) {
     const int token = round + gpu::thread_index();
-    const LiveToken entry = token < end ? read_token(problem, upstream, token) : LiveToken{};
+    const Entry entry = token < end ? read_token(pass, token) : Entry{};
     Tally round_total;
     __syncthreads();
     Scan(storage).ExclusiveScan(Tally::of(entry), before, Tally{}, ::cuda::std::plus{}, round_total);
     const int row = total.count + before.count;
-    if (token < end) live.row_of_token[token] = entry.target >= 0 ? row : entry.target;
-    if (entry.target >= 0) live.rows[row] = entry;
+    if (token < end) live.row_of_token[token] = entry.is_live ? row : LiveTokens::kSkipped;
+    if (entry.is_live) {
+      live.token_of_row[row] = token;
+      live.rows[row] = entry.row;
+    }
     total = total + round_total;
   }
 
-  if (end < problem.tokens || gpu::thread_index() > 0) return;
+  if (end < live.capacity || gpu::thread_index() > 0) return;
   *live.job_claims = 0;
   const float scale = dz_scale_for(total.largest);
-  *live.summary = {.count = total.count, .dz_scale = scale, .gradient_factor = problem.map.gradient_factor / scale};
+  *live.summary = {.count = total.count, .dz_scale = scale, .gradient_factor = 1 / scale};
 }
 
 // Warp i copies token i to its row, and zeroes row i if that is padding. `Piece` is what a lane moves at once.
@@ -132,10 +135,12 @@ __global__ void __launch_bounds__(kRowThreads) unpack_gradient(LiveTokens live, 
   }
 }
 
-void pack_tokens(const gpu::Stream& stream, const Problem& problem, const Upstream& upstream, const LiveTokens& live) {
+template <class Pass>
+void pack_tokens(const gpu::Stream& stream, const Pass& pass, const LiveTokens& live) {
+  const Problem& problem = pass.problem;
   const int tokens = std::max(problem.tokens, 1);  // Even no tokens have a summary.
   const int share = round_up(ceil_div(tokens, kMostNumberingBlocks), kNumberingThreads);
-  stream.launch(number_tokens, {ceil_div(tokens, share), kNumberingThreads}, problem, upstream, live, share);
+  stream.launch(number_tokens<Pass>, {ceil_div(tokens, share), kNumberingThreads}, pass, live, share);
   gpu::with_float_type(problem.hidden.dtype, [&]<class T>(T) {
     const bool in_vectors = problem.hidden.is_vectorizable() && problem.width % gpu::kVectorSize<T> == 0;
     stream.launch(in_vectors ? pack_hidden<T, uint4> : pack_hidden<T, T>,
@@ -152,20 +157,17 @@ LiveTokens::LiveTokens(const Problem& problem, Arena& arena)
       summary(arena.take<LiveSummary>(1)),
       job_claims(arena.take<unsigned>(1)),
       row_of_token(arena.take<int>(capacity)),
-      rows(arena.take<LiveToken>(capacity)),
+      token_of_row(arena.take<int>(capacity)),
+      rows(arena.take<TokenSlopes>(capacity)),
       packed_hidden(arena.take<std::byte>(size_of(problem.hidden.dtype) * capacity * pitch)) {}
 
-void LiveTokens::pack(const gpu::Stream& stream, const Forward& pass) const {
-  pack_tokens(stream, pass.problem, {}, *this);
-}
+void LiveTokens::pack(const gpu::Stream& stream, const Forward& pass) const { pack_tokens(stream, pass, *this); }
 
-void LiveTokens::pack(const gpu::Stream& stream, const Backward& pass) const {
-  pack_tokens(stream, pass.problem, {.gradients = pass.grad_logp, .normalizers = pass.normalizers}, *this);
-}
+void LiveTokens::pack(const gpu::Stream& stream, const Backward& pass) const { pack_tokens(stream, pass, *this); }
 
 void LiveTokens::unpack_hidden_gradient(const gpu::Stream& stream, const Backward& pass,
                                         const Matrix<float>& totals) const {
-  gpu::with_float_type(pass.problem.hidden.dtype, [&]<class T>(T) {
+  gpu::with_float_type(pass.grad_hidden_dtype, [&]<class T>(T) {
     stream.launch(unpack_gradient<T>, {capacity, kRowThreads}, *this, totals, static_cast<T*>(pass.grad_hidden));
   });
 }

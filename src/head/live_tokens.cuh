@@ -4,39 +4,36 @@
 
 #include "cuda/runtime.cuh"
 #include "gemm/product.cuh"
-#include "head/linear_logp.h"
+#include "head/head.h"
 
 namespace arcweld::head {
 
-// What an epilogue needs to know of a packed row. Forward sets only the target.
-struct alignas(16) LiveToken {
-  int target = -1;
-  float upstream = 0;
-  Normalizer normalizer{0, kInfinity};  // By default every probability is 0.
-};
-
 struct LiveSummary {
   int count;
-  // dz is stored times a power of two that brings the largest upstream gradient near the top of fp16's range.
+  // dz is stored times a power of two that brings its bound near the top of fp16's range.
   // Without it, the gradient of a mean over a large batch would underflow.
   float dz_scale;
-  float gradient_factor;  // What a sum of stored dz is multiplied by to give a gradient.
+  float gradient_factor;  // Its reciprocal.
 };
 
 struct LiveTokens {
-  // In place of a row.
-  static constexpr int kSkipped = -1;
-  static constexpr int kBadTarget = -2;
+  static constexpr int kSkipped = -1;  // In place of a row.
 
   // Rows of zeros follow the live ones up to a multiple of this, because sums over the tokens take them in such groups.
   static constexpr int kRowGranule = 128;
   static_assert(kRowGranule % gemm::kDepthGranule == 0);
 
+  // The bias's gradient is summed in two steps. The first leaves a row of terms for every so many rows of dz.
+  static constexpr int kRowsPerBiasTerm = 32;
+  ARCWELD_INLINE static int bias_term_rows(int live_rows) {
+    return round_up(live_rows, kRowGranule) / kRowsPerBiasTerm;
+  }
+
   LiveTokens(const Problem& problem, Arena& arena);
 
-  // Packs the tokens whose target is in range.
+  // Packs the tokens that are neither ignored nor bad.
   void pack(const gpu::Stream& stream, const Forward& pass) const;
-  // Packs those of them whose upstream gradient isn't 0.
+  // Packs those of them that a gradient reaches.
   void pack(const gpu::Stream& stream, const Backward& pass) const;
 
   // grad_hidden[token] = gradient_factor * totals[its row], or 0.
@@ -55,7 +52,8 @@ struct LiveTokens {
   LiveSummary* summary;
   unsigned* job_claims;  // For the products. `pack` zeroes it, which saves a launch.
   int* row_of_token;
-  LiveToken* rows;
+  int* token_of_row;
+  TokenSlopes* rows;  // Forward sets only the target and the factor.
   void* packed_hidden;
 };
 

@@ -1,4 +1,3 @@
-#include "head/epilogues.cuh"
 #include "head/reductions.cuh"
 
 namespace arcweld::head {
@@ -8,29 +7,35 @@ constexpr int kMergeThreads = 256;
 
 // A warp owns a token. The order of the merges depends on the number of chains alone, so on V alone.
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_chains(LiveTokens live, Matrix<PartialSum> partial_sums, const float* target_scores, ScoreMap map,
-                 float* logp, Normalizer* normalizers) {
+    merge_chains(const __grid_constant__ Forward pass, LiveTokens live, ChainSummaries chains) {
   gpu::await_previous_kernel();
   const int token = gpu::warp_index_in_grid();
   if (token >= live.capacity) return;
 
-  const int row = live.row_of_token[token];
-  Normalizer normalizer;
-  float result = row == LiveTokens::kBadTarget ? kNaN : 0;
-  if (row >= 0) {
-    const float target_score = target_scores[row];
-    PartialSum total;
+  Summary total;
+  if (const int row = live.row_of_token[token]; row >= 0) {
+    const ScoreMap map = live.rows[row].map(pass.problem.asked.map);
+    if (live.rows[row].target >= 0) total.target_score = chains.target_scores[row];
 #pragma unroll 4
-    for (int chain = gpu::lane_index(); chain < partial_sums.cols; chain += gpu::kWarpSize) {
-      total.merge(*partial_sums.at(row, chain), map);
+    for (int chain = gpu::lane_index(); chain < chains.per_row; chain += gpu::kWarpSize) {
+      total.merge(chains.load(row, chain), map);
     }
-    merge_lanes<gpu::kWarpSize>(total, map);
-    normalizer = Normalizer::of(total);
-    result = normalizer.log_probability(target_score, map);
+#pragma unroll
+    for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
+      const auto theirs = [&](auto value) { return __shfl_xor_sync(gpu::kAllLanes, value, distance); };
+      total.merge({theirs(total.max), theirs(total.sum), theirs(total.moment), theirs(total.argmax),
+                   theirs(total.total), theirs(total.allowed)},
+                  map);
+    }
   }
-  if (gpu::lane_index() > 0) return;
-  logp[token] = result;
-  if (normalizers != nullptr) normalizers[token] = normalizer;
+  if (gpu::lane_index() == 0) pass.conclude(token, total);
+}
+
+// A thread owns a token.
+__global__ void __launch_bounds__(kMergeThreads) merge_ranks(const __grid_constant__ Forward pass) {
+  gpu::await_previous_kernel();
+  const int token = gpu::block_index() * kMergeThreads + gpu::thread_index();
+  if (token < pass.problem.tokens) pass.merge_ranks(token);
 }
 
 constexpr int kColumnWarps = 8;
@@ -42,7 +47,7 @@ __global__ void __launch_bounds__(kColumnWarps* gpu::kWarpSize)
   gpu::await_previous_kernel();
 
   const int col = gpu::block_index() * gpu::kWarpSize + gpu::lane_index();
-  const int rows = col < terms.cols ? MakeDz::warp_sum_rows(summary->count) : 0;
+  const int rows = col < terms.cols ? LiveTokens::bias_term_rows(summary->count) : 0;
   float sum = 0;
 #pragma unroll 8
   for (int row = gpu::warp_index(); row < rows; row += kColumnWarps) sum += *terms.at(row, col);
@@ -54,17 +59,28 @@ __global__ void __launch_bounds__(kColumnWarps* gpu::kWarpSize)
   gpu::store_float(gradient, gradient_dtype, first_col + col, sum * summary->gradient_factor);
 }
 
+void sum_losses(const gpu::Stream& stream, const Forward& pass) {
+  if (!pass.ends_in_sum()) return;
+  softmax::reduce_losses(stream, pass.sum.reducer, pass.sum.partials, pass.results.loss, pass.sum.result, nullptr);
+}
+
 }  // namespace
 
 void finish_forward(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live,
-                    const Matrix<PartialSum>& partial_sums, const float* target_scores) {
-  stream.launch(merge_chains, {ceil_div(live.capacity, kMergeThreads / gpu::kWarpSize), kMergeThreads}, live,
-                partial_sums, target_scores, pass.problem.map, pass.logp, pass.normalizers);
+                    const ChainSummaries& chains) {
+  stream.launch(merge_chains, {ceil_div(live.capacity, kMergeThreads / gpu::kWarpSize), kMergeThreads}, pass, live,
+                chains);
+  sum_losses(stream, pass);
+}
+
+void finish_sharded_forward(const gpu::Stream& stream, const Forward& pass) {
+  stream.launch(merge_ranks, {ceil_div(pass.problem.tokens, kMergeThreads), kMergeThreads}, pass);
+  sum_losses(stream, pass);
 }
 
 void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live,
-                       const Matrix<float>& warp_sums, int first_col) {
-  stream.launch(sum_columns, {ceil_div(warp_sums.cols, gpu::kWarpSize), kColumnWarps * gpu::kWarpSize}, warp_sums,
+                       const Matrix<float>& bias_terms, int first_col) {
+  stream.launch(sum_columns, {ceil_div(bias_terms.cols, gpu::kWarpSize), kColumnWarps * gpu::kWarpSize}, bias_terms,
                 live.summary, pass.grad_bias, pass.problem.bias.dtype, first_col);
 }
 

@@ -1,16 +1,19 @@
 // The small sums that follow the head's products.
 #pragma once
 
-#include "head/live_tokens.cuh"
+#include "head/summarize.cuh"
 
 namespace arcweld::head {
 
-// Merges each live row's partial sums, and writes every token's results.
+// Merges each live row's chains, and concludes every token. This and the next also reduce the loss.
 void finish_forward(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live,
-                    const Matrix<PartialSum>& partial_sums, const float* target_scores);
+                    const ChainSummaries& chains);
 
-// Sums one slab's `MakeDz::warp_sums` into the bias's gradient, from `first_col` on.
+// Merges every rank's summaries, and writes the results.
+void finish_sharded_forward(const gpu::Stream& stream, const Forward& pass);
+
+// Sums one slab's terms into the bias's gradient, from `first_col` on.
 void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live,
-                       const Matrix<float>& warp_sums, int first_col);
+                       const Matrix<float>& bias_terms, int first_col);
 
 }  // namespace arcweld::head

@@ -1,11 +1,11 @@
 // The arithmetic that the CPU and the GPU share.
+#include "softmax/math.h"
+
 #include <cmath>
 
 #include <gtest/gtest.h>
 
-#include "head/linear_logp_math.h"
-
-namespace arcweld::head {
+namespace arcweld::softmax {
 namespace {
 
 constexpr ScoreMap kPlain{.log2_factor = kLog2E, .gradient_factor = 1};
@@ -37,23 +37,43 @@ TEST(FastMath, TanhKeepsItsRelativeAccuracyNearZero) {
   EXPECT_TRUE(std::isnan(fast_tanh(kNaN)));
 }
 
-TEST(PartialSums, MergeToTheLogOfTheSum) {
-  PartialSum total;
-  for (const float score : {1.0F, -kInfinity, 3.0F, 2.0F}) {
+Summary summarize(std::initializer_list<float> scores) {
+  Summary total;
+  int column = 0;
+  for (const float score : scores) {
     const float max = std::fmax(score, kLowest);
-    total.merge({max, kPlain.exp_below(score, max)}, kPlain);
+    const bool is_allowed = score != -kInfinity;
+    total.merge({.max = max,
+                 .sum = kPlain.exp_below(score, max),
+                 .argmax = is_allowed ? column : kNoColumn,
+                 .total = is_allowed ? score : 0,
+                 .allowed = is_allowed ? 1 : 0},
+                kPlain);
+    ++column;
   }
-  EXPECT_NEAR(Normalizer::of(total).log_probability(2, kPlain), -std::log(std::exp(-1) + 1 + std::exp(1)), 1e-6);
+  return total;
 }
 
-TEST(PartialSums, ARowOfBannedTokensHasNoNaN) {
-  PartialSum total;
-  total.merge({}, kPlain);
-  const Normalizer normalizer = Normalizer::of(total);
-  EXPECT_EQ(normalizer.log_probability(-kInfinity, kPlain), -kInfinity);
-  EXPECT_EQ(logp_slope<false>(-kInfinity, false, normalizer, kPlain), 0);
-  EXPECT_EQ(logp_slope<true>(-kInfinity, true, normalizer, kPlain), 0);
+TEST(Summaries, MergeToTheLogOfTheSum) {
+  const Distribution row = Distribution::of(summarize({1.0F, -kInfinity, 3.0F, 2.0F}));
+  EXPECT_NEAR(row.normalizer.log_probability(2, kPlain), -std::log(std::exp(-1) + 1 + std::exp(1)), 1e-6);
+}
+
+TEST(Summaries, MergeToTheEntropyTheMeanAndTheFirstMaximum) {
+  const Summary summary = summarize({-kInfinity, 0.0F, std::log(3.0F), 0.0F, std::log(3.0F)});
+  const Stats stats = Distribution::of(summary).stats(summary, kPlain);
+  EXPECT_NEAR(stats.entropy, 0.25 * std::log(8) + 0.75 * std::log(8.0 / 3), 1e-6);
+  EXPECT_NEAR(stats.mean_logp, (std::log(1.0 / 8) + std::log(3.0 / 8)) / 2, 1e-6);
+  EXPECT_EQ(summary.argmax, 2);
+}
+
+TEST(Summaries, ARowOfBannedTokensHasNoNaN) {
+  const Distribution row = Distribution::of(summarize({-kInfinity}));
+  const Slopes slopes = Slopes::of({.logp = 1, .lse = 1, .entropy = 1, .mean_logp = 1}, row);
+  EXPECT_EQ(row.normalizer.log_probability(-kInfinity, kPlain), -kInfinity);
+  EXPECT_EQ(slopes.at(-kInfinity, false, row.normalizer, kPlain), 0);
+  EXPECT_EQ(slopes.at(-kInfinity, true, row.normalizer, {.cap_slope = 1, .log2_factor = 1}), 0);
 }
 
 }  // namespace
-}  // namespace arcweld::head
+}  // namespace arcweld::softmax

@@ -7,14 +7,18 @@
 
 #include "arcweld/context.h"
 #include "arcweld/export.h"
+#include "arcweld/head.h"
 #include "arcweld/softmax.h"
 #include "arcweld/tensor.h"
 
 namespace arcweld::detail {
 
-/// Throws the IndexError that `op` throws on the CPU for a target out of range. `target` is in host memory.
-ARCWELD_API void check_targets(std::string_view op, const TensorView& target, std::int64_t vocab,
-                               std::int64_t ignore_index);
+/// `linear_token_stats`, with errors that name `op`: Python's `linear_logp` is this too.
+ARCWELD_API void linear_token_stats(std::string_view op, const HeadInputs& inputs, const LogitOptions& options,
+                                    const HeadState& state, const TokenStats& outputs, const Context& context);
+ARCWELD_API std::size_t linear_token_stats_workspace_bytes(std::string_view op, const HeadInputs& inputs,
+                                                           const LogitOptions& options, const HeadState& state,
+                                                           const TokenStats& outputs, const Context& context);
 
 /// Throws what `op` throws on the CPU for a bad target or temperature. Both tensors are in host memory.
 ARCWELD_API void check_tokens(std::string_view op, const TensorView& target, const LogitOptions& options,

@@ -1,6 +1,7 @@
 // The head's launches, for both CUDA back ends. `Kernels` names the main loops:
 //
 //   ScoreLoop          for hidden . weight^T, whose epilogues are heavy
+//   FewRowsLoop        the same with the same bits, for a forward pass of up to kFewRows tokens
 //   GradientLoop       for the two products of dz
 //   kDependentLaunch   whether a kernel may start while the one before it drains
 #pragma once
@@ -9,7 +10,7 @@
 
 #include "gemm/dense_scheduler.cuh"
 #include "gemm/epilogues.cuh"
-#include "head/epilogues.cuh"
+#include "head/make_dz.cuh"
 #include "head/reductions.cuh"
 
 namespace arcweld::head {
@@ -17,6 +18,8 @@ namespace arcweld::head {
 using gemm::DenseScheduler;
 using gemm::Major;
 using gemm::Product;
+
+inline constexpr int kFewRows = 128;
 
 template <class T>
 Matrix<const T> weight_matrix(const Problem& problem) {
@@ -26,25 +29,44 @@ Matrix<const T> weight_matrix(const Problem& problem) {
 
 // Each row's vocabulary is summed in chains that depend on V alone and are merged in a fixed order, so a token's result
 // doesn't depend on the rest of the batch.
-template <class Kernels, class T>
-void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
-  using Loop = Kernels::ScoreLoop;
-  // Enough to occupy every SM with a single row of tiles, at under 2 KiB a token.
+template <class Kernels, class Loop, class T, bool kKeeps>
+void summarize(const Forward& pass, Arena& arena, const Context& context) {
+  // Enough to occupy every SM with a single row of tiles, at under 4 KiB a token.
   constexpr int kMostChains = 240;
 
   const Problem& problem = pass.problem;
-  const LiveTokens live(problem, arena);
+  const Kept kept(problem, pass.kept);
+  LiveTokens live(problem, arena);
   const DenseScheduler<Loop> tiles(live.extent(), problem.vocab, {problem.width}, kMostChains);
-  const auto partial_sums = Matrix<PartialSum>::take(arena, problem.tokens, tiles.chains_per_row());
-  auto* target_scores = arena.take<float>(problem.tokens);
+  ChainSummaries chains(pass, tiles.chains_per_row(), arena);
   if (arena.is_measuring()) return;
 
+  Product<T, Major::kDepth, Major::kDepth, gpu::Float16> product{live.hidden<T>(), weight_matrix<T>(problem)};
+  if constexpr (kKeeps) {
+    product.out = kept.logits;
+    live.row_of_token = kept.row_of_token;
+    chains.target_scores = kept.target_scores;
+  }
   const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
   live.pack(stream, pass);
-  Loop::launch(stream, live.job_claims,
-               Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight_matrix<T>(problem)}, tiles,
-               SumExponentials{Columns::of(problem, 0, problem.vocab), live.rows, partial_sums, target_scores});
-  finish_forward(stream, pass, live, partial_sums, target_scores);
+  Loop::launch(
+      stream, live.job_claims, product, tiles,
+      Summarize<kKeeps>{Columns::of(problem, 0, problem.vocab), problem.first_token, live.rows, chains, kept.maxima});
+  finish_forward(stream, pass, live, chains);
+}
+
+template <class Kernels, class T>
+void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
+  using ScoreLoop = Kernels::ScoreLoop;
+  if (pass.exchange.only_merges()) {
+    if (!arena.is_measuring()) finish_sharded_forward({pass.problem.device, context, Kernels::kDependentLaunch}, pass);
+    return;
+  }
+  if constexpr (sizeof(T) == 2) {
+    if (pass.kept.notes != nullptr) return summarize<Kernels, ScoreLoop, T, true>(pass, arena, context);
+  }
+  if (pass.problem.tokens > kFewRows) return summarize<Kernels, ScoreLoop, T, false>(pass, arena, context);
+  summarize<Kernels, typename Kernels::FewRowsLoop, T, false>(pass, arena, context);
 }
 
 inline constexpr int kSlabPitchStep = 64;  // So that the rows of dz start on cache lines.
@@ -52,9 +74,9 @@ inline constexpr int kSlabPitchStep = 64;  // So that the rows of dz start on ca
 // The widest slab within the memory bound, trimmed so that the weight's gradient fills whole waves of workers.
 template <class Loop, class T>
 int slab_width(const Problem& problem) {
-  constexpr int64_t kBytesPerToken = (16 << 10) - 64;  // The rest of 16 KiB, and of 160 MiB, is for `LiveTokens`.
+  constexpr int64_t kBytesPerToken = (16 << 10) - 96;  // The rest of 16 KiB, and of 160 MiB, is per-token data.
   const int64_t tokens = std::max(problem.tokens, 1);
-  const int64_t bias_rows = problem.bias.data != nullptr ? MakeDz::warp_sum_rows(problem.tokens) : 0;
+  const int64_t bias_rows = problem.bias.data != nullptr ? LiveTokens::bias_term_rows(problem.tokens) : 0;
   const int64_t column_bytes = tokens * int64_t{sizeof(T)} + bias_rows * int64_t{sizeof(float)};
   const int64_t widest = std::max(159 * kMiB, tokens * kBytesPerToken) / column_bytes;
   if (widest >= round_up(problem.vocab, kSlabPitchStep)) return problem.vocab;
@@ -82,21 +104,30 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
   const auto slab = Matrix<T>::take(arena, tokens, slab_pitch);
   const auto hidden_totals =
       pass.grad_hidden != nullptr ? Matrix<float>::take(arena, tokens, live.pitch) : Matrix<float>{};
-  const auto warp_sums = pass.grad_bias != nullptr
-                             ? Matrix<float>::take(arena, MakeDz::warp_sum_rows(tokens), slab_pitch)
-                             : Matrix<float>{};
+  const auto bias_terms = pass.grad_bias != nullptr
+                              ? Matrix<float>::take(arena, LiveTokens::bias_term_rows(tokens), slab_pitch)
+                              : Matrix<float>{};
   if (arena.is_measuring()) return;
 
   const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
+  pass.zero_padding([&](void* memory, size_t bytes) { stream.zero(memory, bytes); });
+  if (problem.vocab == 0) stream.zero(hidden_totals.data, sizeof(float) * hidden_totals.rows * hidden_totals.cols);
+  if (const Sum& sum = pass.sum; sum.reducer.reduces())
+    softmax::find_weight(stream, sum.reducer, sum.partials, sum.result);
   live.pack(stream, pass);
   for (int first = 0; first < problem.vocab; first += slab_cols) {
     const int cols = std::min(slab_cols, problem.vocab - first);
     const Matrix<const T> weight = weight_matrix<T>(problem).row_range(first, cols);
     const Matrix<T> dz = slab.col_range(0, cols);
+    const Columns columns = Columns::of(problem, first, cols);
 
-    ScoreLoop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight, dz},
-                      DenseScheduler<ScoreLoop>(live.extent(), cols, {width}),
-                      MakeDz{Columns::of(problem, first, cols), live.rows, live.summary, warp_sums});
+    if (pass.kept.notes != nullptr) {
+      restore_dz(stream, pass, live, {columns, slab.data, slab_pitch, bias_terms});
+    } else {
+      ScoreLoop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight, dz},
+                        DenseScheduler<ScoreLoop>(live.extent(), cols, {width}),
+                        MakeDz{columns, pass.is_plain(), live.rows, live.summary, bias_terms});
+    }
     if (pass.grad_hidden != nullptr) {
       Loop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kOuter>{dz, weight},
                    DenseScheduler<Loop>(live.extent(), width, {cols}),
@@ -108,7 +139,7 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
                    DenseScheduler<Loop>({cols}, width, live.extent()),
                    gemm::ScaleAndStore{&live.summary->gradient_factor});
     }
-    if (pass.grad_bias != nullptr) sum_bias_gradient(stream, pass, live, warp_sums.col_range(0, cols), first);
+    if (pass.grad_bias != nullptr) sum_bias_gradient(stream, pass, live, bias_terms.col_range(0, cols), first);
   }
   if (pass.grad_hidden != nullptr) live.unpack_hidden_gradient(stream, pass, hidden_totals);
 }

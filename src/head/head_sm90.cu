@@ -1,12 +1,13 @@
-// The head on Hopper's main loop.
-#include "gemm/sm90_mainloop.cuh"
-#include "head/linear_logp_gpu.cuh"
+// The head on Hopper's main loops.
+#include "gemm/sm90_streaming_loop.cuh"
+#include "head/head_gpu.cuh"
 
 namespace arcweld::head {
 namespace {
 
 struct HopperKernels {
   using ScoreLoop = gemm::PingPongLoop;
+  using FewRowsLoop = gemm::StreamingLoop;
   using GradientLoop = gemm::CooperativeLoop;
   static constexpr bool kDependentLaunch = true;
 };

@@ -1,12 +1,13 @@
 // The head on the portable main loop.
 #include "gemm/portable_mainloop.cuh"
-#include "head/linear_logp_gpu.cuh"
+#include "head/head_gpu.cuh"
 
 namespace arcweld::head {
 namespace {
 
 struct PortableKernels {
   using ScoreLoop = gemm::PortableLoop;
+  using FewRowsLoop = gemm::PortableLoop;
   using GradientLoop = gemm::PortableLoop;
   static constexpr bool kDependentLaunch = false;
 };

@@ -7,7 +7,7 @@
 
 #include "core/cpu.h"
 #include "gemm/cpu_product.h"
-#include "head/linear_logp.h"
+#include "head/head.h"
 
 namespace arcweld::head {
 namespace {
@@ -23,25 +23,42 @@ ARCWELD_VECTORIZED void make_scores(float* row, const float* bias, int count, co
   for (int i = 0; i < count; ++i) row[i] = map.cap(row[i]);
 }
 
-ARCWELD_VECTORIZED PartialSum sum_scores(const float* scores, int count, const ScoreMap map) {
+// The target's score is left to the caller.
+ARCWELD_VECTORIZED Summary summarize(const float* scores, int count, int first_token, const Results& results,
+                                     const ScoreMap map) {
   float max = kLowest;
 #pragma omp simd reduction(max : max)
   for (int i = 0; i < count; ++i) max = scores[i] > max ? scores[i] : max;
   float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < count; ++i) sum += map.exp_below(scores[i], max);
-  return {max, sum};
+  float moment = 0;
+#pragma omp simd reduction(+ : sum, moment)
+  for (int i = 0; i < count; ++i) {
+    const float log = map.log2_below(scores[i], max);
+    const float exponential = fast_exp2(log);
+    sum += exponential;
+    moment += exponential * softmax::finite_log(log);
+  }
+  int first_max = count;
+  if (results.needs_argmax()) {
+#pragma omp simd reduction(min : first_max)
+    for (int i = 0; i < count; ++i) first_max = std::min(first_max, scores[i] == max ? i : count);
+  }
+  float total = 0;
+  int allowed = 0;
+  if (results.needs_total()) {
+#pragma omp simd reduction(+ : total, allowed)
+    for (int i = 0; i < count; ++i) {
+      total += scores[i] == -kInfinity ? 0 : scores[i];
+      allowed += scores[i] == -kInfinity ? 0 : 1;
+    }
+  }
+  return {max, sum, moment, first_max < count ? first_token + first_max : softmax::kNoColumn, total, allowed};
 }
 
-// Turns scores into dz. `target` counts from the row's start, and may lie outside it.
-ARCWELD_VECTORIZED void make_dz(float* row, int count, int target, float upstream, const Normalizer normalizer,
-                                const ScoreMap map) {
-  const float factor = upstream * map.gradient_factor;
-  if (map.is_capped()) {
-    for (int i = 0; i < count; ++i) row[i] = factor * logp_slope<true>(row[i], i == target, normalizer, map);
-  } else {
-    for (int i = 0; i < count; ++i) row[i] = factor * logp_slope<false>(row[i], i == target, normalizer, map);
-  }
+// Turns scores into dz. The row starts at the weight's row `first_col`.
+ARCWELD_VECTORIZED void make_dz(float* row, int count, int first_col, const TokenSlopes token, const ScoreMap map) {
+  const int target = token.target - first_col;
+  for (int i = 0; i < count; ++i) row[i] = token.slopes.at(row[i], i == target, token.normalizer, map);
 }
 
 struct Block {
@@ -70,7 +87,7 @@ class SlabWalk {
   template <class Predicate>
   void load_tokens(const Predicate& is_wanted) {
     for (int token = 0; token < problem_.tokens; ++token) {
-      if (problem_.target.integer(token) != problem_.ignore_index && is_wanted(token)) tokens_.push_back(token);
+      if (problem_.asked[token].target >= 0 && is_wanted(token)) tokens_.push_back(token);
     }
     hidden_.rows = live();
     for_each_row(live(), [&](int slot) { cpu::load_row(problem_.hidden, token(slot), hidden_.at(slot)); });
@@ -111,13 +128,13 @@ class SlabWalk {
   void compute_scores(const Block& block, const Matrix<float>& scores) const {
     cpu::multiply(hidden_.row_range(block.row, block.rows), weight_.row_range(block.col, block.cols).transposed(),
                   scores);
-    for (int row = 0; row < block.rows; ++row) make_scores(scores.at(row), bias_ + block.col, block.cols, problem_.map);
+    for (int row = 0; row < block.rows; ++row)
+      make_scores(scores.at(row), bias_ + block.col, block.cols, problem_.asked.map);
   }
 
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] int live() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int token(int slot) const { return tokens_[slot]; }
-  [[nodiscard]] int target(int slot) const { return static_cast<int>(problem_.target.integer(token(slot))); }
   [[nodiscard]] const Matrix<float>& hidden() const { return hidden_; }
   [[nodiscard]] const Matrix<float>& weight() const { return weight_; }
 
@@ -173,53 +190,59 @@ void store_weight_gradient(const Backward& pass, const SlabWalk& walk, const Mat
 
 void store_hidden_gradient(const Backward& pass, const SlabWalk& walk, const Matrix<float>& sums) {
   const Problem& problem = pass.problem;
-  const DType dtype = problem.hidden.dtype;
+  const DType dtype = pass.grad_hidden_dtype;
   const int64_t width = problem.width;
   std::fill_n(static_cast<std::byte*>(pass.grad_hidden), problem.tokens * width * size_of(dtype), std::byte{});
+  if (problem.vocab == 0) return;
   walk.for_each_row(walk.live(), [&](int slot) {
     cpu::store_floats(sums.at(slot), width, pass.grad_hidden, dtype, walk.token(slot) * width);
+  });
+}
+
+void summarize_tokens(const Forward& pass, Arena& arena, const Context& context) {
+  // One for each block across a slab, so that tasks share none.
+  using Parts = std::array<Summary, kSlabCols / kBlockCols>;
+
+  const Problem& problem = pass.problem;
+  SlabWalk walk(problem, arena, context);
+  const BlockScratch scratch(arena, walk.threads());
+  auto* parts = arena.take<Parts>(problem.tokens);
+  if (arena.is_measuring()) return;
+
+  walk.load_tokens([](int /*token*/) { return true; });
+  std::fill_n(parts, problem.tokens, Parts{});
+  walk.for_each_slab([&](int first_col) {
+    walk.for_each_block(walk.live(), walk.weight().rows, [&](const Block& block, int thread) {
+      const Matrix<float> scores = scratch.of(block, thread);
+      const int first_token = problem.first_token + first_col + block.col;
+      walk.compute_scores(block, scores);
+      for (int row = 0; row < block.rows; ++row) {
+        const int token = walk.token(block.row + row);
+        const auto [target, map] = problem.asked[token];
+        Summary summary = summarize(scores.at(row), block.cols, first_token, pass.results, map);
+        if (const int col = target - first_token; col >= 0 && col < block.cols)
+          summary.target_score = *scores.at(row, col);
+        parts[token][block.col / kBlockCols].merge(summary, map);
+      }
+    });
+  });
+  walk.for_each_row(problem.tokens, [&](int token) {
+    const ScoreMap map = problem.asked[token].map;
+    Summary total;
+    for (const Summary& part : parts[token]) total.merge(part, map);
+    pass.conclude(token, total);
   });
 }
 
 }  // namespace
 
 void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
-  constexpr int kParts = kSlabCols / kBlockCols;
-  struct TokenSums {
-    std::array<PartialSum, kParts> parts;  // One for each block across a slab, so that tasks share none.
-    float target_score;
-  };
-
-  const Problem& problem = pass.problem;
-  SlabWalk walk(problem, arena, context);
-  const BlockScratch scratch(arena, walk.threads());
-  auto* sums = arena.take<TokenSums>(problem.tokens);
+  if (!pass.exchange.only_merges()) summarize_tokens(pass, arena, context);
   if (arena.is_measuring()) return;
-
-  walk.load_tokens([](int /*token*/) { return true; });
-  std::fill_n(sums, walk.live(), TokenSums{});
-  walk.for_each_slab([&](int first_col) {
-    walk.for_each_block(walk.live(), walk.weight().rows, [&](const Block& block, int thread) {
-      const Matrix<float> scores = scratch.of(block, thread);
-      walk.compute_scores(block, scores);
-      for (int row = 0; row < block.rows; ++row) {
-        TokenSums& token = sums[block.row + row];
-        token.parts[block.col / kBlockCols].merge(sum_scores(scores.at(row), block.cols, problem.map), problem.map);
-        const int target = walk.target(block.row + row) - first_col - block.col;
-        if (target >= 0 && target < block.cols) token.target_score = *scores.at(row, target);
-      }
-    });
-  });
-
-  std::fill_n(pass.logp, problem.tokens, 0.0F);
-  if (pass.normalizers != nullptr) std::fill_n(pass.normalizers, problem.tokens, Normalizer{});
-  walk.for_each_row(walk.live(), [&](int slot) {
-    PartialSum total;
-    for (const PartialSum& part : sums[slot].parts) total.merge(part, problem.map);
-    const Normalizer normalizer = Normalizer::of(total);
-    pass.logp[walk.token(slot)] = normalizer.log_probability(sums[slot].target_score, problem.map);
-    if (pass.normalizers != nullptr) pass.normalizers[walk.token(slot)] = normalizer;
-  });
+  if (pass.exchange.only_merges()) {
+    for (int token = 0; token < pass.problem.tokens; ++token) pass.merge_ranks(token);
+  }
+  if (pass.ends_in_sum()) softmax::reduce_losses(pass.sum.reducer, pass.results.loss, pass.sum.result, nullptr);
 }
 
 void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
@@ -231,16 +254,18 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
       Matrix<float>::take(arena, pass.grad_hidden != nullptr ? problem.tokens : 0, problem.width);
   if (arena.is_measuring()) return;
 
-  const auto upstream = [&](int token) { return *pass.grad_logp.row<float>(token); };
-  walk.load_tokens([&](int token) { return upstream(token) != 0; });
+  if (pass.sum.reducer.reduces()) *pass.sum.result = softmax::find_weight(pass.sum.reducer);
+  pass.zero_padding([](std::byte* memory, size_t bytes) { std::fill_n(memory, bytes, std::byte{}); });
+  walk.load_tokens([&](int token) { return pass.upstream.reaches(token); });
   walk.for_each_slab([&](int first_col) {
     const Matrix<float> dz = Block{0, walk.live(), 0, walk.weight().rows}.of(slab);
     walk.for_each_block(dz.rows, dz.cols, [&](const Block& block, int /*thread*/) {
       walk.compute_scores(block, block.of(dz));
       for (int slot = block.row; slot < block.row + block.rows; ++slot) {
         const int token = walk.token(slot);
-        make_dz(dz.at(slot, block.col), block.cols, walk.target(slot) - first_col - block.col, upstream(token),
-                pass.normalizers[token], problem.map);
+        const auto [target, map] = problem.asked[token];
+        make_dz(dz.at(slot, block.col), block.cols, first_col + block.col,
+                pass.upstream.slopes(token, problem.column_of(target), map), map);
       }
     });
     if (pass.grad_hidden != nullptr) {

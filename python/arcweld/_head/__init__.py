@@ -1,0 +1,1 @@
+"""The head: statistics and losses from hidden states, without the logits."""

@@ -1,0 +1,106 @@
+// The ring of stages between one producer thread and the warpgroups that multiply.
+#pragma once
+
+#include "gemm/sm90_stages.cuh"
+
+namespace arcweld::gemm::sm90 {
+
+// Each of a cluster's `kSharers` blocks loads its own `kRows` of A, and its part of B for all of them.
+//
+// A stage is `full` when TMA's bytes have landed, from every block. It is `empty` when every warp that reads it, in
+// every block, has finished: the next load writes to all of them.
+template <class Product, int kRows, int kCols, int kStages, int kSharers>
+class Pipeline {
+ public:
+  using StageA = OperandStage<kRows, Product::kMajorA, 1>;
+  using StageB = OperandStage<kCols, Product::kMajorB, kSharers>;
+  using Cursor = RingCursor<kStages>;
+
+  static constexpr Cursor kProducerStart{.parity = 1};  // Every stage starts empty.
+
+  ARCWELD_DEVICE void init_barriers(int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(kSharers * reading_warps);
+    }
+  }
+
+  ARCWELD_DEVICE static int steps(const Tile& tile) { return ceil_div(tile.depth - first_depth(tile), kStepDepth); }
+
+  ARCWELD_DEVICE void load(const CUtensorMap& a, const CUtensorMap& b, const Tile& tile, Cursor& cursor) {
+    for (int depth = first_depth(tile); depth < tile.depth; depth += kStepDepth, cursor.advance()) {
+      gpu::Barrier& full = full_[cursor.stage];
+      empty_[cursor.stage].wait(cursor.parity);
+      full.arrive_expecting(sizeof(StageA) + sizeof(StageB));
+      a_[cursor.stage].load(a, tile.row, depth, 0, full);
+      b_[cursor.stage].load(b, tile.col, depth, kSharers > 1 ? gpu::rank_in_cluster() : 0, full);
+    }
+  }
+
+  // For the producer: a block must outlive the others' last arrivals at its barriers.
+  ARCWELD_DEVICE void drain(Cursor cursor) {
+    for (int stage = 0; stage < kStages; ++stage, cursor.advance()) empty_[cursor.stage].wait(cursor.parity);
+  }
+
+  // Sums a tile's rows from `first_row` on, and calls `on_issued()` once its last wgmmas have started. It keeps one
+  // stage's wgmmas in flight while it waits for the next stage.
+  template <class Sums, class OnIssued>
+  ARCWELD_DEVICE void multiply(Sums& sums, int steps, int first_row, Cursor& cursor, const OnIssued& on_issued) {
+    int previous = issue_step<false>(sums, first_row, cursor);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      const int current = issue_step<true>(sums, first_row, cursor);
+      gpu::wgmma_await<1>();
+      release(previous);
+      previous = current;
+    }
+    on_issued();
+    gpu::wgmma_await<0>();
+#pragma unroll
+    for (auto& strip : sums.strips) gpu::pin_registers(strip);
+    release(previous);
+  }
+
+ private:
+  // An empty sum takes one step outside the operands, where TMA reads zeros. Clearing the sums on a branch instead
+  // makes the compiler keep two sets of them.
+  ARCWELD_DEVICE static int first_depth(const Tile& tile) { return tile.depth == 0 ? -kStepDepth : 0; }
+
+  // Starts the wgmmas of the next stage, and returns that stage.
+  template <bool kAccumulate, class Sums>
+  ARCWELD_DEVICE int issue_step(Sums& sums, int first_row, Cursor& cursor) {
+    const int stage = cursor.stage;
+    full_[stage].wait(cursor.parity);
+    const uint64_t a = StageA::advance(a_[stage].descriptor(), first_row, 0);
+    const uint64_t b = b_[stage].descriptor();
+    gpu::wgmma_begin();
+#pragma unroll
+    for (int depth = 0; depth < kStepDepth; depth += kWgmmaDepth) {
+#pragma unroll
+      for (int strip = 0; strip < Sums::kStrips; ++strip) {
+        gpu::wgmma<typename Product::Element, StageA::kTransposed, StageB::kTransposed>(
+            sums.strips[strip], StageA::advance(a, strip * Sums::kStripRows, depth), StageB::advance(b, 0, depth),
+            kAccumulate || depth > 0);
+      }
+    }
+    gpu::wgmma_commit();
+    cursor.advance();
+    return stage;
+  }
+
+  ARCWELD_DEVICE void release(int stage) {
+    if (gpu::lane_index() >= kSharers) return;
+    if constexpr (kSharers > 1) {
+      empty_[stage].arrive_at(gpu::lane_index());
+    } else {
+      empty_[stage].arrive();
+    }
+  }
+
+  StageA a_[kStages];
+  StageB b_[kStages];
+  gpu::Barrier full_[kStages];
+  gpu::Barrier empty_[kStages];
+};
+
+}  // namespace arcweld::gemm::sm90

@@ -1,0 +1,85 @@
+// Hopper's loop for products of few rows, whose time is that of reading B.
+//
+// A block owns one chain of 64x192 tiles, and two blocks fit on an SM. So the chains all run at once, and share the
+// memory's bandwidth evenly. One warpgroup multiplies, and a thread of a fifth warp loads.
+//
+// Its chains and its wgmmas are `PingPongLoop`'s, so a row gets the same bits from either.
+#pragma once
+
+#include "gemm/sm90_mainloop.cuh"
+
+namespace arcweld::gemm {
+
+struct StreamingLoop {
+  static constexpr int kRows = 64;
+  static constexpr int kCols = PingPongLoop::kCols;
+  static constexpr int kInterleave = PingPongLoop::kInterleave;
+  static constexpr int kStages = 3;
+  static constexpr int kThreads = gpu::kWarpgroupSize + gpu::kWarpSize;
+
+  template <class Product>
+  using Pipeline = sm90::Pipeline<Product, kRows, kCols, kStages, 1>;
+
+  // No matrix is empty, and each has contiguous rows that start on 16 bytes.
+  template <class Product, class Scheduler, class Epilogue>
+  static void launch(const gpu::Stream& stream, unsigned* job_claims, const Product& product,
+                     const Scheduler& scheduler, const Epilogue& epilogue);
+};
+
+namespace sm90 {
+
+template <class Product, class Scheduler, class Epilogue>
+__global__ void __launch_bounds__(StreamingLoop::kThreads, 2)
+    streaming_product_kernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ Scheduler scheduler,
+                             const __grid_constant__ Epilogue epilogue) {
+  using Stages = StreamingLoop::Pipeline<Product>;
+  constexpr int kChainsPerJob = StreamingLoop::kInterleave;
+  auto& stages = gpu::dynamic_shared<Stages>();
+  if (gpu::thread_index() == 0) {
+    gpu::prefetch_tensor_map(maps.a);
+    gpu::prefetch_tensor_map(maps.b);
+    stages.init_barriers(kWarpsPerConsumer);
+    gpu::publish_shared_to_tma();
+  }
+  __syncthreads();
+  gpu::await_previous_kernel();
+
+  const auto jobs = scheduler.resolve();
+  const int job = gpu::block_index() / kChainsPerJob;
+  if (job >= jobs.count()) return;
+  const auto for_each_tile = [&](const auto& visit) {
+    jobs.for_each_tile(job, [&](const Tile& tile) {
+      if (tile.chain % kChainsPerJob == gpu::block_index() % kChainsPerJob) visit(tile);
+    });
+  };
+
+  if (gpu::uniform_warp_index() < kWarpsPerConsumer) {
+    typename Stages::Cursor cursor;
+    typename Epilogue::Carry carry;
+    for_each_tile([&](const Tile& tile) {
+      Fragment<1, StreamingLoop::kCols> sums;
+      stages.multiply(sums, Stages::steps(tile), 0, cursor, [] {});
+      epilogue(tile, sums, carry);
+      __syncwarp();
+    });
+  } else if (gpu::elect_one()) {
+    auto cursor = Stages::kProducerStart;
+    for_each_tile([&](const Tile& tile) { stages.load(maps.a, maps.b, tile, cursor); });
+  }
+}
+
+}  // namespace sm90
+
+template <class Product, class Scheduler, class Epilogue>
+void StreamingLoop::launch(const gpu::Stream& stream, unsigned* /*job_claims*/, const Product& product,
+                           const Scheduler& scheduler, const Epilogue& epilogue) {
+  static_assert(!Epilogue::kStoresTile);
+  using Stages = Pipeline<Product>;
+  const sm90::TensorMaps maps{
+      .a = Stages::StageA::tensor_map(product.a), .b = Stages::StageB::tensor_map(product.b), .out = {}};
+  stream.launch(sm90::streaming_product_kernel<Product, Scheduler, Epilogue>,
+                {.blocks = scheduler.most_jobs() * kInterleave, .threads = kThreads, .shared_bytes = sizeof(Stages)},
+                maps, scheduler, epilogue);
+}
+
+}  // namespace arcweld::gemm

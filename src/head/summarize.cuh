@@ -1,0 +1,204 @@
+// Forward's epilogue: an online softmax over a tile that is still in registers.
+#pragma once
+
+#include <cuda/functional>
+
+#include "head/columns.cuh"
+#include "head/kept_logits.cuh"
+
+namespace arcweld::head {
+
+// A `Summary` for each row and chain, in planes. Those that no result needs are null, and no op needs more than 16
+// bytes of them.
+struct ChainSummaries {
+  ChainSummaries(const Forward& pass, int chains, Arena& arena) : per_row(chains) {
+    const int64_t count = int64_t{pass.problem.tokens} * chains;
+    target_scores = arena.take<float>(pass.problem.tokens);
+    sums = arena.take<float2>(count);
+    if (pass.results.needs_moment()) moments = arena.take<float>(count);
+    if (pass.results.needs_argmax()) argmaxes = arena.take<int>(count);
+    if (pass.results.needs_total()) totals = arena.take<Total>(count);
+  }
+
+  ARCWELD_DEVICE void store(int row, int chain, const Summary& summary) const {
+    const int64_t at = int64_t{row} * per_row + chain;
+    sums[at] = {summary.max, summary.sum};
+    if (moments != nullptr) moments[at] = summary.moment;
+    if (argmaxes != nullptr) argmaxes[at] = summary.argmax;
+    if (totals != nullptr) totals[at] = {summary.total, summary.allowed};
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE Summary load(int row, int chain) const {
+    const int64_t at = int64_t{row} * per_row + chain;
+    const float2 sum = sums[at];
+    const Total total = totals != nullptr ? totals[at] : Total{};
+    return {.max = sum.x,
+            .sum = sum.y,
+            .moment = moments != nullptr ? moments[at] : 0,
+            .argmax = argmaxes != nullptr ? argmaxes[at] : softmax::kNoColumn,
+            .total = total.total,
+            .allowed = total.allowed};
+  }
+
+  struct alignas(8) Total {
+    float total = 0;
+    int allowed = 0;
+  };
+
+  int per_row;
+  float* target_scores = nullptr;  // One for each row, from the tile that has its target.
+  float2* sums = nullptr;
+  float* moments = nullptr;
+  int* argmaxes = nullptr;
+  Total* totals = nullptr;
+};
+
+// The four lanes that share rows reduce each of them together, and then lane r of the four owns row r: it alone carries
+// that row along the chain. So a thread carries one summary, which is all that its registers have room for.
+//
+// It leaves the fragment as `Kept` wants it.
+template <bool kKeeps>
+struct Summarize {
+  static constexpr bool kStoresTile = kKeeps;
+  using Carry = Summary;
+
+  Columns columns;
+  int first_token;
+  const TokenSlopes* rows;
+  ChainSummaries chains;
+  Matrix<float> kept_maxima;
+
+  template <class Fragment>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Summary& running) const {
+    const int row = tile.row + Fragment::row(own_row());
+    const bool owns_row = own_row() < Fragment::kOwnRows && row < tile.row_end;
+    const int target = owns_row ? rows[row].target : -1;
+    const ScoreMap map{.log2_factor = owns_row ? rows[row].log2_factor : 1};
+    columns.make_scores(tile, scores);
+
+    Summary own;
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) keep_target_score(tile, scores, r, from_owner(target, r));
+    own.max = reduce_rows(scores, kLowest, Max{}, [](float max, float score, int /*c*/) { return fmaxf(max, score); });
+    if (chains.argmaxes != nullptr) own.argmax = find_argmax(tile, scores, own.max);
+    if (chains.totals != nullptr) {
+      own.total = reduce_rows(scores, 0.0F, Plus{}, [](float total, float score, int /*c*/) {
+        return total + (score == -kInfinity ? 0 : score);
+      });
+      own.allowed = reduce_rows(
+          scores, 0, Plus{}, [](int count, float score, int /*c*/) { return count + (score == -kInfinity ? 0 : 1); });
+    }
+
+    subtract_maxima(scores, own.max, map);
+    if (chains.moments != nullptr) {
+      sum_exponentials<true>(scores, own);
+    } else {
+      sum_exponentials<false>(scores, own);
+    }
+    if constexpr (kKeeps) keep_max<Fragment>(tile, owns_row ? row : -1, own.max);
+
+    if (tile.opens_chain) running = {};
+    running.merge(own, map);
+    if (tile.closes_chain && owns_row) chains.store(row, tile.chain, running);
+  }
+
+ private:
+  static constexpr int kLanes = 4;
+  using Plus = ::cuda::std::plus<>;
+  using Max = ::cuda::maximum<>;
+  using Min = ::cuda::minimum<>;
+
+  ARCWELD_DEVICE static int own_row() { return gpu::lane_index() % kLanes; }
+
+  template <class T>
+  ARCWELD_DEVICE static T from_owner(T value, int r) {
+    return __shfl_sync(gpu::kAllLanes, value, r, kLanes);
+  }
+
+  // Joins the lanes' parts of row r into its owner's `result`.
+  template <class T, class Join>
+  ARCWELD_DEVICE static void deliver(T part, int r, const Join& join, T& result) {
+    part = join(part, __shfl_xor_sync(gpu::kAllLanes, part, 1));
+    part = join(part, __shfl_xor_sync(gpu::kAllLanes, part, 2));
+    result = own_row() == r ? part : result;
+  }
+
+  // The fold of the thread's own row.
+  template <class Fragment, class T, class Join, class Fold>
+  ARCWELD_DEVICE static T reduce_rows(Fragment& scores, T start, const Join& join, const Fold& fold) {
+    static_assert(Fragment::kLanesPerRow == kLanes && Fragment::kOwnRows <= kLanes);
+    T result = start;
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      T part = start;
+#pragma unroll
+      for (int c = 0; c < Fragment::kOwnCols; ++c) part = fold(part, scores.at(r, c), c);
+      deliver(part, r, join, result);
+    }
+    return result;
+  }
+
+  // A row's target is in one tile of hundreds, so the search is behind a branch.
+  template <class Fragment>
+  ARCWELD_DEVICE void keep_target_score(const Tile& tile, Fragment& scores, int r, int target) const {
+    const int step = target - tile.col - Fragment::first_col();
+    if (step < 0 || step >= Fragment::kCols || step % 8 >= 2) return;
+    float score = 0;
+#pragma unroll
+    for (int c = 0; c < Fragment::kOwnCols; ++c) score = step == Fragment::col_step(c) ? scores.at(r, c) : score;
+    chains.target_scores[tile.row + Fragment::row(r)] = score;
+  }
+
+  template <class Fragment>
+  ARCWELD_DEVICE int find_argmax(const Tile& tile, Fragment& scores, float own_max) const {
+    int col = Fragment::kCols;
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      const float max = from_owner(own_max, r);
+      int step = Fragment::kCols;
+#pragma unroll
+      for (int c = Fragment::kOwnCols - 1; c >= 0; --c) step = scores.at(r, c) == max ? Fragment::col_step(c) : step;
+      deliver(step + Fragment::first_col(), r, Min{}, col);
+    }
+    return col < Fragment::kCols ? first_token + tile.col + col : softmax::kNoColumn;
+  }
+
+  template <class Fragment>
+  ARCWELD_DEVICE static void subtract_maxima(Fragment& scores, float own_max, const ScoreMap& own_map) {
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      const float max = from_owner(own_max, r);
+      const ScoreMap map{.log2_factor = from_owner(own_map.log2_factor, r)};
+#pragma unroll
+      for (int c = 0; c < Fragment::kOwnCols; ++c) scores.at(r, c) = map.log2_below(scores.at(r, c), max);
+    }
+  }
+
+  template <bool kMoment, class Fragment>
+  ARCWELD_DEVICE static void sum_exponentials(Fragment& logs, Summary& own) {
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      float sum = 0;
+      float moment = 0;
+#pragma unroll
+      for (int c = 0; c < Fragment::kOwnCols; ++c) {
+        const float exponential = fast_exp2(logs.at(r, c));
+        sum += exponential;
+        if constexpr (kMoment) moment = fmaf(exponential, softmax::finite_log(logs.at(r, c)), moment);
+      }
+      deliver(sum, r, Plus{}, own.sum);
+      if constexpr (kMoment) deliver(moment, r, Plus{}, own.moment);
+    }
+  }
+
+  template <class Fragment>
+  ARCWELD_DEVICE void keep_max(const Tile& tile, int row, float max) const {
+#pragma unroll
+    for (int i = 0; i < Fragment::kCols / Kept::kGroup; ++i) {
+      const int group = tile.col / Kept::kGroup + i;
+      if (row >= 0 && group < kept_maxima.cols) kept_maxima.at(row)[group] = max;
+    }
+  }
+};
+
+}  // namespace arcweld::head
