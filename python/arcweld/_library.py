@@ -109,8 +109,9 @@ def _define(schema: str) -> tuple[str, torch._ops.OpOverload]:
 
 def _require_one_device(op_name: str, op: Any, args: tuple[Any, ...]) -> None:
     """One meta tensor sends a whole call to the fake, where the C++ checks can't see the mix."""
-    named = zip((parameter.name for parameter in op._schema.arguments), args, strict=True)
-    (first_name, first), *others = ((name, value) for name, value in named if isinstance(value, Tensor))
+    named = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=True))
+    op_name = named.get("op", op_name)  # An op that serves several public functions is told which.
+    (first_name, first), *others = ((name, value) for name, value in named.items() if isinstance(value, Tensor))
     for name, tensor in others:
         if tensor.device != first.device:
             raise ValueError(
