@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from arcweld import reference
-from arcweld.bench import Case, Suite, Variant, Work, _results
+from arcweld.bench import Case, Suite, Variant, Work, _chunks, _results
 from arcweld.bench._selection import find_suites
 from arcweld.bench._suites import head
 
@@ -43,8 +43,16 @@ def test_head_floor_pads_the_vocabulary_with_real_rows():
     assert padded["weight"][129:].all()
 
 
+def test_head_with_half_ignored_is_timed_against_none_ignored():
+    suite = head.linear_logp_half_ignored
+    case, whole = suite.case(64, 8, 50, **CPU), head.make_case(64, 8, 50, **CPU)
+    assert (case.inputs["target"] == head.IGNORED).sum() == 32
+    assert 2 * case.forward.flops == whole.forward.flops
+    assert suite.floor.prepare(**case.inputs)["target"].min() >= 0
+
+
 def test_head_truth_is_the_same_in_chunks(monkeypatch):
-    monkeypatch.setattr(head, "TRUTH_CHUNK_LOGITS", 3 * 50)
+    monkeypatch.setattr(_chunks, "CHUNK_LOGITS", 3 * 50)
     case = head.make_case(10, 8, 50, dtype=torch.float64, device=torch.device("cpu"))
     leaves = case.inputs["hidden"], case.inputs["weight"]
     chunked, whole = head.reference_logp(**case.inputs), reference.linear_logp(**case.inputs)

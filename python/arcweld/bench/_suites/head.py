@@ -1,74 +1,129 @@
-"""Log-probs from hidden states and the LM head."""
+"""Log-probs, entropies and the loss, from hidden states and the LM head."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._chunks import chunked_if_float64
 
 # Unscaled weights would make the softmax one-hot, which flatters a backward pass.
 LOGIT_DEVIATION = 3
-TRUTH_CHUNK_LOGITS = 1 << 28
+IGNORED = -100
 
 
-def make_case(tokens: int, width: int, vocab: int, *, dtype: torch.dtype, device: torch.device) -> Case:
+def make_case(
+    tokens: int,
+    width: int,
+    vocab: int,
+    *,
+    dtype: torch.dtype,
+    device: torch.device,
+    frozen: bool = False,
+    live: int = 1,
+) -> Case:
+    """One token in every `live`, at random, has a target."""
     hidden = torch.randn(tokens, width, device=device).to(dtype)
     weight = torch.randn(vocab, width, device=device).mul_(LOGIT_DEVIATION / width**0.5).to(dtype)
     target = torch.randint(vocab, (tokens,), device=device)
     upstream = torch.randn(tokens, device=device)
-    operands, per_token, product = hidden.nbytes + weight.nbytes, upstream.nbytes, 2 * tokens * width * vocab
+    live_tokens = -(-tokens // live)
+    target[torch.randperm(tokens, device=device)[live_tokens:]] = IGNORED
+
+    read, per_token = hidden[:live_tokens].nbytes + weight.nbytes + target.nbytes, upstream.nbytes
+    product = 2 * live_tokens * width * vocab
+    gradients, products = (hidden.nbytes, 2) if frozen else (hidden.nbytes + weight.nbytes, 3)
     return Case(
-        inputs={"hidden": hidden.requires_grad_(), "weight": weight.requires_grad_(), "target": target},
+        inputs={"hidden": hidden.requires_grad_(), "weight": weight.requires_grad_(not frozen), "target": target},
         upstream=upstream,
-        forward=Work(read=operands + target.nbytes, written=per_token, flops=product),
-        forward_backward=Work(
-            read=operands + target.nbytes + per_token, written=operands + per_token, flops=3 * product
-        ),
+        forward=Work(read=read, written=per_token, flops=product),
+        forward_backward=Work(read=read + per_token, written=gradients + per_token, flops=products * product),
         max_abs_error={"logp": 2e-4},
     )
 
 
+def entropy_case(*shape: Any, **placement: Any) -> Case:
+    case = make_case(*shape, **placement)
+    upstream = [torch.randn(shape[0], device=placement["device"]) for _ in range(2)]
+    return replace(case, upstream=upstream, max_abs_error={"logp": 2e-4, "entropy": 2e-4})
+
+
+def forward_case(*shape: Any, **placement: Any) -> Case:
+    return replace(make_case(*shape, **placement), upstream=None, forward_backward=None)
+
+
+def loss_case(*shape: Any, **placement: Any) -> Case:
+    upstream = torch.ones((), device=placement["device"])
+    return replace(make_case(*shape, **placement), upstream=upstream, max_abs_error={"loss": 2e-4})
+
+
 def reference_logp(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    if hidden.dtype != torch.float64:
-        return reference.linear_logp(hidden, weight, target)
-    # Whole float64 logits wouldn't fit, so the truth recomputes them a few rows at a time.
-    rows = max(TRUTH_CHUNK_LOGITS // len(weight), 1)
-    chunks = zip(hidden.split(rows), target.split(rows), strict=True)
-    return torch.cat(
-        [checkpoint(reference.linear_logp, part, weight, ids, use_reentrant=False) for part, ids in chunks]
-    )
+    return chunked_if_float64(partial(reference.linear_logp, weight=weight), len(weight), hidden=hidden, target=target)
 
 
-def eager(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return -functional.cross_entropy(functional.linear(hidden, weight).float(), target, reduction="none")
+def reference_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+    def side_by_side(hidden: Tensor, target: Tensor) -> Tensor:
+        stats = reference.linear_token_stats(hidden, weight, target)
+        assert stats.entropy is not None
+        return torch.stack([stats.logp, stats.entropy], -1)
+
+    return chunked_if_float64(side_by_side, len(weight), hidden=hidden, target=target).unbind(-1)
 
 
-def torch_chunked(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+def arcweld_entropy(hidden: Tensor, weight: Tensor, target: Tensor, recompute: bool = True) -> tuple[Any, ...]:
+    stats = arcweld.linear_token_stats(hidden, weight, target, recompute=recompute)
+    return stats.logp, stats.entropy
+
+
+def eager_loss(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return functional.cross_entropy(functional.linear(hidden, weight).float(), target, reduction=reduction)
+
+
+def eager_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    log_p = functional.linear(hidden, weight).float().log_softmax(-1)
+    return log_p.gather(-1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
+
+
+def torch_chunked(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     options = torch.nn.LinearCrossEntropyOptions()  # type: ignore[attr-defined,unused-ignore]
     loss: Tensor = functional.linear_cross_entropy(  # type: ignore[attr-defined,unused-ignore]
-        hidden, weight, target, reduction="none", options=options
+        hidden, weight, target, reduction=reduction, options=options
     )
-    return -loss.float()
+    return loss.float()
 
 
-def liger(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+def liger(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    loss: Tensor = liger_fused_linear_cross_entropy(hidden, weight, target, reduction="none")
-    return -loss
+    loss: Tensor = liger_fused_linear_cross_entropy(hidden, weight, target, reduction=reduction)
+    return loss
 
 
-def cut_cross_entropy(name: str, *, filter_eps: str | None) -> Variant:
-    def forward(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        from cut_cross_entropy import linear_cross_entropy
+def cut_cross_entropy(
+    hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean", filter_eps: str | None = "auto"
+) -> Tensor:
+    from cut_cross_entropy import linear_cross_entropy
 
-        loss: Tensor = linear_cross_entropy(hidden, weight, target, reduction="none", filter_eps=filter_eps)
-        return -loss
+    loss: Tensor = linear_cross_entropy(hidden, weight, target, reduction=reduction, filter_eps=filter_eps)
+    return loss
 
-    return Variant(name, forward, peer=True, requires="cut_cross_entropy", devices=["cuda"])
+
+def as_logp(peer: Variant) -> Variant:
+    def forward(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+        return -peer.forward(hidden, weight, target, reduction="none")
+
+    return replace(peer, forward=forward)
+
+
+def ours(forward: Callable[..., Any]) -> list[Variant]:
+    return [Variant("arcweld", forward), Variant("arcweld-keep", partial(forward, recompute=False))]
 
 
 def pad_vocabulary(hidden: Tensor, weight: Tensor, target: Tensor) -> dict[str, Tensor]:
@@ -81,6 +136,20 @@ def bare_product(hidden: Tensor, weight: Tensor, target: Tensor, logits: Tensor)
     return torch.mm(hidden, weight.T, out=logits)
 
 
+def ignore_none(hidden: Tensor, weight: Tensor, target: Tensor) -> dict[str, Tensor]:
+    return {"target": target % len(weight)}
+
+
+PYTORCH = [Variant("eager", eager_loss, peer=True), Variant("compile", eager_loss, compile=True, peer=True)]
+gpu_peer = partial(Variant, peer=True, devices=["cuda"])
+PEERS = [
+    *PYTORCH,
+    Variant("torch-chunked", torch_chunked, peer=True, requires="torch.nn.functional:linear_cross_entropy"),
+    gpu_peer("liger", liger, requires="liger_kernel.transformers.functional"),
+    gpu_peer("cce", cut_cross_entropy, requires="cut_cross_entropy"),
+    gpu_peer("cce-exact", partial(cut_cross_entropy, filter_eps=None), requires="cut_cross_entropy"),
+]
+
 linear_logp = Suite(
     "linear_logp",
     dims=["N", "H", "V"],
@@ -90,13 +159,50 @@ linear_logp = Suite(
     reference=reference_logp,
     outputs=["logp"],
     floor=Variant("one bare product (G)", bare_product, prepare=pad_vocabulary),
-    variants=[
-        Variant("arcweld", arcweld.linear_logp),
-        Variant("eager", eager, peer=True),
-        Variant("compile", eager, compile=True, peer=True),
-        Variant("torch-chunked", torch_chunked, peer=True, requires="torch.nn.functional:linear_cross_entropy"),
-        Variant("liger", liger, peer=True, requires="liger_kernel.transformers.functional", devices=["cuda"]),
-        cut_cross_entropy("cce", filter_eps="auto"),
-        cut_cross_entropy("cce-exact", filter_eps=None),
-    ],
+    variants=[*ours(arcweld.linear_logp), *map(as_logp, PEERS)],
+)
+
+linear_logp_frozen = replace(
+    linear_logp,
+    name="linear_logp_frozen",
+    case=partial(make_case, frozen=True),
+    variants=[*ours(arcweld.linear_logp), *map(as_logp, PYTORCH)],
+)
+
+linear_logp_half_ignored = replace(
+    linear_logp,
+    name="linear_logp_half_ignored",
+    case=partial(make_case, live=2),
+    floor=Variant("arcweld with none ignored", arcweld.linear_logp, prepare=ignore_none),
+    floor_runs_backward=True,
+    variants=[Variant("arcweld", arcweld.linear_logp)],
+)
+
+# These are bound by memory, so the default floor reads the weight.
+linear_logp_few_tokens = replace(
+    linear_logp,
+    name="linear_logp_few_tokens",
+    shapes=[(tokens, width, vocab) for _, width, vocab in linear_logp.shapes for tokens in (1, 64)],
+    cpu_shapes=[(1, 256, 8192), (16, 512, 16384)],
+    case=forward_case,
+    floor=None,
+    variants=[Variant("arcweld", arcweld.linear_logp), *map(as_logp, PYTORCH)],
+)
+
+linear_token_stats = replace(
+    linear_logp,
+    name="linear_token_stats",
+    case=entropy_case,
+    reference=reference_entropy,
+    outputs=["logp", "entropy"],
+    variants=[*ours(arcweld_entropy), *(replace(peer, forward=eager_entropy) for peer in PYTORCH)],
+)
+
+linear_cross_entropy = replace(
+    linear_logp,
+    name="linear_cross_entropy",
+    case=loss_case,
+    reference=lambda **inputs: -reference_logp(**inputs).mean(),
+    outputs=["loss"],
+    variants=[*ours(arcweld.linear_cross_entropy), *PEERS],
 )
