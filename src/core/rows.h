@@ -25,6 +25,9 @@ struct Rows {
 
   [[nodiscard]] ARCWELD_INLINE int64_t offset(int64_t index) const {
     int64_t result = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // Rarely entered, and its divisions are long.
+#endif
     for (int axis = rank - 1; axis > 0; --axis) {
       result += index % sizes[axis] * strides[axis];
       index /= sizes[axis];
