@@ -52,6 +52,15 @@ class Barrier {
         : "memory");
   }
 
+  // Writes `value` to the twin of `mailbox` in block `rank`, as 16 of the bytes that the barrier there expects.
+  ARCWELD_DEVICE void deliver(int rank, const uint4* mailbox, uint4 value) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%1], {%2, %3, %4, %5}, [%0];" ::"r"(
+            twin_address(&state_, rank)),
+        "r"(twin_address(mailbox, rank)), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+        : "memory");
+  }
+
   ARCWELD_DEVICE uint64_t* state() { return &state_; }
 
  private:

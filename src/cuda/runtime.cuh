@@ -34,6 +34,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster = 0;  // Blocks in each, for a kernel that takes that from its launch.
 };
 
 // The stream that one op launches on, with its device current.
@@ -57,21 +58,32 @@ class Stream {
   // An empty grid launches nothing.
   template <class... Params, class... Args>
   void launch(void (*kernel)(Params...), Grid grid, const Args&... args) const {
-    constexpr int kDefaultSharedLimit = 48 << 10;
+    constexpr int kDefaultSharedLimit = 40 << 10;  // 48 KiB, less room for a kernel's static shared memory.
+    constexpr int kPortableCluster = 8;
     if (grid.blocks == 0) return;
     if (grid.shared_bytes > kDefaultSharedLimit) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
             "reserve shared memory");
     }
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    if (grid.cluster > kPortableCluster) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allow a large cluster");
+    }
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (dependent_launch_) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    }
     const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                     .blockDim = static_cast<unsigned>(grid.threads),
                                     .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                     .stream = stream_,
-                                    .attrs = &overlap,
-                                    .numAttrs = dependent_launch_ ? 1U : 0U};
+                                    .attrs = attributes,
+                                    .numAttrs = count};
     check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
   }
 
