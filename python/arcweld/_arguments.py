@@ -24,7 +24,7 @@ SCHEMA_KINDS = {
 }
 
 
-def require(op: str, kind: _Kind, **arguments: Any) -> None:
+def require(op: str, kind: _Kind, /, **arguments: Any) -> None:
     """Raises `TypeError` for the first argument of another kind. PyTorch's own error would be a `RuntimeError`."""
     description, types = kind
     for name, value in arguments.items():

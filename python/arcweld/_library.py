@@ -20,18 +20,22 @@ def define_op(
     schema: str,
     *,
     allocate: Callable[..., Any],
-    run: Callable[..., None],
+    run: Callable[..., None] | None = None,
+    compute: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[..., Any]:
     """Defines `torch.ops.arcweld.<name>`.
 
     `allocate(*args)` makes the empty outputs, which is also all that tracing needs. `run(outputs, *args)` fills them.
+    An op that may find its outputs elsewhere has `compute(*args)` in place of `run`, and returns them.
     Without `backward`, differentiating the op raises.
     """
-    name, op = _define(schema)
+    name, op = _define(schema, tags)
 
     def real(*args: Any) -> Any:
+        assert run is not None
         outputs = allocate(*args)
         run(outputs, *args)
         return outputs
@@ -43,7 +47,7 @@ def define_op(
     def refuse_backward(*_: Any) -> None:
         raise RuntimeError(f"{name} is not differentiable: Arcweld has no second derivatives")
 
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, compute or real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"arcweld::{name}", fake, lib=_library)
     torch.library.register_autograd(
         f"arcweld::{name}", backward or refuse_backward, setup_context=setup_context, lib=_library
@@ -102,8 +106,8 @@ def restore_arguments(ctx: Any) -> tuple[Any, ...]:
     return tuple(other if tensor is None else tensor for tensor, other in pairs)
 
 
-def _define(schema: str) -> tuple[str, torch._ops.OpOverload]:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+def _define(schema: str, tags: tuple[torch.Tag, ...] = ()) -> tuple[str, torch._ops.OpOverload]:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, *tags))
     return name, getattr(torch.ops.arcweld, name).default
 
 
