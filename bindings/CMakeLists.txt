@@ -8,6 +8,7 @@ add_library(arcweld_binding MODULE
   gated_delta.cpp
   head.cpp
   info.cpp
+  loss.cpp
   nvfp4.cpp
   policy.cpp
   softmax.cpp

@@ -30,6 +30,8 @@ add_library(arcweld SHARED
   head/head.cpp
   head/head_cpu.cpp
   info.cpp
+  loss/logit_losses.cpp
+  loss/logit_losses_cpu.cpp
   loss/policy.cpp
   loss/policy_loss.cpp
   loss/policy_loss_cpu.cpp
@@ -79,12 +81,15 @@ if(ARCWELD_HAS_CUDA)
     head/kept_logits.cu
     head/live_tokens.cu
     head/reductions.cu
+    loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
     softmax/reduction_cuda.cu)
 endif()
+# Several kernels inline the same arithmetic, and must round it alike.
+set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
 if(ARCWELD_HAS_HOPPER)
-  arcweld_add_objects(arcweld_sm90 head/head_sm90.cu)
+  arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu)
   set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(arcweld_sm90 PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 endif()

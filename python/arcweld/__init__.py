@@ -6,6 +6,8 @@ from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._info import BuildInfo, backend, build_info
+from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
+from arcweld._loss.stats import token_stats
 from arcweld._modes import checked, force_portable
 from arcweld._policy import PolicyLoss, policy_loss
 from arcweld._shard import VocabShard
@@ -22,9 +24,12 @@ __all__ = [
     "block_topk_pages",
     "build_info",
     "checked",
+    "cross_entropy",
+    "distill_loss",
     "force_portable",
     "gated_delta_rule",
     "gdn_decode",
+    "grpo_loss",
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",
@@ -34,4 +39,6 @@ __all__ = [
     "policy_loss",
     "reference",
     "silu_mul_nvfp4",
+    "token_stats",
+    "z_loss",
 ]

@@ -34,6 +34,27 @@ ARCWELD_INLINE float fast_exp2(float x) {
 #endif
 }
 
+// log2(x), within 2^-22 of it near 1. -inf at 0, and NaN below.
+ARCWELD_INLINE float fast_log2(float x) {
+#ifdef __CUDA_ARCH__
+  return __log2f(x);
+#else
+  // x = m * 2^exponent with m in [1/sqrt(2), sqrt(2)), and log m = 2 * atanh(s).
+  constexpr std::int32_t kRootHalf = 0x3F3504F3;
+  const bool is_subnormal = x < std::numeric_limits<float>::min();
+  const std::int32_t bits = std::bit_cast<std::int32_t>(is_subnormal ? x * 0x1p23F : x) & 0x7FFFFFFF;
+  const std::int32_t exponent = (bits - kRootHalf) >> 23;
+  const auto m = std::bit_cast<float>(bits - exponent * (1 << 23));
+  const float s = (m - 1) / (m + 1);
+  const float square = s * s;
+  const float series = 1 + square * (1.0F / 3 + square * (1.0F / 5 + square * (1.0F / 7 + square * (1.0F / 9))));
+  const float result = static_cast<float>(exponent - (is_subnormal ? 23 : 0)) + 2 * kLog2E * s * series;
+  const float if_positive = x < kInfinity ? result : x;
+  const float otherwise = x == 0 ? -kInfinity : kNaN;
+  return x > 0 ? if_positive : otherwise;
+#endif
+}
+
 ARCWELD_INLINE float fast_reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   float result;

@@ -1,0 +1,97 @@
+// The losses on logits on a GPU: how rows are cut, and the sequence of launches.
+#include <algorithm>
+
+#include "core/backend.h"
+#include "cuda/runtime.cuh"
+#include "loss/kernels.cuh"
+
+namespace arcweld::loss {
+
+template <class Objective>
+void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, const Slicing& slicing);
+
+namespace {
+
+constexpr int kSliceBytes = 32 << 10;
+constexpr int kLargestSliceBytes = 128 << 10;
+
+Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_clusters) {
+  const int64_t column_bytes = size_of(inputs.logits.dtype) + (has_teacher ? size_of(inputs.teacher.dtype) : 0);
+  const int width = std::max(inputs.width(), 1);
+  int64_t count = ceil_div(width * column_bytes, kSliceBytes);
+  if (for_clusters && width * column_bytes <= kMaxCluster * kLargestSliceBytes)
+    count = std::min<int64_t>(count, kMaxCluster);
+  const int columns = round_up(static_cast<int>(ceil_div(width, count)), kTileColumns);
+  return {ceil_div(width, columns), columns, std::min(kMaxThreads, columns / kLaneColumns)};
+}
+
+template <class Gradient>
+void differentiate(const gpu::Stream& stream, const Backward<Gradient>& pass) {
+  const Slicing slicing = cut_rows(pass.inputs, Gradient::kHasTeacher, false);
+  int64_t blocks = pass.inputs.rows() * slicing.count;
+  if (pass.holds_unit_gradient) blocks = std::min<int64_t>(blocks, 4 * gpu::multiprocessor_count(stream.device()));
+  stream.launch(differentiate_slices<Gradient>,
+                {blocks, slicing.threads, slicing.shared_bytes(pass.inputs, Gradient::kHasTeacher)}, pass, slicing);
+}
+
+template <class Objective>
+void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, const Slicing& slicing,
+                   typename Objective::Fold::Summary* summaries) {
+  const int64_t rows = pass.inputs.rows();
+  auto parts = pass.gathered();
+  if (!pass.exchange.only_merges()) {
+    const int shared_bytes = slicing.shared_bytes(pass.inputs, Objective::Fold::kHasTeacher);
+    stream.launch(summarize_slices<Objective>, {rows * slicing.count, slicing.threads, shared_bytes}, pass, slicing,
+                  summaries);
+    parts = {summaries, slicing.count, slicing.count, 1};
+  }
+  stream.launch(close_rows<Objective>, {ceil_div(rows, kMaxThreads / kWarpSize), kMaxThreads}, pass, parts);
+  if (pass.gradient != nullptr) {
+    differentiate(stream, Backward<typename Objective::Gradient>{pass.inputs, pass.saved, {}, pass.gradient});
+  }
+}
+
+}  // namespace
+
+template <class Objective>
+void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool on_hopper) {
+  const Slicing slicing = cut_rows(pass.inputs, Objective::Fold::kHasTeacher, on_hopper);
+  const bool only_merges = pass.exchange.only_merges();
+  const bool in_clusters = on_hopper && slicing.count <= kMaxCluster && pass.gradient != nullptr && !only_merges;
+
+  pass.place_row_losses(arena);
+  const auto partials = softmax::Partials::take(arena);
+  auto* const summaries = arena.take<typename Objective::Fold::Summary>(
+      in_clusters || only_merges ? 0 : pass.inputs.rows() * slicing.count);
+  float* const weight = arena.take<float>(1);
+  if (arena.is_measuring()) return;
+
+  const gpu::Stream stream(pass.inputs.device, context, on_hopper);
+  if (pass.saved != nullptr && pass.reducer.counts_rows) {
+    pass.counted_weight = weight;
+    softmax::find_weight(stream, pass.reducer, partials, weight);
+  }
+  if (!in_clusters) run_in_slices(stream, pass, slicing, summaries);
+  if constexpr (kHasHopper) {
+    if (in_clusters) run_in_clusters(stream, pass, slicing);
+  }
+
+  if (pass.exchange.only_summarizes) return;
+  if (const SoftmaxObjective* grpo = pass.as_policy()) {
+    policy::evaluate(stream, grpo->policy, pass.reducer, partials, grpo->logp, pass.results);
+  } else if (pass.reducer.reduces()) {
+    softmax::reduce_losses(stream, pass.reducer, partials, pass.objective.losses, pass.results.loss, nullptr);
+  }
+}
+
+template <class Gradient>
+void run_gpu(const Backward<Gradient>& pass, const Context& context, bool on_hopper) {
+  differentiate(gpu::Stream(pass.inputs.device, context, on_hopper), pass);
+}
+
+template void run_gpu(Forward<SoftmaxObjective>, Arena&, const Context&, bool);
+template void run_gpu(Forward<DistillObjective>, Arena&, const Context&, bool);
+template void run_gpu(const Backward<SoftmaxGradient>&, const Context&, bool);
+template void run_gpu(const Backward<DistillGradient>&, const Context&, bool);
+
+}  // namespace arcweld::loss

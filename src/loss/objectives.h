@@ -1,0 +1,119 @@
+// The per-loss parts of the row kernels. An objective has:
+//
+//   Fold       sums tiles of a row into a `Fold::Summary`, and merges summaries
+//   Gradient   turns tiles of a row into their gradient
+//   open(row)  the row's Fold, and whether it is to be read at all
+//   close(row, opened, summary, weight, writes)
+//              the row's Gradient, times `weight`. With `writes` it also stores the row's results.
+#pragma once
+
+#include "loss/distill_math.h"
+#include "loss/policy.h"
+#include "loss/softmax_math.h"
+#include "softmax/reduction.h"
+#include "softmax/tokens.h"
+
+namespace arcweld::loss {
+
+template <class Fold>
+struct OpenRow {
+  Fold fold;
+  bool is_live;
+  bool is_bad = false;  // Not live, and its results are NaN.
+};
+
+struct SoftmaxObjective {
+  using Fold = SoftmaxFold;
+  using Gradient = SoftmaxGradient;
+
+  enum class Kind : std::uint8_t { kTokenStats, kCrossEntropy, kZLoss, kPolicy };
+
+  Kind kind;
+  softmax::Span span;
+  softmax::Tokens tokens;    // kZLoss has only the map...
+  softmax::LiveRows mask{};  // ...and these.
+  Extras extras{};
+  softmax::CrossEntropy cross_entropy{};
+  policy::Policy policy{};
+
+  // Each may be null.
+  float* losses = nullptr;
+  float* logp = nullptr;
+  float* lse = nullptr;
+  float* entropy = nullptr;
+  int64_t* argmax = nullptr;
+
+  [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const {
+    if (kind == Kind::kZLoss) return {{tokens.map, extras, span.first, kNoTarget}, mask[row]};
+    const softmax::Token token = tokens[row];
+    const int column = token.target - span.first;
+    return {.fold = {token.map, extras, span.first, column >= 0 && column < span.count ? column : kNoTarget},
+            .is_live = token.target >= 0,
+            .is_bad = token.target == softmax::Token::kBad};
+  }
+
+  ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary, float weight,
+                                bool writes) const {
+    if (!opened.is_live) {
+      const float blank = opened.is_bad ? kNaN : 0;
+      if (writes) write(row, blank, {blank, blank, blank}, -1);
+      return {};
+    }
+    const ScoreMap& map = opened.fold.map;
+    const auto distribution = softmax::Distribution::of(summary);
+    const softmax::Stats stats = distribution.stats(summary, map);
+    if (writes) write(row, loss_of(stats), stats, summary.argmax == softmax::kNoColumn ? 0 : summary.argmax);
+    return {.slopes = softmax::Slopes::of(upstream_of(row, stats), distribution).times(weight * map.gradient_factor),
+            .normalizer = distribution.normalizer,
+            .map = map,
+            .entropy = distribution.entropy,
+            .target = opened.fold.target,
+            .columns = summary.sum == 0 ? 0 : span.count};
+  }
+
+ private:
+  // Lower than any tile's first column.
+  static constexpr int kNoTarget = -(1 << 20);
+
+  [[nodiscard]] ARCWELD_INLINE float loss_of(const softmax::Stats& stats) const {
+    return kind == Kind::kZLoss ? stats.lse * stats.lse : cross_entropy.loss(stats);
+  }
+
+  // The loss's gradient by the row's statistics.
+  [[nodiscard]] ARCWELD_INLINE softmax::Stats upstream_of(int64_t row, const softmax::Stats& stats) const {
+    if (kind == Kind::kCrossEntropy) return cross_entropy.gradients(1, stats.lse);
+    if (kind == Kind::kZLoss) return {.lse = 2 * stats.lse};
+    if (kind == Kind::kPolicy) return {.logp = policy.objective.slope(stats.logp, policy[row])};
+    return {};
+  }
+
+  ARCWELD_INLINE void write(int64_t row, float loss, const softmax::Stats& stats, int likeliest) const {
+    if (losses != nullptr) losses[row] = loss;
+    if (logp != nullptr) logp[row] = stats.logp;
+    if (lse != nullptr) lse[row] = stats.lse;
+    if (entropy != nullptr) entropy[row] = stats.entropy;
+    if (argmax != nullptr) argmax[row] = likeliest;
+  }
+};
+
+struct DistillObjective {
+  using Fold = DistillFold;
+  using Gradient = DistillGradient;
+
+  softmax::Span span;
+  softmax::LiveRows mask;
+  Fold fold;
+  float gradient_factor;
+  float* losses = nullptr;
+
+  [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const { return {fold, mask[row]}; }
+
+  ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary, float weight,
+                                bool writes) const {
+    Gradient gradient = opened.is_live ? fold.conclude(summary, weight * gradient_factor, span.count) : Gradient{};
+    if (writes) losses[row] = gradient.divergence * kLn2;
+    return gradient;
+  }
+};
+
+}  // namespace arcweld::loss

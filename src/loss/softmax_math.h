@@ -1,0 +1,155 @@
+// The arithmetic of the losses that need one softmax: token statistics, cross-entropy, z-loss and GRPO.
+#pragma once
+
+#include "loss/tile.h"
+
+namespace arcweld::loss {
+
+template <class Tile>
+ARCWELD_INLINE void make_scores(Tile& tile, const ScoreMap& map) {
+  if (!map.is_capped()) return;
+  ARCWELD_OVER_TILE()
+  for (int i = 0; i < tile.size(); ++i) tile.logits[i] = map.cap(tile.logits[i]);
+}
+
+// The parts of a summary that only some results need. `max` and `sum` have the same bits with or without them.
+struct Extras {
+  bool entropy = false;
+  bool argmax = false;
+  bool mean = false;
+};
+
+// How one row's columns are summed.
+struct SoftmaxFold {
+  using Summary = softmax::Summary;
+  static constexpr bool kHasTeacher = false;
+
+  ScoreMap map;
+  Extras extras;
+  int first_token;  // What column 0 is in the whole vocabulary.
+  int target;       // As a column, which may be outside the row.
+
+  template <class Tile>
+  ARCWELD_INLINE void add(Summary& summary, Tile& tile) const {
+    make_scores(tile, map);
+    const float* scores = tile.logits;
+    const int size = tile.size();
+    const float max = tile_max(scores, size, summary.max);
+    raise(summary, max);
+
+    float sum = 0;
+    if (extras.entropy) {
+      float moment = 0;
+      ARCWELD_OVER_TILE(reduction(+ : sum, moment))
+      for (int i = 0; i < size; ++i) {
+        const float exponent = map.log2_below(scores[i], max);
+        const float power = fast_exp2(exponent);
+        sum += power;
+        moment = fmaf(power, softmax::finite_log(exponent), moment);
+      }
+      summary.moment += moment;
+    } else {
+      ARCWELD_OVER_TILE(reduction(+ : sum))
+      for (int i = 0; i < size; ++i) sum += map.exp_below(scores[i], max);
+    }
+    summary.sum += sum;
+
+    if (tile.may_hold(target)) pick_target(summary, tile);
+    if (extras.argmax && summary.argmax == softmax::kNoColumn) find_argmax(summary, tile);
+    if (extras.mean) add_to_mean(summary, scores, size);
+  }
+
+  ARCWELD_INLINE void merge(Summary& summary, const Summary& other) const { summary.merge(other, map); }
+
+  // Leaves every lane of a warp with the merger of all their summaries.
+  template <class Lanes>
+  ARCWELD_INLINE void merge_lanes(Summary& summary, Lanes lanes) const {
+    raise(summary, lanes.max(summary.max));
+    summary.sum = lanes.sum(summary.sum);
+    summary.target_score = lanes.max(summary.target_score);
+    if (extras.entropy) summary.moment = lanes.sum(summary.moment);
+    if (extras.argmax) summary.argmax = lanes.min(summary.argmax);
+    if (extras.mean) {
+      summary.total = lanes.sum(summary.total);
+      summary.allowed = lanes.sum(summary.allowed);
+    }
+  }
+
+ private:
+  // Restates a summary against a maximum that is no lower.
+  ARCWELD_INLINE void raise(Summary& summary, float max) const {
+    const float shift = softmax::finite_log(map.log2_below(summary.max, max));
+    const float scale = fast_exp2(shift);
+    summary.moment = fmaf(shift * scale, summary.sum, summary.moment * scale);
+    summary.sum *= scale;
+    summary.argmax = max > summary.max ? softmax::kNoColumn : summary.argmax;
+    summary.max = max;
+  }
+
+  template <class Tile>
+  ARCWELD_INLINE void pick_target(Summary& summary, const Tile& tile) const {
+    float score = summary.target_score;
+    ARCWELD_OVER_TILE(reduction(max : score))
+    for (int i = 0; i < tile.size(); ++i) score = tile.column(i) == target ? tile.logits[i] : score;
+    summary.target_score = score;
+  }
+
+  template <class Tile>
+  ARCWELD_INLINE void find_argmax(Summary& summary, const Tile& tile) const {
+    int lowest = softmax::kNoColumn;
+    ARCWELD_OVER_TILE(reduction(min : lowest))
+    for (int i = 0; i < tile.size(); ++i) {
+      const int token = tile.logits[i] == summary.max ? first_token + tile.column(i) : softmax::kNoColumn;
+      lowest = token < lowest ? token : lowest;
+    }
+    summary.argmax = lowest;
+  }
+
+  ARCWELD_INLINE static void add_to_mean(Summary& summary, const float* scores, int size) {
+    float total = 0;
+    int allowed = 0;
+    ARCWELD_OVER_TILE(reduction(+ : total, allowed))
+    for (int i = 0; i < size; ++i) {
+      const bool is_allowed = scores[i] != -kInfinity;
+      total += is_allowed ? scores[i] : 0.0F;
+      allowed += is_allowed ? 1 : 0;
+    }
+    summary.total += total;
+    summary.allowed += allowed;
+  }
+};
+
+// All that it takes to turn a row's logits into their gradient. Forward saves one for each row.
+struct alignas(16) SoftmaxGradient {
+  static constexpr bool kHasTeacher = false;
+
+  softmax::Slopes slopes{};  // With `map.gradient_factor`.
+  Normalizer normalizer{};
+  ScoreMap map{};
+  float entropy = 0;
+  int target = 0;
+  int columns = 0;  // Those before any padding. 0 if the row has no gradient.
+
+  // `upstream` is for the loss, or else for the three statistics.
+  ARCWELD_INLINE void weigh(float upstream) { slopes = slopes.times(upstream); }
+  ARCWELD_INLINE void weigh(const softmax::Stats& upstream) {
+    slopes = softmax::Slopes::of(upstream, {normalizer, entropy}).times(map.gradient_factor);
+  }
+
+  template <class Tile>
+  ARCWELD_INLINE void replace_logits(Tile& tile) const {
+    float* values = tile.logits;
+    if (map.is_capped() || slopes.on_log != 0 || slopes.on_allowed != 0) {
+      make_scores(tile, map);
+      ARCWELD_OVER_TILE()
+      for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], tile.column(i) == target, normalizer, map);
+      return;
+    }
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) {
+      values[i] = slopes.plain_dz(fast_exp2(normalizer.log2_probability(values[i], map)), tile.column(i) == target);
+    }
+  }
+};
+
+}  // namespace arcweld::loss

@@ -1,0 +1,36 @@
+// What the losses' arithmetic is written against, so that one text serves every back end.
+//
+// A tile is the few columns of one row that a thread holds in fp32. It has `logits[i]`, `teacher[i]` if the loss has
+// one, `size()`, `column(i)`, which rises with i, and `may_hold(column)`. Past the row's end it holds banned tokens.
+#pragma once
+
+#include "softmax/math.h"
+
+// Comes before a loop over a tile, with OpenMP's clauses. A GPU's tile is in registers, so its loops must be unrolled.
+#define ARCWELD_PRAGMA(...) _Pragma(#__VA_ARGS__)
+#ifdef __CUDACC__
+#define ARCWELD_OVER_TILE(...) _Pragma("unroll")
+#else
+#define ARCWELD_OVER_TILE(...) ARCWELD_PRAGMA(omp simd __VA_ARGS__)
+#endif
+
+namespace arcweld::loss {
+
+using softmax::Normalizer;
+using softmax::ScoreMap;
+
+// The largest of `floor` and the values that aren't NaN.
+ARCWELD_INLINE float tile_max(const float* values, int size, float floor) {
+  float max = floor;
+  ARCWELD_OVER_TILE(reduction(max : max))
+  for (int i = 0; i < size; ++i) {
+#ifdef __CUDA_ARCH__
+    max = fmaxf(values[i], max);
+#else
+    max = values[i] > max ? values[i] : max;
+#endif
+  }
+  return max;
+}
+
+}  // namespace arcweld::loss
