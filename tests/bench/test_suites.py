@@ -7,7 +7,7 @@ import torch
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work, _chunks, _results
 from arcweld.bench._selection import find_suites
-from arcweld.bench._suites import head
+from arcweld.bench._suites import head, loss
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("bench_*.py"))
 SOURCES = [*(suite.name for suite in find_suites([])), *map(str, EXAMPLES)]
@@ -49,6 +49,11 @@ def test_head_with_half_ignored_is_timed_against_none_ignored():
     assert (case.inputs["target"] == head.IGNORED).sum() == 32
     assert 2 * case.forward.flops == whole.forward.flops
     assert suite.floor.prepare(**case.inputs)["target"].min() >= 0
+
+
+def test_grpo_case_clips_few_tokens():
+    torch.manual_seed(0)
+    assert reference.grpo_loss(**loss.grpo_case(512, 100, **CPU).inputs).clip_fraction < 0.01
 
 
 def test_head_truth_is_the_same_in_chunks(monkeypatch):
