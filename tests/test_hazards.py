@@ -153,7 +153,8 @@ def test_a_second_call_has_the_same_bits_and_spares_the_first(op, device, dtype)
 
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_follows_autocast(training_op, device, autocast_dtype):
-    call = training_op.make(device, torch.float32)
+    # Values that the cast doesn't round, since rounding could change an argmax.
+    call = training_op.make(device, autocast_dtype).map(lambda x: x.float() if x.is_floating_point() else x)
     with torch.autocast(device.type, autocast_dtype):
         results = call.run()
         assert_accurate(call, results)
