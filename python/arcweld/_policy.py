@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
-from arcweld._library import define_op, prepare_call
+from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
 from arcweld._reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
 
 # What `policy_arguments` returns, as part of an op's schema.
@@ -145,13 +145,11 @@ def _allocate_forward(*problem: Any) -> _Outputs:
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
     ctx.mark_non_differentiable(*(metric for metric in output[1:] if metric is not None))
     ctx.set_materialize_grads(False)
-    ctx.options = [None if isinstance(value, Tensor) else value for value in inputs]
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    save_arguments(ctx, *inputs)
 
 
 def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    saved = zip(ctx.saved_tensors, ctx.options, strict=True)
-    problem = [option if tensor is None else tensor for tensor, option in saved]
+    problem = restore_arguments(ctx)
     return None if grad_loss is None else _backward(*problem, grad_loss), *(None for _ in problem[1:])
 
 

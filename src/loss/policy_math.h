@@ -38,11 +38,11 @@ struct Objective {
     return {.value = gain * ratio, .slope = gain * ratio};
   }
 
-  // exp(d) - d - 1, before `kl_coef`.
+  // exp(d) - d - 1, before `kl_coef`. Infinite, not NaN, for a banned target.
   [[nodiscard]] ARCWELD_INLINE static Term divergence(float logp, const Sample& sample) {
     const float d = sample.ref_logp - logp;
     const float growth = expm1f(d);
-    return {.value = growth - d, .slope = -growth};
+    return {.value = d == kInfinity ? d : growth - d, .slope = -growth};
   }
 
   // `base + kl_coef * penalty`. With no coefficient the penalty is left out, even if it is infinite.

@@ -74,6 +74,11 @@ def test_a_sequence_shares_the_ratio_of_its_unmasked_tokens(device):
     assert gradient[0].tolist() == pytest.approx([-3 * ratio, -3 * ratio, 0])
 
 
+def test_a_banned_target_has_an_infinite_divergence_that_needs_a_coefficient_to_count(device):
+    result, gradient = loss_and_gradient(device, [-math.inf], [-1.0], [1.0], ref_logp=[-1.0])
+    assert (result.kl, result.loss, gradient) == (math.inf, 0, 0)
+
+
 def test_a_small_divergence_keeps_its_digits(device):
     result, _ = loss_and_gradient(device, [0.0], [0.0], [0.0], ref_logp=[1e-3])
     assert result.kl.item() == pytest.approx(math.expm1(1e-3) - 1e-3, rel=1e-3)

@@ -39,7 +39,7 @@ def policy_loss(
     kl = None
     if ref_logp is not None:
         d = constant(ref_logp) - logp
-        divergence = d.expm1() - d
+        divergence = d.expm1() - d.nan_to_num()
         kl = reduce_rows(divergence.detach(), masked, "mean", None)
         if kl_coef:
             losses = losses + kl_coef * divergence
