@@ -1,5 +1,7 @@
 """The ops on logits on a GPU at the sizes of real models and beyond: whole clusters, and rows that none can hold."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -45,6 +47,16 @@ def test_a_long_row_has_the_same_bits_in_any_layout(gpu, make, layout):
     expected = call.run()
     for name in call.tensors.keys() & {"logits", "teacher"}:
         assert_same_bits(call.with_tensors(**{name: LAYOUTS[layout](call.tensors[name])}).run(), expected)
+
+
+@pytest.mark.unsanitized
+def test_threads_with_rows_of_different_lengths(gpu):
+    """They launch one kernel with different amounts of shared memory."""
+    calls = [distill_call(gpu, rows=(2,), vocab=vocab) for vocab in (5000, 170_000, 262_144, 500_000)]
+    expected = [call.run() for call in calls]
+    with ThreadPoolExecutor(4) as pool:
+        for results, alone in zip(pool.map(lambda call: call.run(), calls * 50), expected * 50, strict=True):
+            assert_same_bits(results, alone)
 
 
 @pytest.mark.unsanitized
