@@ -85,7 +85,9 @@ class World:
         self._processes = {}
 
     def _start(self):
-        context, store = multiprocessing.get_context("spawn"), self._new_folder() / "store"
+        context, store = multiprocessing.get_context("forkserver"), self._new_folder() / "store"
+        # Imported once for all ranks. None of these starts CUDA, which wouldn't survive the fork.
+        context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp"])
         for rank in self._ranks:
             ours, theirs = context.Pipe()
             arguments = (theirs, store, self._transport, rank)
