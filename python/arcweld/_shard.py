@@ -179,4 +179,5 @@ def sum_over_ranks_(tensor: Tensor, group_name: str) -> None:
 
 
 def _find_group(name: str) -> "ProcessGroup":
-    return dist.distributed_c10d._resolve_process_group(dist.distributed_c10d.GroupName(name))
+    c10d = dist.distributed_c10d
+    return c10d._resolve_process_group(c10d.GroupName(name))  # type: ignore[attr-defined]

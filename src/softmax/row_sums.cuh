@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(Partials::kMaxBlocks)
 template <class Sum>
 void sum_rows(const gpu::Stream& stream, const Sum& sum, int64_t rows, Partials partials) {
   static_assert(std::tuple_size_v<typename Sum::Totals> <= Partials::kMaxTerms);
-  auto* const shares = reinterpret_cast<typename Sum::Totals*>(partials.data);
+  auto* const shares = reinterpret_cast<Sum::Totals*>(partials.data);
   const int64_t runs = ceil_div(rows, Sum::kThreads * Sum::kUnroll);
   // A second run costs one block less than a second launch would.
   const int blocks = runs <= 2 ? 1 : static_cast<int>(std::min<int64_t>(runs, Partials::kMaxBlocks));

@@ -25,7 +25,7 @@ ARCWELD_INLINE void add_terms(std::array<double, kTerms>& totals, const std::arr
 template <class Sum>
 void sum_rows(const Sum& sum, int64_t rows, int threads) {
   constexpr int64_t kChunk = 8192;
-  using Totals = typename Sum::Totals;
+  using Totals = Sum::Totals;
   std::vector<Totals> chunks(ceil_div(rows, kChunk));
   cpu::parallel_for(std::ssize(chunks), threads, [&](int64_t chunk, int /*thread*/) {
     Totals own{};
