@@ -14,8 +14,8 @@ namespace arcweld::gemm {
 template <class Loop>
 class DenseScheduler {
  public:
-  // Cuts each row into about `most_chains` chains or fewer, in a way that depends on `cols` alone.
-  // By default each tile is a job.
+  // Cuts each row into at most `most_chains` chains, a multiple of the interleave, in a way that depends on `cols`
+  // alone. By default each tile is a job.
   DenseScheduler(Extent rows, int cols, Extent depth, int most_chains = 0)
       : rows_(rows),
         depth_(depth),

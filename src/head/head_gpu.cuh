@@ -31,13 +31,10 @@ Matrix<const T> weight_matrix(const Problem& problem) {
 // doesn't depend on the rest of the batch.
 template <class Kernels, class Loop, class T, bool kKeeps>
 void summarize(const Forward& pass, Arena& arena, const Context& context) {
-  // Enough to occupy every SM with a single row of tiles, at under 4 KiB a token.
-  constexpr int kMostChains = 240;
-
   const Problem& problem = pass.problem;
   const Kept kept(problem, pass.kept);
   LiveTokens live(problem, arena);
-  const DenseScheduler<Loop> tiles(live.extent(), problem.vocab, {problem.width}, kMostChains);
+  const DenseScheduler<Loop> tiles(live.extent(), problem.vocab, {problem.width}, ChainSummaries::kMost);
   ChainSummaries chains(pass, tiles.chains_per_row(), arena);
   if (arena.is_measuring()) return;
 

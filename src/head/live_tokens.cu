@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kNumberingThreads)
     number_tokens(const __grid_constant__ Pass pass, LiveTokens live, int share) {
   using Scan = cub::BlockScan<Tally, kNumberingThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
-  gpu::await_previous_kernel();
+  gpu::await_previous_kernel_then_release();
   const int first = gpu::block_index() * share;
   const int end = min(first + share, live.capacity);
 

@@ -16,10 +16,15 @@ __global__ void __launch_bounds__(kMergeThreads)
   if (const int row = live.row_of_token[token]; row >= 0) {
     const ScoreMap map = live.rows[row].map(pass.problem.asked.map);
     if (live.rows[row].target >= 0) total.target_score = chains.target_scores[row];
-#pragma unroll 4
-    for (int chain = gpu::lane_index(); chain < chains.per_row; chain += gpu::kWarpSize) {
-      total.merge(chains.load(row, chain), map);
+    // All the loads first: with few tokens, this kernel's time is their latency.
+    Summary parts[ceil_div(ChainSummaries::kMost, gpu::kWarpSize)];
+#pragma unroll
+    for (int chain = gpu::lane_index(); Summary& part : parts) {
+      if (chain < chains.per_row) part = chains.load(row, chain);
+      chain += gpu::kWarpSize;
     }
+#pragma unroll
+    for (const Summary& part : parts) total.merge(part, map);
 #pragma unroll
     for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
       const auto theirs = [&](auto value) { return __shfl_xor_sync(gpu::kAllLanes, value, distance); };

@@ -11,6 +11,9 @@ namespace arcweld::head {
 // A `Summary` for each row and chain, in planes. Those that no result needs are null, and no op needs more than 16
 // bytes of them.
 struct ChainSummaries {
+  // Enough to occupy every SM with a single row of tiles, at under 4 KiB a token.
+  static constexpr int kMost = 240;
+
   ChainSummaries(const Forward& pass, int chains, Arena& arena) : per_row(chains) {
     const int64_t count = int64_t{pass.problem.tokens} * chains;
     target_scores = arena.take<float>(pass.problem.tokens);

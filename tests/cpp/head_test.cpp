@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <random>
 
 #include "backends.h"
@@ -15,6 +16,7 @@ constexpr int kTokens = 150;
 constexpr int kWidth = 40;
 constexpr int kVocab = 333;
 constexpr int kIgnoredToken = 4;
+constexpr double kRoundingOfBFloat16 = 1.0 / 256;
 
 double widen(Bits bfloat16) { return std::bit_cast<float>(std::uint32_t{bfloat16} << 16U); }
 
@@ -45,6 +47,8 @@ struct Example {
   LogitOptions options{.temperature = 0.8};
 
   std::vector<double> logp = std::vector<double>(kTokens);
+  std::vector<double> entropy = std::vector<double>(kTokens);
+  std::vector<std::int64_t> argmax = std::vector<std::int64_t>(kTokens, -1);
   std::vector<double> grad_hidden = std::vector<double>(hidden.size());
   std::vector<double> grad_weight = std::vector<double>(weight.size());
 
@@ -65,7 +69,9 @@ struct Example {
       sum += std::exp(z[v]);
     }
     logp[token] = z[target[token]] - std::log(sum);
+    argmax[token] = std::ranges::max_element(z) - z.begin();
     for (int v = 0; v < kVocab; ++v) {
+      entropy[token] -= std::exp(z[v]) / sum * (z[v] - std::log(sum));
       const double dz = upstream[token] * ((v == target[token] ? 1 : 0) - std::exp(z[v]) / sum) / options.temperature;
       for (int h = 0; h < kWidth; ++h) {
         grad_hidden[token * kWidth + h] += dz * widen(weight[v * kWidth + h]);
@@ -116,8 +122,68 @@ TEST_P(Head, BackwardFollowsTheFormula) {
        t.upstream.view(DType::kFloat32, {kTokens}),
        HeadGradients{.hidden = t.grad_hidden.view(DType::kBFloat16, {kTokens, kWidth}),
                      .weight = t.grad_weight.view(DType::kBFloat16, {kVocab, kWidth})});
-  constexpr double kRoundingOfBFloat16 = 1.0 / 256;
   EXPECT_LT(relative_error(t.grad_hidden.read(), t.example.grad_hidden), kRoundingOfBFloat16);
+  EXPECT_LT(relative_error(t.grad_weight.read(), t.example.grad_weight), kRoundingOfBFloat16);
+}
+
+TEST_P(Head, TwoShardsGiveTheWholeVocabularysStatistics) {
+  constexpr std::int64_t kSplit = 200;
+  constexpr std::int64_t kFloats = VocabShard::kSummaryFloats;
+  const Tensors t(device());
+  const Buffer<float> summaries(device(), std::vector<float>(kFloats * 2 * kTokens));
+  const Buffer<float> entropy(device(), std::vector(kTokens, 7.0F));
+  const Buffer<std::int64_t> argmax(device(), std::vector<std::int64_t>(kTokens, 7));
+  const TokenStats outputs{.logp = t.outputs.logp,
+                           .entropy = entropy.view(DType::kFloat32, {kTokens}),
+                           .argmax = argmax.view(DType::kInt64, {kTokens})};
+  const auto forward = [&](const VocabShard& shard, std::int64_t size) {
+    HeadInputs inputs = t.inputs;
+    inputs.weight = {t.weight.span().data() + shard.range.start * kWidth, DType::kBFloat16, {size, kWidth}, device()};
+    call(linear_token_stats_workspace_bytes, linear_token_stats, inputs, t.example.options, HeadState{.shard = shard},
+         outputs);
+  };
+  const auto own = [&](std::int64_t rank) {
+    return MutableTensorView(summaries.span().data() + rank * kTokens * kFloats, DType::kFloat32, {kTokens, kFloats},
+                             device());
+  };
+  forward({.range = {0, kVocab}, .own = own(0)}, kSplit);
+  forward({.range = {kSplit, kVocab}, .own = own(1)}, kVocab - kSplit);
+  EXPECT_EQ(t.logp.read(), std::vector(kTokens, 7.0F));
+  forward({.range = {0, kVocab}, .gathered = summaries.view(DType::kFloat32, {2, kTokens, kFloats})}, kSplit);
+
+  const std::vector<float> logps = t.logp.read();
+  const std::vector<float> entropies = entropy.read();
+  for (int token = 0; token < kTokens; ++token) {
+    EXPECT_NEAR(logps[token], t.example.logp[token], 2e-5) << token;
+    EXPECT_NEAR(entropies[token], t.example.entropy[token], 2e-5) << token;
+  }
+  EXPECT_EQ(argmax.read(), t.example.argmax);
+}
+
+TEST_P(Head, CrossEntropyIsMinusTheLogProbAndAGpuMayKeepItsLogits) {
+  constexpr std::int64_t kGroups = (kVocab + KeptLogits::kGroup - 1) / KeptLogits::kGroup;
+  const Tensors t(device());
+  const Buffer<float> saved(device(), std::vector<float>(std::size_t{4} * kTokens));
+  const Buffer<Bits> logits(device(), std::vector<Bits>(kTokens * kGroups * KeptLogits::kGroup, 0xFFFF));
+  const Buffer<float> notes(device(), std::vector(kTokens * (kGroups + 2), NAN));
+  const LinearCrossEntropyOptions options{.logits = t.example.options, .reduction = {.kind = Reduction::kNone}};
+  HeadState state{.saved = saved.view(DType::kFloat32, {kTokens, 4}),
+                  .kept = KeptLogits{logits.view(DType::kFloat16, {kTokens, kGroups * KeptLogits::kGroup}),
+                                     notes.view(DType::kFloat32, {kTokens, kGroups + 2})}};
+  if (!device().is_cuda()) {
+    EXPECT_THROW(linear_cross_entropy_workspace_bytes(t.inputs, options, state, t.outputs.logp, {}), ValueError);
+    state.kept.reset();
+  }
+  call(linear_cross_entropy_workspace_bytes, linear_cross_entropy, t.inputs, options, state, t.outputs.logp);
+  const std::vector<float> loss = t.logp.read();
+  for (int token = 0; token < kTokens; ++token) EXPECT_NEAR(-loss[token], t.example.logp[token], 2e-5) << token;
+
+  std::vector<float> negated = t.example.upstream;
+  std::ranges::transform(negated, negated.begin(), std::negate{});
+  const Buffer<float> upstream(device(), negated);
+  call(linear_cross_entropy_backward_workspace_bytes, linear_cross_entropy_backward, t.inputs, options, state,
+       upstream.view(DType::kFloat32, {kTokens}),
+       HeadGradients{.weight = t.grad_weight.view(DType::kBFloat16, {kVocab, kWidth})});
   EXPECT_LT(relative_error(t.grad_weight.read(), t.example.grad_weight), kRoundingOfBFloat16);
 }
 
