@@ -2,9 +2,41 @@
 #pragma once
 
 #include "cuda/ptx_sm90.cuh"
-#include "loss/kernels.cuh"
+#include "loss/slice.cuh"
 
 namespace arcweld::loss {
+
+// A `Copier` on TMA, in shared memory. Each round has a barrier, so a slice is summed while it lands.
+class BulkCopier {
+ public:
+  // One thread calls this, ahead of the block's `Mailbox::open`.
+  ARCWELD_DEVICE void init() {
+    for (gpu::Barrier& barrier : landed_) barrier.init(1);
+  }
+
+  // A body starts no earlier than its slice, so a round's columns are all in that round's bytes or in earlier ones.
+  ARCWELD_DEVICE void start(const Body& logits, const Body& teacher, int columns, int round_columns) {
+    if (gpu::thread_index() > 0) return;
+#pragma unroll 1
+    for (int round = 0; round * round_columns < columns; ++round) {
+      const auto copy = [&](const Body& body) {
+        const int round_bytes = round_columns * body.element_bytes;
+        const int at = round * round_bytes;
+        const int bytes = min(round_bytes, body.bytes - at);
+        if (bytes <= 0) return 0;
+        gpu::ptx::cp_async_bulk(gpu::ptx::space_cluster, gpu::ptx::space_global, body.shared + at, body.global + at,
+                                bytes, landed_[round].state());
+        return bytes;
+      };
+      landed_[round].arrive_expecting(copy(logits) + copy(teacher));
+    }
+  }
+  ARCWELD_DEVICE static void finish() { __syncthreads(); }
+  ARCWELD_DEVICE void await(int round) { landed_[round].wait(0); }
+
+ private:
+  gpu::Barrier landed_[kMaxRounds];
+};
 
 // Where the blocks of a cluster leave their summaries for each other.
 template <class Summary>
@@ -50,6 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     run_rows_in_clusters(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing) {
   using Summary = typename Objective::Fold::Summary;
   using Gradient = typename Objective::Gradient;
+  __shared__ BulkCopier copier;
   __shared__ Mailbox<Summary> mailbox;
   __shared__ uint4 broadcast[sizeof(Gradient) / sizeof(uint4)];
   auto& shared_gradient = *reinterpret_cast<Gradient*>(broadcast);
@@ -58,6 +91,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   const int rank = gpu::rank_in_cluster();
   const bool writes = rank == 0 && gpu::thread_index() == 0;
   Slice<Gradient::kHasTeacher> slice(pass.inputs, slicing, row, rank);
+  if (gpu::thread_index() == 0) copier.init();
   mailbox.open(slicing.count);
   gpu::await_previous_kernel();
 
@@ -65,13 +99,13 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   const auto opened = pass.objective.open(row);
   Summary summary;
   if (opened.is_live) {
-    slice.stage(pass.objective.span.count);
-    summary = slice.summarize(opened.fold);
+    slice.stage(pass.objective.span.count, copier);
+    summary = slice.summarize(opened.fold, copier);
   }
   mailbox.await_all_open();
 
   const int receivers = pass.gradient == nullptr ? 1 : slicing.count;
-  if (gpu::warp_index() == 0) {
+  if (slice.is_first_warp()) {
     if (opened.is_live) {
       if (gpu::lane_index() < receivers) mailbox.send(summary, rank, gpu::lane_index());
       if (rank >= receivers) return;

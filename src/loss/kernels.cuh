@@ -1,9 +1,34 @@
 // The kernels that need no cluster. They run on every GPU, and take rows of any length.
 #pragma once
 
+#include "cuda/ptx_sm80.cuh"
 #include "loss/slice.cuh"
 
 namespace arcweld::loss {
+
+// A `Copier` whose threads copy 16 bytes each, and which waits for them all at once.
+struct ThreadCopier {
+  ARCWELD_DEVICE static void start(const Body& logits, const Body& teacher, int /*columns*/, int /*round_columns*/) {
+    copy(logits);
+    copy(teacher);
+  }
+  ARCWELD_DEVICE static void finish() {
+    gpu::commit_copies();
+    gpu::await_copies<0>();
+    __syncthreads();
+  }
+  ARCWELD_DEVICE static void await(int /*round*/) {}
+
+ private:
+  // Each warp's pieces start on a line.
+  ARCWELD_DEVICE static void copy(const Body& body) {
+    const int step = static_cast<int>(blockDim.x) * 16;
+    int at = gpu::thread_index() * 16 - static_cast<int>(reinterpret_cast<std::uintptr_t>(body.global) % kLineBytes);
+#pragma unroll 4
+    for (at += at < 0 ? step : 0; at < body.bytes; at += step)
+      gpu::copy_async_16(body.shared + at, body.global + at, 16);
+  }
+};
 
 // A block owns one slice of one row, and leaves its summary in `summaries`, which is [rows, slices].
 template <class Objective>
@@ -15,9 +40,12 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   gpu::await_previous_kernel();
 
   const auto opened = pass.objective.open(row);
-  if (!opened.is_live) return;
-  slice.stage(pass.objective.span.count);
-  const auto summary = slice.summarize(opened.fold);
+  typename Objective::Fold::Summary summary;
+  if (opened.is_live) {
+    ThreadCopier copier;
+    slice.stage(pass.objective.span.count, copier);
+    summary = slice.summarize(opened.fold, copier);
+  }
   if (gpu::thread_index() == 0) summaries[gpu::block_index()] = summary;
 }
 
@@ -29,18 +57,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   gpu::await_previous_kernel();
   if (row >= pass.inputs.rows()) return;
 
-  // Loaded before it is known to be wanted, so that the latencies overlap.
   typename Objective::Fold::Summary summary;
   if (gpu::lane_index() < parts.count) summary = parts.at(row, gpu::lane_index());
   const auto opened = pass.objective.open(row);
-  if (opened.is_live) {
-    for (int part = gpu::lane_index() + kWarpSize; part < parts.count; part += kWarpSize) {
-      opened.fold.merge(summary, parts.at(row, part));
-    }
-    opened.fold.merge_lanes(summary, WarpLanes{});
-  } else {
-    summary = {};
+  for (int part = gpu::lane_index() + kWarpSize; part < parts.count; part += kWarpSize) {
+    opened.fold.merge(summary, parts.at(row, part));
   }
+  opened.fold.merge_lanes(summary, WarpLanes{});
   if (gpu::lane_index() == 0) pass.close(row, opened, summary, pass.weight(), true);
 }
 
@@ -56,7 +79,8 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     const uint32_t row = index / slicing.count;
     Slice<Gradient::kHasTeacher> slice(pass.inputs, slicing, row, index % slicing.count);
     const Gradient gradient = pass.open(row);
-    if (gradient.columns > 0) slice.stage(gradient.columns);
+    ThreadCopier copier;
+    if (gradient.columns > 0) slice.stage(gradient.columns, copier);
     slice.write_gradient(gradient, pass.gradient);
     __syncthreads();
   }

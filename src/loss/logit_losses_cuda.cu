@@ -12,19 +12,6 @@ void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, 
 
 namespace {
 
-constexpr int kSliceBytes = 32 << 10;
-constexpr int kLargestSliceBytes = 128 << 10;
-
-Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_clusters) {
-  const int64_t column_bytes = size_of(inputs.logits.dtype) + (has_teacher ? size_of(inputs.teacher.dtype) : 0);
-  const int width = std::max(inputs.width(), 1);
-  int64_t count = ceil_div(width * column_bytes, kSliceBytes);
-  if (for_clusters && width * column_bytes <= kMaxCluster * kLargestSliceBytes)
-    count = std::min<int64_t>(count, kMaxCluster);
-  const int columns = round_up(static_cast<int>(ceil_div(width, count)), kTileColumns);
-  return {ceil_div(width, columns), columns, std::min(kMaxThreads, columns / kLaneColumns)};
-}
-
 template <class Gradient>
 void differentiate(const gpu::Stream& stream, const Backward<Gradient>& pass) {
   const Slicing slicing = cut_rows(pass.inputs, Gradient::kHasTeacher, false);
@@ -57,7 +44,7 @@ template <class Objective>
 void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool on_hopper) {
   const Slicing slicing = cut_rows(pass.inputs, Objective::Fold::kHasTeacher, on_hopper);
   const bool only_merges = pass.exchange.only_merges();
-  const bool in_clusters = on_hopper && slicing.count <= kMaxCluster && pass.gradient != nullptr && !only_merges;
+  const bool in_clusters = on_hopper && slicing.count <= (pass.gradient != nullptr ? kMaxCluster : 8) && !only_merges;
 
   pass.place_row_losses(arena);
   const auto partials = softmax::Partials::take(arena);

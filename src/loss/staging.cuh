@@ -1,0 +1,113 @@
+// Part of a row in shared memory, and the tiles that warps read from it.
+//
+// It keeps its misalignment there, so any row arrives in whole 16-byte pieces. Sums then read it an element at a time,
+// which makes their order depend on the columns and not on the addresses.
+#pragma once
+
+#include "cuda/floats.cuh"
+#include "loss/slicing.h"
+
+namespace arcweld::loss {
+
+using gpu::kWarpSize;
+
+// A lane's part of a warp's tile: runs of `kRun` columns, with the other lanes' runs between them.
+template <int kSize, int kRun>
+struct LaneTile {
+  static constexpr int kWarpColumns = kSize * kWarpSize;
+
+  int first;  // The warp's first column.
+  int own;    // The lane's, counted from that.
+  float logits[kSize];
+  float teacher[kSize];
+
+  ARCWELD_DEVICE static constexpr int size() { return kSize; }
+  ARCWELD_DEVICE static constexpr int step(int i) { return i / kRun * kRun * kWarpSize + i % kRun; }
+  ARCWELD_DEVICE int column(int i) const { return first + own + step(i); }
+  ARCWELD_DEVICE bool may_hold(int wanted) const { return static_cast<unsigned>(wanted - first) < kWarpColumns; }
+};
+
+template <class Visit>
+ARCWELD_DEVICE void with_element(DType dtype, const Visit& visit) {
+  if (dtype == DType::kBFloat16) return visit(gpu::BFloat16{});
+  if (dtype == DType::kFloat16) return visit(gpu::Float16{});
+  return visit(float{});
+}
+
+// The whole, aligned 16-byte pieces of a staged part.
+struct Body {
+  std::byte* shared = nullptr;
+  const std::byte* global = nullptr;
+  int bytes = 0;
+  int element_bytes = 0;
+};
+
+// Columns [first, end) of one tensor's row.
+class Staged {
+ public:
+  Staged() = default;
+
+  ARCWELD_DEVICE Staged(const Rows& rows, int64_t row, int first, int end, std::byte* buffer)
+      : stride_(rows.column_stride), count_(end - first), dtype_(rows.dtype) {
+    const int shift = dtype_ == DType::kFloat32 ? 2 : 1;
+    const int size = 1 << shift;
+    const auto* global = static_cast<const std::byte*>(rows.data) + (rows.offset(row) + first * stride_) * size;
+    const auto phase = static_cast<int>(reinterpret_cast<std::uintptr_t>(global) % kLineBytes);
+    std::byte* shared = buffer + Slicing::kMarginBytes + phase;
+    column_zero_ = gpu::shared_address(shared) - static_cast<uint32_t>(first) * size;
+    head_ = stride_ == 1 ? min(count_, (-phase & 15) >> shift) : count_;
+    body_ = {shared + head_ * size, global + head_ * size, (count_ - head_) * size & ~15, size};
+  }
+
+  ARCWELD_DEVICE const Body& body() const { return body_; }
+
+  // Copies all but the body: the ragged ends, or everything if the columns aren't adjacent. The whole block calls this.
+  ARCWELD_DEVICE void copy_ends() const {
+    const auto copy = [&]<class Bits>(Bits) {
+      const int skipped = body_.bytes / static_cast<int>(sizeof(Bits));
+      Bits* const to = reinterpret_cast<Bits*>(body_.shared) - head_;
+      const Bits* const from = reinterpret_cast<const Bits*>(body_.global) - head_;
+#pragma unroll 1
+      for (int i = gpu::thread_index(); i < count_ - skipped; i += static_cast<int>(blockDim.x)) {
+        const int at = i < head_ ? i : i + skipped;
+        to[at] = from[at * stride_];
+      }
+    };
+    dtype_ == DType::kFloat32 ? copy(uint32_t{}) : copy(std::uint16_t{});
+  }
+
+  // Columns from `end` on become `banned`.
+  template <int kSize, int kRun>
+  ARCWELD_DEVICE void load(const LaneTile<kSize, kRun>& tile, int end, float banned, float (&values)[kSize]) const {
+    with_element(dtype_, [&]<class T>(T) {
+      using Run = gpu::Vector<T, kRun>;
+      const uint32_t address = column_zero_ + tile.column(0) * sizeof(T);
+      const auto* own = static_cast<const T*>(__cvta_shared_to_generic(address));
+      if (kRun > 1 && (column_zero_ + tile.first * sizeof(T)) % sizeof(Run) == 0) {
+#pragma unroll
+        for (int i = 0; i < kSize; i += kRun) {
+          const Run run = *reinterpret_cast<const Run*>(own + tile.step(i));
+#pragma unroll
+          for (int j = 0; j < kRun; ++j) values[i + j] = run.values[j];
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) values[i] = own[tile.step(i)];
+      }
+    });
+    if (tile.first + tile.kWarpColumns <= end) return;
+    const int left = end - tile.column(0);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = tile.step(i) < left ? values[i] : banned;
+  }
+
+ private:
+  Body body_;
+  int64_t stride_;
+  int count_;
+  int head_;              // The columns before the body.
+  uint32_t column_zero_;  // The shared address that the row's column 0 would have.
+  DType dtype_;
+};
+
+}  // namespace arcweld::loss
