@@ -3,7 +3,8 @@
 // Each kind weighs a difference of logarithms by one side's probabilities: the teacher's, or in reverse KL the
 // student's. With w and o for that side's and the other's logits, in bits and less their maxima, the sum across is
 //   cross = sum of 2^w * (own_share * w - o),
-// where `own_share` is 1 in a KL and 0 in cross-entropy. Probabilities are taken as logits by their logarithms.
+// where `own_share` is 1 in a KL and 0 in cross-entropy. A teacher's probabilities stand for 2^w as they are,
+// with a maximum of 0, or for o by their logarithms.
 #pragma once
 
 #include "loss/tile.h"
@@ -30,6 +31,7 @@ struct Distillation {
   float teacher_factor = 0;
   bool is_reverse = false;
   bool has_probabilities = false;
+  std::uint16_t padding = 0;
 
   template <class Tile>
   ARCWELD_INLINE void make_teacher_logits(Tile& tile) const {
@@ -50,7 +52,7 @@ struct alignas(16) DistillGradient : Distillation {
   Normalizer student{};
   Normalizer teacher{};
   float slope = 0;
-  float mass = 0;        // The sum of the teacher's probabilities.
+  float mass = 0;        // The sum of the teacher's probabilities, unless `is_reverse`.
   float divergence = 0;  // The row's loss, in bits.
   float unused = 0;
 
@@ -58,10 +60,10 @@ struct alignas(16) DistillGradient : Distillation {
 
   template <class Tile>
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
-    make_teacher_logits(tile);
     const ScoreMap student_map{.log2_factor = student_factor};
     const ScoreMap teacher_map{.log2_factor = teacher_factor};
     if (is_reverse) {
+      make_teacher_logits(tile);
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) {
         const float log_p = student.log2_probability(tile.logits[i], student_map);
@@ -70,11 +72,15 @@ struct alignas(16) DistillGradient : Distillation {
       }
       return;
     }
+    if (!has_probabilities) {
+      ARCWELD_OVER_TILE()
+      for (int i = 0; i < tile.size(); ++i)
+        tile.teacher[i] = fast_exp2(teacher.log2_probability(tile.teacher[i], teacher_map));
+    }
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) {
       const float p = fast_exp2(student.log2_probability(tile.logits[i], student_map));
-      const float q = fast_exp2(teacher.log2_probability(tile.teacher[i], teacher_map));
-      tile.logits[i] = slope * fmaf(mass, p, -q);
+      tile.logits[i] = slope * fmaf(mass, p, -tile.teacher[i]);
     }
   }
 };
@@ -87,11 +93,17 @@ struct DistillFold : Distillation {
 
   template <class Tile>
   ARCWELD_INLINE void add(Summary& summary, Tile& tile) const {
-    make_teacher_logits(tile);
+    const float* teacher = tile.teacher;
+    const auto given = [=](int i) { return teacher[i]; };
     if (is_reverse) {
-      add_sides(summary, tile.logits, tile.teacher, tile.size());
+      make_teacher_logits(tile);
+      add_logits(summary, tile.logits, teacher, tile.size());
+    } else if (!has_probabilities) {
+      add_logits(summary, teacher, tile.logits, tile.size());
+    } else if (own_share == 0) {
+      add_terms(summary, 0, tile.logits, tile.size(), given, [](int) { return 0.0F; });
     } else {
-      add_sides(summary, tile.teacher, tile.logits, tile.size());
+      add_terms(summary, 0, tile.logits, tile.size(), given, [=](int i) { return fast_log2(teacher[i]); });
     }
   }
 
@@ -122,7 +134,7 @@ struct DistillFold : Distillation {
     result.slope = slope;
     result.student = normalizer_of(student);
     result.teacher = has_probabilities ? Normalizer{teacher.max, -teacher.max} : normalizer_of(teacher);
-    result.mass = has_probabilities || teacher.sum == 0 ? teacher.sum * fast_exp2(teacher.max) : 1;
+    result.mass = has_probabilities || teacher.sum == 0 ? teacher.sum : 1;
 
     const float own_log = is_reverse ? result.student.log2_sum : result.teacher.log2_sum;
     const float other_log = is_reverse ? result.teacher.log2_sum : result.student.log2_sum;
@@ -151,24 +163,30 @@ struct DistillFold : Distillation {
     summary.other = {other_max, summary.other.sum * fast_exp2(other_shift)};
   }
 
-  ARCWELD_INLINE void add_sides(Summary& summary, const float* weighing, const float* other, int size) const {
-    const float weighing_max = tile_max(weighing, size, summary.weighing.max);
+  ARCWELD_INLINE void add_logits(Summary& summary, const float* weighing, const float* other, int size) const {
+    const float max = tile_max(weighing, size, summary.weighing.max);
+    const auto w = [=, factor = weighing_factor()](int i) { return (weighing[i] - max) * factor; };
+    add_terms(summary, max, other, size, [=](int i) { return fast_exp2(w(i)); }, w);
+  }
+
+  // `weight_at(i)` is 2^w, and `log_at(i)` is w.
+  template <class WeightAt, class LogAt>
+  ARCWELD_INLINE void add_terms(Summary& summary, float weighing_max, const float* other, int size, WeightAt weight_at,
+                                LogAt log_at) const {
     const float other_max = tile_max(other, size, summary.other.max);
     raise(summary, weighing_max, other_max);
 
-    const float own_scale = weighing_factor();
     const float other_scale = other_factor();
     float weighing_sum = 0;
     float other_sum = 0;
     float cross = 0;
     ARCWELD_OVER_TILE(reduction(+ : weighing_sum, other_sum, cross))
     for (int i = 0; i < size; ++i) {
-      const float w = (weighing[i] - weighing_max) * own_scale;
       const float o = (other[i] - other_max) * other_scale;
-      const float weight = fast_exp2(w);
+      const float weight = weight_at(i);
       weighing_sum += weight;
       other_sum += fast_exp2(o);
-      cross += weighed(weight, fmaf(own_share, w, -o));
+      cross += weighed(weight, fmaf(own_share, log_at(i), -o));
     }
     summary.weighing.sum += weighing_sum;
     summary.other.sum += other_sum;

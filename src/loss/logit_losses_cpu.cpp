@@ -7,7 +7,7 @@
 namespace arcweld::loss {
 namespace {
 
-constexpr int kTileColumns = 1024;
+constexpr int kTileColumns = 512;
 
 // Consecutive columns.
 struct Tile {
@@ -33,9 +33,13 @@ void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Visit& 
   Tile tile;  // NOLINT(*-member-init): clearing it would cost as much as a short row.
   const auto load = [&](const Rows& rows, float* out) {
     const int64_t offset = rows.offset(row) + tile.first * rows.column_stride;
-    const void* data = static_cast<const std::byte*>(rows.data) + offset * size_of(rows.dtype);
+    const auto* data = static_cast<const std::byte*>(rows.data) + offset * size_of(rows.dtype);
     cpu::load_row({.data = data, .dtype = rows.dtype, .width = tile.count, .column_stride = rows.column_stride}, 0,
                   out);
+    // The next tile arrives while this one is worked on.
+    const int64_t size = size_of(rows.dtype);
+    const int64_t ahead = rows.column_stride == 1 ? std::min(2 * kTileColumns, columns - tile.first) * size : 0;
+    for (int64_t at = kTileColumns * size; at < ahead; at += 64) __builtin_prefetch(data + at, 0, 2);
   };
   for (tile.first = 0; tile.first < columns; tile.first += kTileColumns) {
     tile.count = std::min(kTileColumns, columns - tile.first);

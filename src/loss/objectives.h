@@ -72,8 +72,8 @@ struct SoftmaxObjective {
   }
 
  private:
-  // Lower than any tile's first column.
-  static constexpr int kNoTarget = -(1 << 20);
+  // Beyond any tile. A negative one would be saved as the bits of a NaN, which compares unequal to itself.
+  static constexpr int kNoTarget = 3 << 29;
 
   [[nodiscard]] ARCWELD_INLINE float loss_of(const softmax::Stats& stats) const {
     return kind == Kind::kZLoss ? stats.lse * stats.lse : cross_entropy.loss(stats);

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._functorch.config
 from torch.utils.checkpoint import checkpoint
 
 import arcweld
@@ -71,6 +72,7 @@ def test_backward_hands_over_the_gradient_that_forward_wrote(tensors, cross_entr
     assert not _unit_gradients
 
 
+@torch._functorch.config.patch(donated_buffer=False)  # PyTorch's condition for retaining a compiled graph.
 @pytest.mark.parametrize("scales", [(1, 1), (1, 4), (4, 1)])
 def test_a_second_backward_neither_rewrites_nor_reuses_the_first_gradient(tensors, cross_entropy, scales):
     logits, target = tensors["logits"], tensors["target"]
