@@ -35,6 +35,8 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 0;  // Blocks in each, for a kernel that takes that from its launch.
+  // The most of any launch, for a kernel whose `shared_bytes` vary: all threads of the process share its limit.
+  int most_shared_bytes = 0;
 };
 
 // The stream that one op launches on, with its device current.
@@ -62,8 +64,8 @@ class Stream {
     constexpr int kPortableCluster = 8;
     if (grid.blocks == 0) return;
     if (grid.shared_bytes > kDefaultSharedLimit) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-            "reserve shared memory");
+      const int limit = grid.most_shared_bytes > 0 ? grid.most_shared_bytes : grid.shared_bytes;
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "reserve shared memory");
     }
     if (grid.cluster > kPortableCluster) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allow a large cluster");
