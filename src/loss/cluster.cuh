@@ -79,7 +79,8 @@ class Mailbox {
 // rows, share a multiprocessor.
 template <class Objective>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
-    run_rows_in_clusters(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing) {
+    run_rows_in_clusters(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing,
+                         int prefetching_blocks) {
   using Summary = typename Objective::Fold::Summary;
   using Gradient = typename Objective::Gradient;
   __shared__ BulkCopier copier;
@@ -93,6 +94,8 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   Slice<Gradient::kHasTeacher> slice(pass.inputs, slicing, row, rank);
   if (gpu::thread_index() == 0) copier.init();
   mailbox.open(slicing.count);
+  // The first blocks have to wait for the kernel ahead, which is often a small one that leaves memory idle.
+  if (gpu::block_index() < prefetching_blocks && gpu::thread_index() == 0) slice.prefetch();
   gpu::await_previous_kernel();
 
   const float row_weight = pass.weight();
@@ -104,6 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   }
   mailbox.await_all_open();
 
+  // Without a gradient, only the first block needs the whole row's summary.
   const int receivers = pass.gradient == nullptr ? 1 : slicing.count;
   if (slice.is_first_warp()) {
     if (opened.is_live) {

@@ -7,16 +7,25 @@
 
 namespace arcweld::loss {
 
+// Hopper's, in its own file.
 template <class Objective>
 void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, const Slicing& slicing);
 
 namespace {
 
+// The longest row that a cluster holds. The largest slices need a multiprocessor each, all in one of the GPU's eight
+// groups. A GPU that may have no such group gets slices that fit two to a multiprocessor.
+int64_t cluster_bytes(Device device) {
+  const bool has_large_group = gpu::multiprocessor_count(device) > 8 * (kMaxCluster - 1);
+  return int64_t{kMaxCluster} * (has_large_group ? kLargestSlice : kLargestSlice * 3 / 4);
+}
+
 template <class Gradient>
 void differentiate(const gpu::Stream& stream, const Backward<Gradient>& pass) {
-  const Slicing slicing = cut_rows(pass.inputs, Gradient::kHasTeacher, false);
+  const Slicing slicing = cut_rows(pass.inputs, Gradient::kHasTeacher);
   int64_t blocks = pass.inputs.rows() * slicing.count;
-  if (pass.holds_unit_gradient) blocks = std::min<int64_t>(blocks, 4 * gpu::multiprocessor_count(stream.device()));
+  // It may have nothing to do, and then a block for each slice would take longer to start than all the rest.
+  if (pass.holds_unit_gradient) blocks = std::min<int64_t>(blocks, 6 * gpu::multiprocessor_count(stream.device()));
   stream.launch(differentiate_slices<Gradient>,
                 {blocks, slicing.threads, slicing.shared_bytes(pass.inputs, Gradient::kHasTeacher)}, pass, slicing);
 }
@@ -42,9 +51,10 @@ void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, co
 
 template <class Objective>
 void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool on_hopper) {
-  const Slicing slicing = cut_rows(pass.inputs, Objective::Fold::kHasTeacher, on_hopper);
+  const Slicing slicing =
+      cut_rows(pass.inputs, Objective::Fold::kHasTeacher, on_hopper ? cluster_bytes(pass.inputs.device) : 0);
   const bool only_merges = pass.exchange.only_merges();
-  const bool in_clusters = on_hopper && slicing.count <= (pass.gradient != nullptr ? kMaxCluster : 8) && !only_merges;
+  const bool in_clusters = on_hopper && slicing.count <= kMaxCluster && !only_merges;
 
   pass.place_row_losses(arena);
   const auto partials = softmax::Partials::take(arena);

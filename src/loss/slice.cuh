@@ -42,19 +42,20 @@ class Slice {
 
   ARCWELD_DEVICE bool is_first_warp() const { return warp_ == 0; }
 
+  // Only a hint to L2, so it may come before the logits have been written.
+  ARCWELD_DEVICE void prefetch() {
+    locate(end_);
+    logits_.prefetch();
+    if constexpr (kHasTeacher) teacher_.prefetch();
+  }
+
   // The row's columns from `unpadded` on are taken as banned.
   template <class Copier>
   ARCWELD_DEVICE void stage(int unpadded, Copier& copier) {
-    std::byte* const buffer = &gpu::dynamic_shared<std::byte>();
-    staged_end_ = max(first_, min(end_, unpadded));
-    logits_ = Staged(inputs_.logits, row_, first_, staged_end_, buffer);
-    if constexpr (kHasTeacher) {
-      teacher_ =
-          Staged(inputs_.teacher, row_, first_, staged_end_, buffer + slicing_.buffer_bytes(inputs_.logits.dtype));
-    }
+    locate(unpadded);
     copier.start(logits_.body(), teacher_.body(), staged_end_ - first_, slicing_.threads * kSummed);
-    logits_.copy_ends();
-    if constexpr (kHasTeacher) teacher_.copy_ends();
+    logits_.copy_ends(1);
+    if constexpr (kHasTeacher) teacher_.copy_ends(2);
     copier.finish();
   }
 
@@ -104,6 +105,16 @@ class Slice {
   static constexpr int kSummed = summed_columns(kHasTeacher);
   static constexpr int kStoreRun = 4;
   using WrittenTile = LaneTile<kWrittenColumns, kStoreRun>;
+
+  ARCWELD_DEVICE void locate(int unpadded) {
+    std::byte* const buffer = &gpu::dynamic_shared<std::byte>();
+    staged_end_ = max(first_, min(end_, unpadded));
+    logits_ = Staged(inputs_.logits, row_, first_, staged_end_, buffer);
+    if constexpr (kHasTeacher) {
+      teacher_ =
+          Staged(inputs_.teacher, row_, first_, staged_end_, buffer + slicing_.buffer_bytes(inputs_.logits.dtype));
+    }
+  }
 
   template <class Tile, class Reader>
   ARCWELD_DEVICE void load(Tile& tile, const Reader& reader) const {

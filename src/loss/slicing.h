@@ -2,15 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "loss/passes.h"
 
 namespace arcweld::loss {
 
 inline constexpr int kMaxThreads = 256;
-inline constexpr int kMinBlocks = 3;
+inline constexpr int kMinBlocks = 4;
 inline constexpr int kMaxCluster = 16;
-inline constexpr int kMaxRounds = 16;  // In which a block of a cluster sums its slice.
+inline constexpr int kLargestSlice = 128 << 10;  // Bytes.
+inline constexpr int kMaxRounds = 16;            // In which a block of a cluster sums its slice.
 inline constexpr int kLineBytes = 128;
 
 // The columns that each lane of a warp holds at one time, to sum them and to write their gradient.
@@ -33,19 +35,23 @@ struct Slicing {
   }
 };
 
-// Rows that a cluster can hold have at most kMaxCluster slices with `for_clusters`.
-inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_clusters) {
-  constexpr int64_t kSmallSlice = 32 << 10;
-  constexpr int64_t kLargeSlice = 64 << 10;
-  constexpr int64_t kLargestSlice = 128 << 10;
+// A row of up to `cluster_bytes` gets at most kMaxCluster slices, and a longer one more than that.
+inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, int64_t cluster_bytes = 0) {
+  const int64_t column_bytes = size_of(inputs.logits.dtype) + (has_teacher ? size_of(inputs.teacher.dtype) : 0);
   const int width = std::max(inputs.width(), 1);
-  const int64_t bytes = width * (size_of(inputs.logits.dtype) + (has_teacher ? size_of(inputs.teacher.dtype) : 0));
-  const bool is_large = for_clusters && bytes > 8 * kSmallSlice && bytes <= kMaxCluster * kLargestSlice;
-  const int64_t count =
-      is_large ? std::min<int64_t>(ceil_div(bytes, kLargeSlice), kMaxCluster) : ceil_div(bytes, kSmallSlice);
+  const int64_t bytes = width * column_bytes;
+  int64_t count = ceil_div(bytes, 32 << 10);
+  if (bytes <= cluster_bytes) {
+    // Three to six blocks share a multiprocessor. Clusters whose size is a power of two leave the fewest idle.
+    const int64_t fewest = ceil_div(bytes, has_teacher ? 64 << 10 : 52 << 10);
+    count = std::min<int64_t>(std::bit_ceil(static_cast<uint32_t>(fewest)), kMaxCluster);
+  }
   const int lane_columns = summed_columns(has_teacher);
   const int columns = round_up(static_cast<int>(ceil_div(width, count)), 32 * lane_columns);
-  return {ceil_div(width, columns), columns, std::min(is_large ? 256 : 128, columns / lane_columns)};
+  // At least 24 warps on a multiprocessor, however many slices fit there.
+  const int64_t slice_bytes = columns * column_bytes;
+  const int threads = slice_bytes > (40 << 10) ? kMaxThreads : slice_bytes > (32 << 10) ? 160 : 128;
+  return {ceil_div(width, columns), columns, std::min(threads, columns / lane_columns)};
 }
 
 }  // namespace arcweld::loss

@@ -61,14 +61,22 @@ class Staged {
 
   ARCWELD_DEVICE const Body& body() const { return body_; }
 
+  ARCWELD_DEVICE void prefetch() const {
+    if (body_.bytes > 0) gpu::prefetch_to_l2(body_.global, body_.bytes);
+  }
+
   // Copies all but the body: the ragged ends, or everything if the columns aren't adjacent. The whole block calls this.
-  ARCWELD_DEVICE void copy_ends() const {
+  // Ragged ends fall to the `from_last`th warp from the block's end, so that two tensors' loads overlap.
+  ARCWELD_DEVICE void copy_ends(int from_last) const {
+    if (count_ * body_.element_bytes == body_.bytes) return;
+    const auto threads = static_cast<int>(blockDim.x);
+    const int first = (gpu::thread_index() + from_last * kWarpSize) % threads;
     const auto copy = [&]<class Bits>(Bits) {
       const int skipped = body_.bytes / static_cast<int>(sizeof(Bits));
       Bits* const to = reinterpret_cast<Bits*>(body_.shared) - head_;
       const Bits* const from = reinterpret_cast<const Bits*>(body_.global) - head_;
 #pragma unroll 1
-      for (int i = gpu::thread_index(); i < count_ - skipped; i += static_cast<int>(blockDim.x)) {
+      for (int i = first; i < count_ - skipped; i += threads) {
         const int at = i < head_ ? i : i + skipped;
         to[at] = from[at * stride_];
       }

@@ -170,6 +170,8 @@ def grpo_loss(
     require(op, NUMBER, logit_scale=logit_scale)
     require(op, INTEGER, ignore_index=ignore_index)
     logits = local_tensor(op, "logits", logits, shard, -1)
+    if logits.ndim == 0:
+        raise ValueError(f"{op}: logits must have shape [..., V], but has shape []")
     shared, own = split_temperature(op, temperature, target)
     tokens = (target, own, ignore_index, shared, logit_scale)
     policy = policy_arguments(
