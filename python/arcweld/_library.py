@@ -87,12 +87,12 @@ def define_writing_op(schema: str, *, check_indices: Callable[..., None] | None 
     return call
 
 
-def prepare_call(name: str, first: Tensor, *rest: Any) -> Callable[[], None]:
+def prepare_call(name: str, *arguments: Any) -> Callable[[], None]:
     """Has the C++ function `name` check its arguments, and returns the call that runs it in a new workspace."""
     function = getattr(native, name)
-    args = (torch.get_num_threads(), is_portable_forced(), first, *rest)
+    args = (torch.get_num_threads(), is_portable_forced(), *arguments)
     workspace_bytes = function(None, *args)
-    return lambda: function(first.new_empty(workspace_bytes, dtype=torch.uint8), *args)
+    return lambda: function(arguments[0].new_empty(workspace_bytes, dtype=torch.uint8), *args)
 
 
 def save_arguments(ctx: Any, *arguments: Any) -> None:

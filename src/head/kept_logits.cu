@@ -25,11 +25,29 @@ ARCWELD_DEVICE Row read_row(const LiveTokens& live, const Kept& kept, const Scor
   return row;
 }
 
+// A thread's columns of one row.
+struct Piece {
+  uint4 logs{};
+  float max = 0;
+};
+
+ARCWELD_DEVICE Piece load(const Kept& kept, int row, int col) {
+  if (row < 0) return {};
+  return {__ldcs(reinterpret_cast<const uint4*>(kept.logits.at(row) + col)), kept.maxima.at(row)[col / Kept::kGroup]};
+}
+
+template <class T>
+ARCWELD_DEVICE void store(const float (&dz)[kOwnCols], T* destination) {
+  *reinterpret_cast<uint4*>(destination) = {gpu::pack_pair<T>(dz[0], dz[1]), gpu::pack_pair<T>(dz[2], dz[3]),
+                                            gpu::pack_pair<T>(dz[4], dz[5]), gpu::pack_pair<T>(dz[6], dz[7])};
+}
+
 template <bool kPlain>
-ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const gpu::Vector<gpu::Float16>& logs, float max,
-                                  int first_col, const bool (&is_allowed)[kOwnCols], float (&dz)[kOwnCols]) {
+ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const Piece& piece, int first_col,
+                                  const bool (&is_allowed)[kOwnCols], float (&dz)[kOwnCols]) {
   const TokenSlopes token = row.token;
-  const float shift = token.normalizer.log2_probability(max, map);
+  const auto& logs = reinterpret_cast<const gpu::Vector<gpu::Float16>&>(piece.logs);
+  const float shift = token.normalizer.log2_probability(piece.max, map);
   const float score_step = fast_reciprocal(map.log2_factor);
 #pragma unroll
   for (int i = 0; i < kOwnCols; ++i) {
@@ -37,7 +55,7 @@ ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const gpu
     const float probability = fast_exp2(log + shift);
     dz[i] = kPlain ? token.slopes.plain_dz(probability, false)
                    : token.slopes.dz(probability, log + shift, false, is_allowed[i]);
-    if (!kPlain && map.is_capped()) dz[i] *= ScoreMap::cap_derivative(fmaf(log, score_step, max));
+    if (!kPlain && map.is_capped()) dz[i] *= ScoreMap::cap_derivative(fmaf(log, score_step, piece.max));
   }
   if (const int step = token.target - first_col; step >= 0 && step < kOwnCols) {
 #pragma unroll
@@ -47,9 +65,9 @@ ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const gpu
 
 // A block owns 32 of backward's packed rows by 1,024 columns, and a thread eight of those columns.
 template <class T, bool kPlain>
-__global__ void __launch_bounds__(kThreads, 5) restore_slab(LiveTokens live, Kept kept, Slab slab) {
+__global__ void __launch_bounds__(kThreads, kPlain ? 5 : 4) restore_slab(LiveTokens live, Kept kept, Slab slab) {
   const ScoreMap& map = slab.columns.map;
-  __shared__ Row rows[kRows];
+  auto& rows = gpu::dynamic_shared<Row[kRows]>();
   const int blocks_across = ceil_div(slab.columns.count, kBlockCols);
   const int term_row = gpu::block_index() / blocks_across;
   const int first_row = term_row * kRows;
@@ -72,26 +90,20 @@ __global__ void __launch_bounds__(kThreads, 5) restore_slab(LiveTokens live, Kep
   float sums[kOwnCols] = {};
 #pragma unroll 1
   for (int batch = 0; batch < kRows; batch += kLoadsInFlight) {
-    uint4 logs[kLoadsInFlight];
-    float maxima[kLoadsInFlight];
+    Piece loaded[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int kept_row = rows[batch + i].kept_row;
-      logs[i] = kept_row >= 0 ? __ldcs(reinterpret_cast<const uint4*>(kept.logits.at(kept_row) + kept_col)) : uint4{};
-      maxima[i] = kept_row >= 0 ? kept.maxima.at(kept_row)[kept_col / Kept::kGroup] : 0;
+      loaded[i] = load(kept, rows[batch + i].kept_row, kept_col);
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const Row& row = rows[batch + i];
       float dz[kOwnCols];
-      differentiate<kPlain>(row, row.token.map(map), reinterpret_cast<const gpu::Vector<gpu::Float16>&>(logs[i]),
-                            maxima[i], kept_col, is_allowed, dz);
+      differentiate<kPlain>(row, row.token.map(map), loaded[i], kept_col, is_allowed, dz);
 #pragma unroll
       for (int c = 0; c < kOwnCols; ++c) sums[c] += dz[c];
       if (const int64_t index = first_row + batch + i; index < live.capacity) {
-        *reinterpret_cast<uint4*>(static_cast<T*>(slab.dz) + index * slab.pitch + col) = {
-            gpu::pack_pair<T>(dz[0], dz[1]), gpu::pack_pair<T>(dz[2], dz[3]), gpu::pack_pair<T>(dz[4], dz[5]),
-            gpu::pack_pair<T>(dz[6], dz[7])};
+        store(dz, static_cast<T*>(slab.dz) + index * slab.pitch + col);
       }
     }
   }
@@ -106,8 +118,8 @@ void restore_dz(const gpu::Stream& stream, const Backward& pass, const LiveToken
   const Problem& problem = pass.problem;
   const int64_t blocks = int64_t{LiveTokens::bias_term_rows(live.capacity)} * ceil_div(slab.columns.count, kBlockCols);
   gpu::with_16_bit_type(problem.hidden.dtype, [&]<class T>(T) {
-    stream.launch(pass.is_plain() ? restore_slab<T, true> : restore_slab<T, false>, {blocks, kThreads}, live,
-                  Kept(problem, pass.kept), slab);
+    stream.launch(pass.is_plain() ? restore_slab<T, true> : restore_slab<T, false>,
+                  {blocks, kThreads, kRows * sizeof(Row)}, live, Kept(problem, pass.kept), slab);
   });
 }
 

@@ -78,7 +78,7 @@ void Tokens::check_values(std::string_view op) const {
   const Checks check(op);
   for (int64_t token = 0; token < target.count; ++token) {
     if ((*this)[token].target != Token::kBad) continue;
-    if (const int64_t id = target.integer(token); id < 0 || id >= vocab) {
+    if (const int64_t id = target.integer(token); id < 0 || id >= vocab || temperature.data == nullptr) {
       check.fail<IndexError>("target must be in [0, ", vocab, ") or equal ignore_index (", ignore_index, "), but is ",
                              id, " for token ", token);
     }
