@@ -81,8 +81,8 @@ template <class Objective>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     run_rows_in_clusters(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing,
                          int prefetching_blocks) {
-  using Summary = typename Objective::Fold::Summary;
-  using Gradient = typename Objective::Gradient;
+  using Summary = Objective::Fold::Summary;
+  using Gradient = Objective::Gradient;
   __shared__ BulkCopier copier;
   __shared__ Mailbox<Summary> mailbox;
   __shared__ uint4 broadcast[sizeof(Gradient) / sizeof(uint4)];

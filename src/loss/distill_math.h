@@ -139,8 +139,8 @@ struct DistillFold : Distillation {
     const float own_log = is_reverse ? result.student.log2_sum : result.teacher.log2_sum;
     const float other_log = is_reverse ? result.teacher.log2_sum : result.student.log2_sum;
     const float mean = row.cross / row.weighing.sum + fmaf(-own_share, own_log, other_log);
-    result.divergence = row.weighing.sum == 0 ? 0 : (is_reverse ? mean : result.mass * mean);
-    const bool has_gradient = student.sum != 0 && !(is_reverse && result.divergence == kInfinity);
+    if (row.weighing.sum != 0) result.divergence = is_reverse ? mean : result.mass * mean;
+    const bool has_gradient = student.sum != 0 && (!is_reverse || result.divergence != kInfinity);
     result.columns = has_gradient ? columns : 0;
     return result;
   }

@@ -88,7 +88,7 @@ class CheckedForward {
     void* const gradient =
         for_backward->gradient ? check_gradient(check, *for_backward->gradient, pass.inputs) : nullptr;
     if (pass.exchange.only_summarizes) return;
-    pass.saved = static_cast<typename Objective::Gradient*>(for_backward->saved.mutable_data());
+    pass.saved = static_cast<Objective::Gradient*>(for_backward->saved.mutable_data());
     pass.gradient = gradient;
   }
 

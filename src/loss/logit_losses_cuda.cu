@@ -7,10 +7,6 @@
 
 namespace arcweld::loss {
 
-// Hopper's, in its own file.
-template <class Objective>
-void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, const Slicing& slicing);
-
 namespace {
 
 // The longest row that a cluster holds. The largest slices need a multiprocessor each, all in one of the GPU's eight
@@ -25,7 +21,8 @@ void differentiate(const gpu::Stream& stream, const Backward<Gradient>& pass) {
   const Slicing slicing = cut_rows(pass.inputs, Gradient::kHasTeacher);
   int64_t blocks = pass.inputs.rows() * slicing.count;
   // It may have nothing to do, and then a block for each slice would take longer to start than all the rest.
-  if (pass.holds_unit_gradient) blocks = std::min<int64_t>(blocks, 6 * gpu::multiprocessor_count(stream.device()));
+  if (pass.holds_unit_gradient)
+    blocks = std::min<int64_t>(blocks, int64_t{6} * gpu::multiprocessor_count(stream.device()));
   stream.launch(differentiate_slices<Gradient>,
                 {blocks, slicing.threads, slicing.shared_bytes(pass.inputs, Gradient::kHasTeacher)}, pass, slicing);
 }
@@ -60,7 +57,7 @@ void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool
   const auto partials = softmax::Partials::take(arena);
   auto* const summaries = arena.take<typename Objective::Fold::Summary>(
       in_clusters || only_merges ? 0 : pass.inputs.rows() * slicing.count);
-  float* const weight = arena.take<float>(1);
+  auto* const weight = arena.take<float>(1);
   if (arena.is_measuring()) return;
 
   const gpu::Stream stream(pass.inputs.device, context, on_hopper);

@@ -52,8 +52,8 @@ struct SoftmaxObjective {
             .is_bad = token.target == softmax::Token::kBad};
   }
 
-  ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary, float weight,
-                                bool writes) const {
+  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary,
+                                              float weight, bool writes) const {
     if (!opened.is_live) {
       const float blank = opened.is_bad ? kNaN : 0;
       if (writes) write(row, blank, {blank, blank, blank}, -1);
@@ -108,8 +108,8 @@ struct DistillObjective {
 
   [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const { return {fold, mask[row]}; }
 
-  ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary, float weight,
-                                bool writes) const {
+  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary,
+                                              float weight, bool writes) const {
     Gradient gradient = opened.is_live ? fold.conclude(summary, weight * gradient_factor, span.count) : Gradient{};
     if (writes) losses[row] = gradient.divergence * kLn2;
     return gradient;

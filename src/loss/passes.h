@@ -36,8 +36,8 @@ struct Parts {
 
 template <class Objective>
 struct Forward {
-  using Summary = typename Objective::Fold::Summary;
-  using Gradient = typename Objective::Gradient;
+  using Summary = Objective::Fold::Summary;
+  using Gradient = Objective::Gradient;
   static_assert(sizeof(Summary) == sizeof(softmax::Summary));
 
   Inputs inputs;
@@ -73,6 +73,7 @@ struct Forward {
   }
 
   // Stores what one row leaves behind, once its summary is whole or is to be sent to the other ranks.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): some callers want only what it stores.
   ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<typename Objective::Fold>& opened, const Summary& summary,
                                 float weight, bool writes) const {
     if (exchange.only_summarizes) {

@@ -10,7 +10,7 @@ struct WarpLanes {
   ARCWELD_DEVICE static float max(float value) {
     // Flipping a negative float's other bits makes floats order as integers do.
     const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
-    return __int_as_float(flip(__reduce_max_sync(gpu::kAllLanes, flip(__float_as_int(value)))));
+    return __int_as_float(flip(static_cast<int>(__reduce_max_sync(gpu::kAllLanes, flip(__float_as_int(value))))));
   }
   ARCWELD_DEVICE static int min(int value) { return __reduce_min_sync(gpu::kAllLanes, value); }
   ARCWELD_DEVICE static int sum(int value) { return __reduce_add_sync(gpu::kAllLanes, value); }
@@ -61,8 +61,8 @@ class Slice {
 
   // Leaves the slice's summary in the first warp.
   template <class Fold, class Copier>
-  ARCWELD_DEVICE typename Fold::Summary summarize(const Fold& fold, Copier& copier) const {
-    using Summary = typename Fold::Summary;
+  ARCWELD_DEVICE Fold::Summary summarize(const Fold& fold, Copier& copier) const {
+    using Summary = Fold::Summary;
     __shared__ uint4 of_warps[kMaxThreads / kWarpSize][sizeof(Summary) / sizeof(uint4)];
     auto* const summaries = reinterpret_cast<Summary*>(of_warps);
 
@@ -137,12 +137,12 @@ class Slice {
     T* const own = row + tile.column(0);
     if (tile.first >= first_ && tile.first + WrittenTile::kWarpColumns <= end_) {
 #pragma unroll
-      for (int i = 0; i < kWrittenColumns; i += kStoreRun) store_run(tile.logits + i, own + tile.step(i));
+      for (int i = 0; i < kWrittenColumns; i += kStoreRun) store_run(tile.logits + i, own + WrittenTile::step(i));
       return;
     }
 #pragma unroll
     for (int i = 0; i < kWrittenColumns; ++i) {
-      if (tile.column(i) >= first_ && tile.column(i) < end_) own[tile.step(i)] = T(tile.logits[i]);
+      if (tile.column(i) >= first_ && tile.column(i) < end_) own[WrittenTile::step(i)] = T(tile.logits[i]);
     }
   }
 

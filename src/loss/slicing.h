@@ -50,8 +50,14 @@ inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, int64_t cluster_
   const int columns = round_up(static_cast<int>(ceil_div(width, count)), 32 * lane_columns);
   // At least 24 warps on a multiprocessor, however many slices fit there.
   const int64_t slice_bytes = columns * column_bytes;
-  const int threads = slice_bytes > (40 << 10) ? kMaxThreads : slice_bytes > (32 << 10) ? 160 : 128;
+  int threads = 128;
+  if (slice_bytes > (32 << 10)) threads = 160;
+  if (slice_bytes > (40 << 10)) threads = kMaxThreads;
   return {ceil_div(width, columns), columns, std::min(threads, columns / lane_columns)};
 }
+
+// Hopper's launch, for rows of at most kMaxCluster slices. It is defined for both objectives.
+template <class Objective>
+void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, const Slicing& slicing);
 
 }  // namespace arcweld::loss

@@ -56,7 +56,8 @@ class Staged {
     std::byte* shared = buffer + Slicing::kMarginBytes + phase;
     column_zero_ = gpu::shared_address(shared) - static_cast<uint32_t>(first) * size;
     head_ = stride_ == 1 ? min(count_, (-phase & 15) >> shift) : count_;
-    body_ = {shared + head_ * size, global + head_ * size, (count_ - head_) * size & ~15, size};
+    const int head_bytes = head_ * size;
+    body_ = {shared + head_bytes, global + head_bytes, (count_ - head_) * size & ~15, size};
   }
 
   ARCWELD_DEVICE const Body& body() const { return body_; }

@@ -17,7 +17,7 @@ constexpr auto kFloat = DType::kFloat32;
 std::vector<float> random_logits(unsigned seed) {
   std::mt19937 generator(seed);
   std::normal_distribution<float> normal(0, 3);
-  std::vector<float> values(kRows * kVocab);
+  std::vector<float> values(std::size_t{kRows} * kVocab);
   for (float& value : values) value = normal(generator);
   return values;
 }
@@ -138,8 +138,8 @@ TEST_P(Loss, ShardsMergeToTheWholeVocabulary) {
     if (merges) {
       shard.gathered = summaries.view(kFloat, {2, kRows, VocabShard::kSummaryFloats});
     } else {
-      shard.own = MutableTensorView(summaries.span().data() + rank * kOwn, kFloat, {kRows, VocabShard::kSummaryFloats},
-                                    device());
+      shard.own = MutableTensorView(summaries.span().data() + std::ptrdiff_t{rank} * kOwn, kFloat,
+                                    {kRows, VocabShard::kSummaryFloats}, device());
     }
     call(token_stats_workspace_bytes, token_stats, TargetedLogits{part, inputs().target, shard}, LogitOptions{},
          TokenStatsOutputs{{logp.view(kFloat, {kRows})}});

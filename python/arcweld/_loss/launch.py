@@ -84,7 +84,7 @@ def _run_forward(name: str, arguments: dict[str, Any], native_arguments: tuple[A
     logits, group, vocab_size = arguments["logits"], arguments["group"], arguments["vocab_size"]
     is_one_pass = saved is not None and group is None and arguments.get("reduction", "none") != "none"
     gradient = _new_gradient(logits) if is_one_pass else None
-    problem = (*native_arguments, gradient, arguments["vocab_start"], vocab_size)
+    problem: tuple[Any, ...] = (*native_arguments, gradient, arguments["vocab_start"], vocab_size)
     own = None if group is None else new_summaries(logits, logits.shape[:-1].numel())
 
     call = prepare_call(name, *problem, own, None)
