@@ -74,6 +74,14 @@ class Mailbox {
   gpu::Barrier arrived_;
 };
 
+// Holds a T in shared memory, where no constructor may run.
+template <class T>
+struct Room {
+  alignas(T) std::byte bytes[sizeof(T)];
+
+  ARCWELD_DEVICE T& operator*() { return *reinterpret_cast<T*>(bytes); }
+};
+
 // A cluster owns one row, and each block one slice of it. Every block merges all the summaries, just as `close_rows`
 // would, and the first stores the row's results. Loads stay in flight meanwhile because several blocks, of different
 // rows, share a multiprocessor.
@@ -83,10 +91,11 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
                          int prefetching_blocks) {
   using Summary = Objective::Fold::Summary;
   using Gradient = Objective::Gradient;
+  using Sample = Objective::Sample;
   __shared__ BulkCopier copier;
   __shared__ Mailbox<Summary> mailbox;
-  __shared__ uint4 broadcast[sizeof(Gradient) / sizeof(uint4)];
-  auto& shared_gradient = *reinterpret_cast<Gradient*>(broadcast);
+  __shared__ Room<Sample> sample;
+  __shared__ Room<Gradient> gradient;
 
   const int row = static_cast<int>(gpu::ptx::get_sreg_clusterid_x());
   const int rank = gpu::rank_in_cluster();
@@ -98,6 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   if (gpu::block_index() < prefetching_blocks && gpu::thread_index() == 0) slice.prefetch();
   gpu::await_previous_kernel();
 
+  if (gpu::thread_index() == slicing.threads - 1) *sample = pass.objective.fetch(row);
   const float row_weight = pass.weight();
   const auto opened = pass.objective.open(row);
   Summary summary;
@@ -110,17 +120,19 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   // Without a gradient, only the first block needs the whole row's summary.
   const int receivers = pass.gradient == nullptr ? 1 : slicing.count;
   if (slice.is_first_warp()) {
-    if (opened.is_live) {
+    if (opened.is_live && slicing.count > 1) {
       if (gpu::lane_index() < receivers) mailbox.send(summary, rank, gpu::lane_index());
       if (rank >= receivers) return;
       summary = mailbox.receive(slicing.count);
       opened.fold.merge_lanes(summary, WarpLanes{});
     }
-    if (gpu::lane_index() == 0) shared_gradient = pass.close(row, opened, summary, row_weight, writes);
+    if (gpu::lane_index() == 0) {
+      *gradient = pass.close(row, opened, opened.is_live ? *sample : Sample{}, summary, row_weight, writes);
+    }
   }
   if (pass.gradient == nullptr) return;
   __syncthreads();
-  slice.write_gradient(Gradient(shared_gradient), pass.gradient);
+  slice.write_gradient(Gradient(*gradient), pass.gradient);
 }
 
 }  // namespace arcweld::loss

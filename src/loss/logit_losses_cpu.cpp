@@ -86,13 +86,13 @@ void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context) {
     } else if (opened.is_live) {
       for_each_tile(pass.inputs, row, pass.objective.span.count, [&](Tile& tile) { add(opened.fold, summary, tile); });
     }
-    const auto gradient = pass.close(row, opened, summary, weight, true);
+    const auto gradient = pass.close(row, opened, pass.objective.fetch(row), summary, weight, true);
     if (pass.gradient != nullptr) write_gradient(pass.inputs, row, gradient, pass.gradient);
   });
 
   if (pass.exchange.only_summarizes) return;
-  if (const SoftmaxObjective* grpo = pass.as_policy()) {
-    policy::evaluate(grpo->policy, pass.reducer, grpo->logp, pass.results, cpu::thread_count(context));
+  if (const auto sum = pass.grpo_sum()) {
+    softmax::sum_rows(*sum, pass.inputs.rows(), 1);
   } else if (pass.reducer.reduces()) {
     softmax::reduce_losses(pass.reducer, pass.objective.losses, pass.results.loss, nullptr);
   }

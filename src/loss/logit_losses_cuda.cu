@@ -4,6 +4,7 @@
 #include "core/backend.h"
 #include "cuda/runtime.cuh"
 #include "loss/kernels.cuh"
+#include "softmax/row_sums.cuh"
 
 namespace arcweld::loss {
 
@@ -71,8 +72,8 @@ void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool
   }
 
   if (pass.exchange.only_summarizes) return;
-  if (const SoftmaxObjective* grpo = pass.as_policy()) {
-    policy::evaluate(stream, grpo->policy, pass.reducer, partials, grpo->logp, pass.results);
+  if (const auto sum = pass.grpo_sum()) {
+    softmax::sum_rows(stream, *sum, pass.inputs.rows(), partials);
   } else if (pass.reducer.reduces()) {
     softmax::reduce_losses(stream, pass.reducer, partials, pass.objective.losses, pass.results.loss, nullptr);
   }

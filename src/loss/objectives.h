@@ -3,12 +3,13 @@
 //   Fold       sums tiles of a row into a `Fold::Summary`, and merges summaries
 //   Gradient   turns tiles of a row into their gradient
 //   open(row)  the row's Fold, and whether it is to be read at all
-//   close(row, opened, summary, weight, writes)
+//   fetch(row) the row's Sample: what `close` needs of it that a kernel should load early
+//   close(row, opened, sample, summary, weight, writes)
 //              the row's Gradient, times `weight`. With `writes` it also stores the row's results.
 #pragma once
 
 #include "loss/distill_math.h"
-#include "loss/policy.h"
+#include "loss/grpo_sum.h"
 #include "loss/softmax_math.h"
 #include "softmax/reduction.h"
 #include "softmax/tokens.h"
@@ -25,6 +26,7 @@ struct OpenRow {
 struct SoftmaxObjective {
   using Fold = SoftmaxFold;
   using Gradient = SoftmaxGradient;
+  using Sample = policy::Sample;
 
   enum class Kind : std::uint8_t { kTokenStats, kCrossEntropy, kZLoss, kPolicy };
 
@@ -42,6 +44,7 @@ struct SoftmaxObjective {
   float* lse = nullptr;
   float* entropy = nullptr;
   int64_t* argmax = nullptr;
+  GrpoTerms* terms = nullptr;
 
   [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const {
     if (kind == Kind::kZLoss) return {{tokens.map, extras, span.first, kNoTarget}, mask[row]};
@@ -52,18 +55,23 @@ struct SoftmaxObjective {
             .is_bad = token.target == softmax::Token::kBad};
   }
 
-  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary,
-                                              float weight, bool writes) const {
+  [[nodiscard]] ARCWELD_INLINE Sample fetch(int64_t row) const {
+    return kind == Kind::kPolicy ? policy[row] : Sample{};
+  }
+
+  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& sample,
+                                              const Fold::Summary& summary, float weight, bool writes) const {
     if (!opened.is_live) {
       const float blank = opened.is_bad ? kNaN : 0;
-      if (writes) write(row, blank, {blank, blank, blank}, -1);
+      if (writes) write(row, {blank, blank, opened.is_bad ? 1 : 0}, {blank, blank, blank}, -1);
       return {};
     }
     const ScoreMap& map = opened.fold.map;
     const auto distribution = softmax::Distribution::of(summary);
     const softmax::Stats stats = distribution.stats(summary, map);
-    if (writes) write(row, loss_of(stats), stats, summary.argmax == softmax::kNoColumn ? 0 : summary.argmax);
-    return {.slopes = softmax::Slopes::of(upstream_of(row, stats), distribution).times(weight * map.gradient_factor),
+    const RowLoss loss = loss_of(stats, sample);
+    if (writes) write(row, loss.terms, stats, summary.argmax == softmax::kNoColumn ? 0 : summary.argmax);
+    return {.slopes = softmax::Slopes::of(loss.by_stats, distribution).times(weight * map.gradient_factor),
             .normalizer = distribution.normalizer,
             .map = map,
             .entropy = distribution.entropy,
@@ -75,20 +83,25 @@ struct SoftmaxObjective {
   // Beyond any tile. A negative one would be saved as the bits of a NaN, which compares unequal to itself.
   static constexpr int kNoTarget = 3 << 29;
 
-  [[nodiscard]] ARCWELD_INLINE float loss_of(const softmax::Stats& stats) const {
-    return kind == Kind::kZLoss ? stats.lse * stats.lse : cross_entropy.loss(stats);
+  struct RowLoss {
+    GrpoTerms terms{};          // The other losses have only `loss`.
+    softmax::Stats by_stats{};  // The loss's gradient.
+  };
+
+  [[nodiscard]] ARCWELD_INLINE RowLoss loss_of(const softmax::Stats& stats, const Sample& sample) const {
+    if (kind == Kind::kCrossEntropy) return {{cross_entropy.loss(stats)}, cross_entropy.gradients(1, stats.lse)};
+    if (kind == Kind::kZLoss) return {{stats.lse * stats.lse}, {.lse = 2 * stats.lse}};
+    if (kind == Kind::kTokenStats) return {};
+    const policy::Objective& objective = policy.objective;
+    const policy::Term surrogate = objective.surrogate(stats.logp - sample.old_logp, sample);
+    const policy::Term kl = policy.has_reference ? policy::Objective::divergence(stats.logp, sample) : policy::Term{};
+    return {{objective.penalised(surrogate.value, kl.value), kl.value, 1, surrogate.is_clipped ? 1 : 0},
+            {.logp = objective.penalised(surrogate.slope, kl.slope)}};
   }
 
-  // The loss's gradient by the row's statistics.
-  [[nodiscard]] ARCWELD_INLINE softmax::Stats upstream_of(int64_t row, const softmax::Stats& stats) const {
-    if (kind == Kind::kCrossEntropy) return cross_entropy.gradients(1, stats.lse);
-    if (kind == Kind::kZLoss) return {.lse = 2 * stats.lse};
-    if (kind == Kind::kPolicy) return {.logp = policy.objective.slope(stats.logp, policy[row])};
-    return {};
-  }
-
-  ARCWELD_INLINE void write(int64_t row, float loss, const softmax::Stats& stats, int likeliest) const {
-    if (losses != nullptr) losses[row] = loss;
+  ARCWELD_INLINE void write(int64_t row, const GrpoTerms& own, const softmax::Stats& stats, int likeliest) const {
+    if (losses != nullptr) losses[row] = own.loss;
+    if (terms != nullptr) terms[row] = own;
     if (logp != nullptr) logp[row] = stats.logp;
     if (lse != nullptr) lse[row] = stats.lse;
     if (entropy != nullptr) entropy[row] = stats.entropy;
@@ -99,6 +112,7 @@ struct SoftmaxObjective {
 struct DistillObjective {
   using Fold = DistillFold;
   using Gradient = DistillGradient;
+  struct Sample {};
 
   softmax::Span span;
   softmax::LiveRows mask;
@@ -107,9 +121,10 @@ struct DistillObjective {
   float* losses = nullptr;
 
   [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const { return {fold, mask[row]}; }
+  [[nodiscard]] ARCWELD_INLINE static Sample fetch(int64_t /*row*/) { return {}; }
 
-  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Fold::Summary& summary,
-                                              float weight, bool writes) const {
+  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& /*sample*/,
+                                              const Fold::Summary& summary, float weight, bool writes) const {
     Gradient gradient = opened.is_live ? fold.conclude(summary, weight * gradient_factor, span.count) : Gradient{};
     if (writes) losses[row] = gradient.divergence * kLn2;
     return gradient;

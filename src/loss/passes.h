@@ -38,6 +38,7 @@ template <class Objective>
 struct Forward {
   using Summary = Objective::Fold::Summary;
   using Gradient = Objective::Gradient;
+  using Sample = Objective::Sample;
   static_assert(sizeof(Summary) == sizeof(softmax::Summary));
 
   Inputs inputs;
@@ -60,27 +61,33 @@ struct Forward {
 
   // Gives the objective a place for the rows' losses: the result itself, or a buffer to be summed.
   void place_row_losses(Arena& arena) {
-    if (as_policy() != nullptr) return;
-    objective.losses = reducer.reduces() ? arena.take<float>(inputs.rows()) : results.loss;
+    if (!reducer.reduces()) objective.losses = results.loss;
+    if constexpr (std::is_same_v<Objective, SoftmaxObjective>) {
+      if (objective.kind == Objective::Kind::kPolicy) {
+        objective.terms = arena.take<GrpoTerms>(inputs.rows());
+        return;
+      }
+    }
+    if (reducer.reduces()) objective.losses = arena.take<float>(inputs.rows());
   }
 
-  // GRPO's rows give only log-probs, and its results come from those. Null for any other loss.
-  [[nodiscard]] const SoftmaxObjective* as_policy() const {
+  // GRPO has metrics to sum as well, whatever its reduction.
+  [[nodiscard]] std::optional<GrpoSum> grpo_sum() const {
     if constexpr (std::is_same_v<Objective, SoftmaxObjective>) {
-      if (objective.kind == Objective::Kind::kPolicy) return &objective;
+      if (objective.kind == Objective::Kind::kPolicy) return GrpoSum{reducer, objective.terms, results};
     }
-    return nullptr;
+    return std::nullopt;
   }
 
   // Stores what one row leaves behind, once its summary is whole or is to be sent to the other ranks.
   // NOLINTNEXTLINE(modernize-use-nodiscard): some callers want only what it stores.
-  ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<typename Objective::Fold>& opened, const Summary& summary,
-                                float weight, bool writes) const {
+  ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<typename Objective::Fold>& opened, const Sample& sample,
+                                const Summary& summary, float weight, bool writes) const {
     if (exchange.only_summarizes) {
       if (writes) own()[row] = summary;
       return {};
     }
-    const Gradient result = objective.close(row, opened, summary, weight, writes);
+    const Gradient result = objective.close(row, opened, sample, summary, weight, writes);
     if (writes && saved != nullptr) saved[row] = result;
     return result;
   }

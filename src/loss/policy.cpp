@@ -1,7 +1,5 @@
 #include "loss/policy.h"
 
-#include "loss/policy_sum.h"
-
 namespace arcweld::policy {
 
 Policy check_policy(Checks& check, const PolicyInputs& inputs, const PolicyOptions& options) {
@@ -42,11 +40,6 @@ Results check_results(Checks& check, const PolicyOutputs& outputs, const Policy&
           .clip_fraction = metric("clip_fraction", outputs.clip_fraction),
           .kl = metric("kl", outputs.kl),
           .weight = nullptr};
-}
-
-void evaluate(const Policy& policy, const softmax::Reducer& reducer, const float* logp, const Results& results,
-              int threads) {
-  softmax::sum_rows(PolicySum{Batch::of_contiguous(policy, reducer, logp), results}, reducer.live.count(), threads);
 }
 
 }  // namespace arcweld::policy

@@ -1,4 +1,4 @@
-// What `policy_loss` and `grpo_loss` share: their checked inputs, and the step from log-probs to results.
+// What `policy_loss` and `grpo_loss` share: their checked inputs and results.
 #pragma once
 
 #include "arcweld/loss/policy.h"
@@ -36,11 +36,5 @@ struct Results {
 Policy check_policy(Checks& check, const PolicyInputs& inputs, const PolicyOptions& options);
 Results check_results(Checks& check, const PolicyOutputs& outputs, const Policy& policy,
                       const softmax::Reducer& reducer);
-
-// Writes all the results from the tokens' log-probs, which are contiguous. Each token has a ratio of its own.
-void evaluate(const Policy& policy, const softmax::Reducer& reducer, const float* logp, const Results& results,
-              int threads);
-void evaluate(const gpu::Stream& stream, const Policy& policy, const softmax::Reducer& reducer,
-              softmax::Partials partials, const float* logp, const Results& results);
 
 }  // namespace arcweld::policy

@@ -43,12 +43,6 @@ void for_each_sequence(const gpu::Stream& stream, const Sum& sum) {
 
 }  // namespace
 
-void evaluate(const gpu::Stream& stream, const Policy& policy, const softmax::Reducer& reducer,
-              softmax::Partials partials, const float* logp, const Results& results) {
-  const PolicySum sum{Batch::of_contiguous(policy, reducer, logp), results};
-  softmax::sum_rows(stream, sum, reducer.live.count(), partials);
-}
-
 void run_cuda(Forward pass, Arena& arena, const Context& context, Device device, bool dependent_launch) {
   const auto partials = softmax::Partials::take(arena);
   take_sequences(pass.batch, arena);

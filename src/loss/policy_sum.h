@@ -33,15 +33,22 @@ struct Batch {
   Rows logp;
   Sequences sequences{};
 
-  static Batch of_contiguous(const Policy& policy, const softmax::Reducer& reducer, const float* logp) {
-    return {policy, reducer, {.data = logp, .count = reducer.live.count(), .width = 1, .rank = 1, .strides = {1}}};
-  }
-
   [[nodiscard]] ARCWELD_INLINE Token load(int64_t token) const {
     return {reducer.live.load(token), *logp.row<float>(token), policy[token]};
   }
   [[nodiscard]] ARCWELD_INLINE bool is_live(const Token& token) const { return reducer.live.is_live(token.flag); }
 };
+
+ARCWELD_INLINE void write_results(const std::array<double, 4>& totals, const softmax::Reducer& reducer,
+                                  const Results& results) {
+  const auto [loss, live, clipped, kl] = totals;
+  const float weight = reducer.weight(live);
+  const double share = live > 0 ? 1 / live : 0;
+  if (reducer.reduces()) *results.loss = static_cast<float>(loss * weight);
+  if (results.clip_fraction != nullptr) *results.clip_fraction = static_cast<float>(clipped * share);
+  if (results.kl != nullptr) *results.kl = static_cast<float>(kl * share);
+  if (results.weight != nullptr) *results.weight = weight;
+}
 
 // A `Sum` of row_sums.h. A token takes a few hundred instructions, so its blocks are small and many.
 struct PolicySum {
@@ -69,15 +76,7 @@ struct PolicySum {
     return is_live ? Totals{loss, 1, surrogate.is_clipped ? 1.0 : 0.0, kl} : Totals{};
   }
 
-  ARCWELD_INLINE void finish(const Totals& totals) const {
-    const auto [loss, live, clipped, kl] = totals;
-    const float weight = batch.reducer.weight(live);
-    const double share = live > 0 ? 1 / live : 0;
-    if (batch.reducer.reduces()) *results.loss = static_cast<float>(loss * weight);
-    if (results.clip_fraction != nullptr) *results.clip_fraction = static_cast<float>(clipped * share);
-    if (results.kl != nullptr) *results.kl = static_cast<float>(kl * share);
-    if (results.weight != nullptr) *results.weight = weight;
-  }
+  ARCWELD_INLINE void finish(const Totals& totals) const { write_results(totals, batch.reducer, results); }
 };
 
 }  // namespace arcweld::policy

@@ -10,10 +10,12 @@ struct WarpLanes {
   ARCWELD_DEVICE static float max(float value) {
     // Flipping a negative float's other bits makes floats order as integers do.
     const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
-    return __int_as_float(flip(static_cast<int>(__reduce_max_sync(gpu::kAllLanes, flip(__float_as_int(value))))));
+    return __int_as_float(flip(__reduce_max_sync(gpu::kAllLanes, flip(__float_as_int(value)))));
   }
   ARCWELD_DEVICE static int min(int value) { return __reduce_min_sync(gpu::kAllLanes, value); }
-  ARCWELD_DEVICE static int sum(int value) { return __reduce_add_sync(gpu::kAllLanes, value); }
+  ARCWELD_DEVICE static int sum(int value) {
+    return static_cast<int>(__reduce_add_sync(gpu::kAllLanes, static_cast<unsigned>(value)));
+  }
   ARCWELD_DEVICE static float sum(float value) {
 #pragma unroll
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {

@@ -10,7 +10,7 @@ namespace arcweld::testing {
 namespace {
 
 constexpr int kRows = 3;
-constexpr int kVocab = 20'011;  // Three slices on a GPU, and misaligned rows.
+constexpr int kVocab = 20'011;  // Several slices on a GPU, and misaligned rows.
 constexpr int kIgnoredRow = 1;
 constexpr auto kFloat = DType::kFloat32;
 
