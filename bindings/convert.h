@@ -10,7 +10,9 @@
 #include <tvm/ffi/extra/stl.h>
 #include <tvm/ffi/function.h>
 
-#include "arcweld/arcweld.h"
+#include "arcweld/context.h"
+#include "arcweld/error.h"
+#include "arcweld/tensor.h"
 
 namespace arcweld::binding {
 

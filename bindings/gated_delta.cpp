@@ -1,3 +1,5 @@
+#include "arcweld/decode/gated_delta.h"
+
 #include <string>
 
 #include <tvm/ffi/string.h>

@@ -1,3 +1,5 @@
+#include "arcweld/head.h"
+
 #include <tvm/ffi/string.h>
 
 #include "arcweld/detail/binding.h"

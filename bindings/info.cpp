@@ -1,3 +1,5 @@
+#include "arcweld/info.h"
+
 #include <string>
 
 #include <tvm/ffi/container/array.h>

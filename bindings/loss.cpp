@@ -1,3 +1,5 @@
+#include "arcweld/loss.h"
+
 #include <string>
 
 #include "policy.h"

@@ -1,3 +1,5 @@
+#include "arcweld/decode/nvfp4.h"
+
 #include <string>
 
 #include <tvm/ffi/string.h>

@@ -5,6 +5,7 @@
 
 #include <tvm/ffi/string.h>
 
+#include "arcweld/reduction.h"
 #include "convert.h"
 
 namespace arcweld::binding {

@@ -1,6 +1,7 @@
 // The arguments that the head and the losses share.
 #pragma once
 
+#include "arcweld/softmax.h"
 #include "convert.h"
 
 namespace arcweld::binding {

@@ -1,3 +1,5 @@
+#include "arcweld/decode/topk.h"
+
 #include <tvm/ffi/string.h>
 
 #include "arcweld/detail/binding.h"

@@ -6,6 +6,7 @@
 #include "arcweld/error.h"
 #include "arcweld/head.h"
 #include "arcweld/info.h"
+#include "arcweld/layer.h"
 #include "arcweld/loss.h"
 #include "arcweld/reduction.h"
 #include "arcweld/softmax.h"

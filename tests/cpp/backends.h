@@ -13,7 +13,10 @@
 #include <cuda_runtime.h>
 #endif
 
-#include "arcweld/arcweld.h"
+#include "arcweld/context.h"
+#include "arcweld/error.h"
+#include "arcweld/info.h"
+#include "arcweld/tensor.h"
 
 namespace arcweld::testing {
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "arcweld/decode/gated_delta.h"
 #include "slow_producer.cuh"
 
 namespace arcweld::testing {

@@ -1,3 +1,5 @@
+#include "arcweld/decode/gated_delta.h"
+
 #include <cmath>
 #include <cstdint>
 

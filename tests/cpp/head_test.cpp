@@ -1,3 +1,5 @@
+#include "arcweld/head.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>

@@ -1,3 +1,5 @@
+#include "arcweld/loss.h"
+
 #include <cmath>
 #include <cstdint>
 #include <numeric>

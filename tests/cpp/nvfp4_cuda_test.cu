@@ -8,6 +8,7 @@
 #include <cuda_fp4.h>
 #include <cuda_fp8.h>
 
+#include "arcweld/decode/nvfp4.h"
 #include "backends.h"
 #include "slow_producer.cuh"
 

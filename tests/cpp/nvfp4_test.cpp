@@ -1,3 +1,5 @@
+#include "arcweld/decode/nvfp4.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>

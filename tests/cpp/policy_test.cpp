@@ -1,3 +1,4 @@
+
 #include "arcweld/loss/policy.h"
 
 #include <cmath>

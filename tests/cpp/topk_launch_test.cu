@@ -2,6 +2,7 @@
 #include <bit>
 #include <numeric>
 
+#include "arcweld/decode/topk.h"
 #include "slow_producer.cuh"
 
 namespace arcweld::testing {

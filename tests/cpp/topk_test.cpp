@@ -1,3 +1,5 @@
+#include "arcweld/decode/topk.h"
+
 #include <algorithm>
 #include <climits>
 #include <numeric>

@@ -1,0 +1,1 @@
+"""The layer ops: norms, activations, rotary embeddings and pointwise ops."""
