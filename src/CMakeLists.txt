@@ -17,6 +17,7 @@ target_compile_options(arcweld_internal INTERFACE
 add_library(arcweld SHARED
   core/checks.cpp
   core/cpu.cpp
+  core/overlap.cpp
   core/rows.cpp
   core/tensor.cpp
   decode/gated_delta.cpp
