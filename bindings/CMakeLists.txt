@@ -11,6 +11,7 @@ add_library(arcweld_binding MODULE
   loss.cpp
   nvfp4.cpp
   policy.cpp
+  rotary.cpp
   softmax.cpp
   topk.cpp)
 if(ARCWELD_HAS_CUDA)

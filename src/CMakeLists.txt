@@ -31,6 +31,8 @@ add_library(arcweld SHARED
   head/head.cpp
   head/head_cpu.cpp
   info.cpp
+  layer/rotary.cpp
+  layer/rotary_cpu.cpp
   loss/logit_losses.cpp
   loss/logit_losses_cpu.cpp
   loss/policy.cpp
@@ -82,6 +84,7 @@ if(ARCWELD_HAS_CUDA)
     head/kept_logits.cu
     head/live_tokens.cu
     head/reductions.cu
+    layer/rotary_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
     softmax/reduction_cuda.cu)

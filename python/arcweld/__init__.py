@@ -6,6 +6,7 @@ from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._info import BuildInfo, backend, build_info
+from arcweld._layer.rotary import rotary, rotary_
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
 from arcweld._loss.stats import token_stats
 from arcweld._modes import checked, force_portable
@@ -38,6 +39,8 @@ __all__ = [
     "nvfp4_scale_bytes",
     "policy_loss",
     "reference",
+    "rotary",
+    "rotary_",
     "silu_mul_nvfp4",
     "token_stats",
     "z_loss",

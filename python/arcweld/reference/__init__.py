@@ -8,6 +8,7 @@ from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_to
 from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
 from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._policy import policy_loss
+from arcweld.reference._rotary import rotary, rotary_
 from arcweld.reference._topk import block_topk, block_topk_pages
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "policy_loss",
+    "rotary",
+    "rotary_",
     "silu_mul_nvfp4",
     "token_stats",
     "z_loss",

@@ -1,1 +1,5 @@
 """The layer ops."""
+
+from arcweld.bench._suites.layer.rotary import rotary
+
+__all__ = ["rotary"]

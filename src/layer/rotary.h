@@ -1,0 +1,63 @@
+// What the rotary ops hand to their back ends.
+#pragma once
+
+#include "arcweld/context.h"
+#include "arcweld/tensor.h"
+#include "core/common.h"
+
+namespace arcweld::rope {
+
+inline constexpr int kMaxTokens = 1 << 30;
+inline constexpr int kMaxTokenSize = 1 << 24;  // Elements, over all heads.
+
+// A tensor as [B, S, heads, columns]. An axis that it lacks, or whose size is 1, has stride 0.
+struct Operand {
+  template <class T>
+  [[nodiscard]] ARCWELD_INLINE T* token(int64_t batch, int64_t index) const {
+    return static_cast<T*>(data) + batch * batch_stride + index * token_stride;
+  }
+  [[nodiscard]] ARCWELD_INLINE const void* address(int64_t batch, int64_t index, int64_t column) const {
+    const int64_t offset = batch * batch_stride + index * token_stride + column * column_stride;
+    return static_cast<const std::byte*>(data) + offset * element_bytes;
+  }
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int element_bytes = 0;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t column_stride = 0;
+};
+
+struct Problem {
+  // The row of the tables that a token asks for, which they may not have.
+  [[nodiscard]] ARCWELD_INLINE int64_t position(int batch, int index) const {
+    if (positions.data == nullptr) return index;
+    return positions.dtype == DType::kInt32 ? *positions.token<const std::int32_t>(batch, index)
+                                            : *positions.token<const int64_t>(batch, index);
+  }
+  [[nodiscard]] ARCWELD_INLINE bool has_row(int64_t position) const { return position >= 0 && position < table_rows; }
+
+  [[nodiscard]] ARCWELD_INLINE bool is_in_place() const { return x.data == out.data; }
+
+  Operand x;
+  Operand out;
+  Operand cos;
+  Operand sin;
+  Operand positions;
+  int64_t table_rows;
+  int tokens;  // B * S
+  int length;  // S
+  int heads;
+  int width;  // D
+  int pairs;  // R/2
+  bool is_interleaved;
+  bool is_backward;  // Negates `sin`.
+};
+
+// The problem isn't empty. On the CPU its positions are all good.
+void run_cpu(const Problem& problem, const Context& context);
+void run_cuda(const Problem& problem, Device device, const Context& context, bool dependent_launch);
+
+}  // namespace arcweld::rope

@@ -1,0 +1,98 @@
+// The rotary ops on the CPU. A token's angles are widened once, for all of its heads.
+#include <algorithm>
+#include <vector>
+
+#include <Eigen/Core>
+
+#include "core/cpu.h"
+#include "layer/rotary.h"
+#include "layer/rotary_math.h"
+
+namespace arcweld::rope {
+namespace {
+
+constexpr int kTaskElements = 1 << 15;
+
+template <class T>
+struct Head {
+  ARCWELD_INLINE T& operator[](int64_t column) const { return data[column * stride]; }
+
+  T* data;
+  int64_t stride;
+};
+
+// Pair i is the elements `i * step` and `i * step + gap`. `out` may be `x`.
+template <class T>
+ARCWELD_INLINE void rotate_pairs(Head<const T> x, Head<T> out, const float* cos, const float* sin, int64_t pairs,
+                                 int64_t step, int64_t gap) {
+#pragma GCC ivdep
+  for (int64_t i = 0; i < pairs; ++i) {
+    const Pair y = rotate({static_cast<float>(x[i * step]), static_cast<float>(x[i * step + gap])}, cos[i], sin[i]);
+    out[i * step] = T(y.first);
+    out[i * step + gap] = T(y.second);
+  }
+}
+
+template <class T>
+ARCWELD_INLINE void rotate_head(const Problem& problem, Head<const T> x, Head<T> out, const float* cos,
+                                const float* sin) {
+  const int64_t pairs = problem.pairs;
+  if (problem.is_interleaved) {
+    rotate_pairs(x, out, cos, sin, pairs, 2, 1);
+  } else {
+    rotate_pairs(x, out, cos, sin, pairs, 1, pairs);
+  }
+  const int64_t end = problem.is_in_place() ? 0 : problem.width;
+  for (int64_t column = 2 * pairs; column < end; ++column) out[column] = x[column];
+}
+
+template <class T>
+ARCWELD_INLINE void rotate_heads(const Problem& problem, int batch, int index, const float* cos, const float* sin) {
+  for (int head = 0; head < problem.heads; ++head) {
+    const T* x = problem.x.token<T>(batch, index) + head * problem.x.head_stride;
+    T* out = problem.out.token<T>(batch, index) + head * problem.out.head_stride;
+    // Strides that the compiler knows become vector loads and stores.
+    if (problem.x.column_stride == 1 && problem.out.column_stride == 1) {
+      rotate_head<T>(problem, {x, 1}, {out, 1}, cos, sin);
+    } else {
+      rotate_head<T>(problem, {x, problem.x.column_stride}, {out, problem.out.column_stride}, cos, sin);
+    }
+  }
+}
+
+ARCWELD_VECTORIZED void rotate_token(const Problem& problem, int batch, int index, const float* cos, const float* sin) {
+  if (problem.x.dtype == DType::kBFloat16) return rotate_heads<Eigen::bfloat16>(problem, batch, index, cos, sin);
+  if (problem.x.dtype == DType::kFloat16) return rotate_heads<Eigen::half>(problem, batch, index, cos, sin);
+  rotate_heads<float>(problem, batch, index, cos, sin);
+}
+
+void load_angles(const Operand& table, int batch, int64_t position, std::vector<float>& angles) {
+  const Rows row{.data = table.address(batch, position, 0),
+                 .dtype = table.dtype,
+                 .count = 1,
+                 .width = std::ssize(angles),
+                 .column_stride = table.column_stride};
+  cpu::load_row(row, 0, angles.data());
+}
+
+}  // namespace
+
+void run_cpu(const Problem& problem, const Context& context) {
+  const int step = ceil_div(kTaskElements, problem.heads * problem.width);
+  cpu::parallel_for(ceil_div(problem.tokens, step), cpu::thread_count(context), [&](int64_t task, int /*thread*/) {
+    std::vector<float> cos(problem.pairs);
+    std::vector<float> sin(problem.pairs);
+    const int first = static_cast<int>(task) * step;
+    for (int token = first; token < std::min(first + step, problem.tokens); ++token) {
+      const int batch = token / problem.length;
+      const int index = token % problem.length;
+      const int64_t position = problem.position(batch, index);
+      load_angles(problem.cos, batch, position, cos);
+      load_angles(problem.sin, batch, position, sin);
+      if (problem.is_backward) std::ranges::transform(sin, sin.begin(), std::negate());
+      rotate_token(problem, batch, index, cos.data(), sin.data());
+    }
+  });
+}
+
+}  // namespace arcweld::rope
