@@ -22,12 +22,13 @@ void rotary(int threads, bool force_portable, Tensor x, Tensor cos, Tensor sin, 
                   make_context(input.device(), threads, force_portable));
 }
 
+// NOLINTNEXTLINE(readability-identifier-naming): the op's name in Python.
 void rotary_(int threads, bool force_portable, Tensor x, Tensor cos, Tensor sin, OptionalTensor positions,
              bool interleaved) {
   const Arguments args("rotary_");
   const MutableTensorView written = args.view("x", x);
-  arcweld::rotary_(written, to_angles(args, cos, sin, positions, interleaved),
-                   make_context(written.device(), threads, force_portable));
+  arcweld::rotary_in_place(written, to_angles(args, cos, sin, positions, interleaved),
+                           make_context(written.device(), threads, force_portable));
 }
 
 void rotary_backward(int threads, bool force_portable, Tensor grad_out, Tensor cos, Tensor sin,

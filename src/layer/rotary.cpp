@@ -138,7 +138,7 @@ void rotary(const TensorView& x, const RotaryAngles& angles, const MutableTensor
   run({.op = "rotary", .input = "x", .output = "out"}, x, angles, out, context);
 }
 
-void rotary_(const MutableTensorView& x, const RotaryAngles& angles, const Context& context) {
+void rotary_in_place(const MutableTensorView& x, const RotaryAngles& angles, const Context& context) {
   run({.op = "rotary_", .input = "x", .output = "x"}, x, angles, x, context);
 }
 

@@ -25,7 +25,7 @@ struct Head {
 template <class T>
 ARCWELD_INLINE void rotate_pairs(Head<const T> x, Head<T> out, const float* cos, const float* sin, int64_t pairs,
                                  int64_t step, int64_t gap) {
-#pragma GCC ivdep
+#pragma omp simd
   for (int64_t i = 0; i < pairs; ++i) {
     const Pair y = rotate({static_cast<float>(x[i * step]), static_cast<float>(x[i * step + gap])}, cos[i], sin[i]);
     out[i * step] = T(y.first);

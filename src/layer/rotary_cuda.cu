@@ -1,22 +1,20 @@
 // The rotary ops on a GPU.
 //
-// A vector is `kSize` adjacent elements of a head. A thread owns one piece of a head, which is two vectors. A rotating
+// A pack is `kSize` adjacent elements of a head. A thread owns one piece of a head, which is two packs. A rotating
 // piece holds both elements of each of its pairs, so threads share nothing, and the output may be the input. With
-// vectors of two:
+// packs of two:
 //
 //   column          0  1  2  3  4  5  6  7 | 8  9 10 11       R = 8, D = 12
 //   piece           0  0  1  1  0  0  1  1 | 2  2  2  2       The third passes through.
 //   pair, halves    0  1  2  3  0  1  2  3 |
 //   interleaved     0  0  1  1  2  2  3  3 |
 //
-// So a warp's accesses are the same for both pairings, and cover whole cache lines. A block covers a token's heads
-// in any layout, and so finds most of its angles in L1.
+// So a warp's accesses are the same for both pairings, and cover whole cache lines. A token's heads go to neighbouring
+// threads in any layout, so most angles come from L1.
 #include <algorithm>
-#include <cstring>
-#include <iterator>
 
 #include "core/divisor.h"
-#include "cuda/floats.cuh"
+#include "cuda/pack.cuh"
 #include "cuda/runtime.cuh"
 #include "layer/rotary.h"
 #include "layer/rotary_math.h"
@@ -24,12 +22,12 @@
 namespace arcweld::rope {
 namespace {
 
-using gpu::Vector;
+using gpu::Pack;
 
 constexpr int kThreads = 256;
 constexpr int kMostThreads = 1 << 28;
 
-// With narrow vectors, a thread takes the same piece of several heads, to spread the cost of addresses and angles.
+// With narrow packs, a thread takes the same piece of several heads, to spread the cost of addresses and angles.
 template <int kSize>
 constexpr int kThreadHeads = kSize > 2 ? 1 : 4;
 
@@ -42,13 +40,10 @@ struct Plan {
   int passing_pieces;
   int first_token = 0;
   int threads = 0;
-  bool has_vector_tables;
+  bool has_pack_tables;
 };
 
-// A hint, and so allowed before the kernel ahead has finished: its writes go through L2 too.
-ARCWELD_DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
-// Where a piece's vectors start. If an odd number of them pass through, one piece has the same one twice.
+// Where a piece's packs start. If an odd number of them pass through, one piece has the same one twice.
 struct Columns {
   int first;
   int second;
@@ -71,29 +66,29 @@ struct Angles {
   float sin[kSize];
 };
 
-template <int kCount, bool kIsVector, class Table>
+template <int kCount, bool kIsPack, class Table>
 ARCWELD_DEVICE void load_run(const Table* row, int64_t stride, int column, float* out) {
-  Vector<Table, kCount> run;
-  if constexpr (kIsVector) run = *reinterpret_cast<const Vector<Table, kCount>*>(row + column);
+  Pack<Table, kCount> run;
+  if constexpr (kIsPack) run = *reinterpret_cast<const Pack<Table, kCount>*>(row + column);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) out[i] = kIsVector ? run.values[i] : row[(column + i) * stride];
+  for (int i = 0; i < kCount; ++i) out[i] = kIsPack ? run[i] : static_cast<float>(row[(column + i) * stride]);
 }
 
 // Where one piece's angles are in the tables. Their type and layout are branches that all threads take alike.
 template <int kSize, bool kInterleaved>
 struct AngleReader {
-  // Interleaved, each of a piece's vectors has a run of angles of its own.
+  // Interleaved, each of a piece's packs has a run of angles of its own.
   static constexpr int kRun = kInterleaved ? kSize / 2 : kSize;
 
-  ARCWELD_DEVICE Angles<kSize> read(bool is_vector) const {
-    if (problem.cos.dtype == DType::kFloat32) return is_vector ? read_as<float, true>() : read_as<float, false>();
+  ARCWELD_DEVICE Angles<kSize> read(bool is_pack) const {
+    if (problem.cos.dtype == DType::kFloat32) return is_pack ? read_as<float, true>() : read_as<float, false>();
     if (problem.cos.dtype == DType::kBFloat16) {
-      return is_vector ? read_as<gpu::BFloat16, true>() : read_as<gpu::BFloat16, false>();
+      return is_pack ? read_as<gpu::BFloat16, true>() : read_as<gpu::BFloat16, false>();
     }
-    return is_vector ? read_as<gpu::Float16, true>() : read_as<gpu::Float16, false>();
+    return is_pack ? read_as<gpu::Float16, true>() : read_as<gpu::Float16, false>();
   }
 
-  template <class Table, bool kIsVector>
+  template <class Table, bool kIsPack>
   ARCWELD_DEVICE Angles<kSize> read_as() const {
     const auto* cos = problem.cos.token<const Table>(batch, position);
     const auto* sin = problem.sin.token<const Table>(batch, position);
@@ -101,8 +96,8 @@ struct AngleReader {
 #pragma unroll
     for (int run = 0; run < kSize / kRun; ++run) {
       const int column = piece * kRun + run * (problem.pairs / 2);
-      load_run<kRun, kIsVector>(cos, problem.cos.column_stride, column, angles.cos + run * kRun);
-      load_run<kRun, kIsVector>(sin, problem.sin.column_stride, column, angles.sin + run * kRun);
+      load_run<kRun, kIsPack>(cos, problem.cos.column_stride, column, &angles.cos[run * kRun]);
+      load_run<kRun, kIsPack>(sin, problem.sin.column_stride, column, &angles.sin[run * kRun]);
     }
 #pragma unroll
     for (int i = 0; i < kSize; ++i) angles.sin[i] *= problem.is_backward ? -1.0F : 1.0F;
@@ -115,42 +110,20 @@ struct AngleReader {
   int piece;
 };
 
-// A vector as it was loaded. Were it an array of 16-bit floats, the compiler would take it apart at once, and so wait
-// for it before it asks for the angles.
-template <class T, int kSize>
-using Bits = std::conditional_t<kSize == 1, Vector<T, 1>, Vector<uint32_t, ceil_div(kSize * sizeof(T), 4)>>;
-
-template <class T, int kSize>
-ARCWELD_DEVICE Bits<T, kSize> round_to_bits(const float* values) {
-  Bits<T, kSize> bits;
-#pragma unroll
-  for (int i = 0; i < static_cast<int>(std::size(bits.values)); ++i) {
-    if constexpr (kSize == 1) {
-      bits.values[i] = values[i];
-    } else if constexpr (sizeof(T) == 2) {
-      bits.values[i] = gpu::pack_pair<T>(values[2 * i], values[2 * i + 1]);
-    } else {
-      bits.values[i] = __float_as_uint(values[i]);
-    }
-  }
-  return bits;
-}
-
-template <class T, int kSize, bool kInterleaved>
-ARCWELD_DEVICE void rotate_piece(Bits<T, kSize> (&piece)[2], const Angles<kSize>& angles) {
-  T x[2 * kSize];
-  std::memcpy(x, piece, sizeof(x));
-  float y[2 * kSize];
+template <bool kInterleaved, class T, int kSize>
+ARCWELD_DEVICE void rotate_piece(Pack<T, kSize> (&piece)[2], const Angles<kSize>& angles) {
+  const auto x = [&](int i) { return piece[i / kSize][i % kSize]; };
+  float y[2][kSize];
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
     const int first = kInterleaved ? 2 * i : i;
     const int second = kInterleaved ? 2 * i + 1 : i + kSize;
-    const Pair pair = rotate({x[first], x[second]}, angles.cos[i], angles.sin[i]);
-    y[first] = pair.first;
-    y[second] = pair.second;
+    const Pair pair = rotate({x(first), x(second)}, angles.cos[i], angles.sin[i]);
+    y[first / kSize][first % kSize] = pair.first;
+    y[second / kSize][second % kSize] = pair.second;
   }
-  piece[0] = round_to_bits<T, kSize>(y);
-  piece[1] = round_to_bits<T, kSize>(y + kSize);
+  piece[0] = Pack<T, kSize>::rounded(y[0]);
+  piece[1] = Pack<T, kSize>::rounded(y[1]);
 }
 
 // One thread's part of one token.
@@ -163,11 +136,11 @@ struct Share {
   int piece;
 };
 
-// The addresses of a thread's vectors in one tensor. Heads that it lacks repeat its first, so loads need no branches.
+// The addresses of a thread's packs in one tensor. Heads that it lacks repeat its first, so loads need no branches.
 template <class T, int kSize>
-class Vectors {
+class Packs {
  public:
-  ARCWELD_DEVICE Vectors(const Operand& tensor, const Share& share, const Columns& columns) {
+  ARCWELD_DEVICE Packs(const Operand& tensor, const Share& share, const Columns& columns) {
     const int64_t column_stride = kSize == 1 ? tensor.column_stride : 1;
     T* first = tensor.token<T>(share.batch, share.index) + columns.first * column_stride;
     gap_ = (columns.second - columns.first) * column_stride;
@@ -178,8 +151,8 @@ class Vectors {
     }
   }
 
-  ARCWELD_DEVICE Bits<T, kSize>& operator()(int head, int half) const {
-    return *reinterpret_cast<Bits<T, kSize>*>(heads_[head] + half * gap_);
+  ARCWELD_DEVICE Pack<T, kSize>& operator()(int head, int half) const {
+    return *reinterpret_cast<Pack<T, kSize>*>(heads_[head] + half * gap_);
   }
 
  private:
@@ -188,7 +161,7 @@ class Vectors {
 };
 
 template <int kSize, class Visit>
-ARCWELD_DEVICE void for_each_vector(const Visit& visit) {
+ARCWELD_DEVICE void for_each_pack(const Visit& visit) {
 #pragma unroll
   for (int head = 0; head < kThreadHeads<kSize>; ++head) {
     visit(head, 0);
@@ -212,7 +185,9 @@ ARCWELD_DEVICE void spoil(const Problem& problem, const Share& share, int pieces
 
 // Angles by position can't be found before the kernel ahead has finished, but the position can.
 ARCWELD_DEVICE void prefetch_angles(const Problem& problem, const Share& share, int column) {
-  const auto prefetch = [&](const Operand& tensor) { prefetch_line(tensor.address(share.batch, share.index, column)); };
+  const auto prefetch = [&](const Operand& tensor) {
+    gpu::prefetch_line(tensor.address(share.batch, share.index, column));
+  };
   if (problem.positions.data != nullptr) return prefetch(problem.positions);
   prefetch(problem.cos);
   prefetch(problem.sin);
@@ -231,7 +206,7 @@ ARCWELD_DEVICE Share find_share(const Problem& problem, const Plan& plan, int th
           .piece = plan.pieces.remainder(thread)};
 }
 
-// Vectors of one element may have any stride. `find_columns` alone pairs them, so `kInterleaved` is off.
+// Packs of one element may have any stride. `find_columns` alone pairs them, so `kInterleaved` is off.
 template <class T, int kSize, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads) rotary_kernel(const Problem problem, const Plan plan) {
   const int thread = gpu::block_index() * kThreads + gpu::thread_index();
@@ -239,39 +214,39 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const Problem problem,
   const Share share = find_share<kSize>(problem, plan, thread);
   const Columns columns = find_columns<kSize>(problem, plan, share.piece);
   const bool rotates = share.piece < plan.rotating_pieces;
-  const Vectors<T, kSize> x(problem.x, share, columns);
-  for_each_vector<kSize>([&](int head, int half) { prefetch_line(&x(head, half)); });
+  const Packs<T, kSize> x(problem.x, share, columns);
+  for_each_pack<kSize>([&](int head, int half) { gpu::prefetch_line(&x(head, half)); });
   if (share.first_head == 0 && rotates) prefetch_angles(problem, share, share.piece * kSize);
   gpu::await_previous_kernel_then_release();
 
-  Bits<T, kSize> pieces[kThreadHeads<kSize>][2];
-  for_each_vector<kSize>([&](int head, int half) { pieces[head][half] = x(head, half); });
+  Pack<T, kSize> pieces[kThreadHeads<kSize>][2];
+  for_each_pack<kSize>([&](int head, int half) { pieces[head][half] = x(head, half); });
   const int64_t position = problem.position(share.batch, share.index);
   const bool has_angles = problem.has_row(position);
   if (has_angles && rotates) {
     const AngleReader<kSize, kInterleaved> reader{problem, share.batch, position, share.piece};
-    const Angles<kSize> angles = reader.read(kSize > 1 && plan.has_vector_tables);
+    const Angles<kSize> angles = reader.read(kSize > 1 && plan.has_pack_tables);
 #pragma unroll
-    for (auto& piece : pieces) rotate_piece<T, kSize, kInterleaved>(piece, angles);
+    for (auto& piece : pieces) rotate_piece<kInterleaved>(piece, angles);
   }
   if (!has_angles) return spoil<T>(problem, share, plan.pieces.value());
 
-  const Vectors<T, kSize> out(problem.out, share, columns);
-  for_each_vector<kSize>([&](int head, int half) {
+  const Packs<T, kSize> out(problem.out, share, columns);
+  for_each_pack<kSize>([&](int head, int half) {
     if (head < share.heads) out(head, half) = pieces[head][half];
   });
 }
 
-// Whether every row of the tensor consists of aligned vectors of `size` elements.
-bool has_vectors(const Operand& tensor, int size) {
+// Whether every row of the tensor consists of aligned packs of `size` elements.
+bool has_packs(const Operand& tensor, int size) {
   const int64_t strides = tensor.batch_stride | tensor.token_stride | tensor.head_stride;
   return tensor.column_stride == 1 && strides % size == 0 &&
          is_aligned(tensor.data, int64_t{size} * tensor.element_bytes);
 }
 
-bool fits_vectors(const Problem& problem, int size) {
+bool fits_packs(const Problem& problem, int size) {
   const bool has_whole_pieces = problem.pairs % size == 0 && problem.width % size == 0;
-  return has_whole_pieces && has_vectors(problem.x, size) && has_vectors(problem.out, size);
+  return has_whole_pieces && has_packs(problem.x, size) && has_packs(problem.out, size);
 }
 
 template <class T, int kSize>
@@ -284,7 +259,7 @@ void launch(const Problem& problem, const gpu::Stream& stream) {
             .length = Divisor(problem.length),
             .rotating_pieces = rotating_pieces,
             .passing_pieces = passing_pieces,
-            .has_vector_tables = has_vectors(problem.cos, kSize) && has_vectors(problem.sin, kSize)};
+            .has_pack_tables = has_packs(problem.cos, kSize) && has_packs(problem.sin, kSize)};
   const auto kernel = problem.is_interleaved ? rotary_kernel<T, kSize, (kSize > 1)> : rotary_kernel<T, kSize, false>;
 
   // Thread numbers must stay within 31 bits, so a tensor of many gigabytes takes several launches.
@@ -302,8 +277,8 @@ void run_cuda(const Problem& problem, Device device, const Context& context, boo
   const gpu::Stream stream(device, context, dependent_launch);
   gpu::with_float_type(problem.x.dtype, [&]<class T>(T) {
     constexpr int kWidest = gpu::kVectorSize<T>;
-    if (fits_vectors(problem, kWidest)) return launch<T, kWidest>(problem, stream);
-    if (fits_vectors(problem, 2)) return launch<T, 2>(problem, stream);
+    if (fits_packs(problem, kWidest)) return launch<T, kWidest>(problem, stream);
+    if (fits_packs(problem, 2)) return launch<T, 2>(problem, stream);
     launch<T, 1>(problem, stream);
   });
 }

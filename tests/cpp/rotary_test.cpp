@@ -62,7 +62,7 @@ class Rotary : public OnBackend {
     EXPECT_EQ(out.read(), example.expected(1));
     rotary_backward(x.view(DType::kFloat32, shape), angles, out.view(DType::kFloat32, shape), context());
     EXPECT_EQ(out.read(), example.expected(-1));
-    rotary_(x.view(DType::kFloat32, shape), angles, context());
+    rotary_in_place(x.view(DType::kFloat32, shape), angles, context());
     EXPECT_EQ(x.read(), example.expected(1));
   }
 };
@@ -80,7 +80,7 @@ TEST_P(Rotary, WalksNegativeStrides) {
   const Buffer<float> cos(device(), {0, 2});
   const Buffer<float> sin(device(), {1, 0});
   const MutableTensorView reversed(x.span().data() + 3, DType::kFloat32, {2, 1, 2}, {-2, 1, -1}, device());
-  rotary_(reversed, {cos.view(DType::kFloat32, {2, 1}), sin.view(DType::kFloat32, {2, 1})}, context());
+  rotary_in_place(reversed, {cos.view(DType::kFloat32, {2, 1}), sin.view(DType::kFloat32, {2, 1})}, context());
   EXPECT_EQ(x.read(), (std::vector<float>{2, 4, 4, -3}));
 }
 

@@ -41,7 +41,7 @@ ARCWELD_API void rotary(const TensorView& x, const RotaryAngles& angles, const M
                         const Context& context);
 
 /// Rotates `x` in place, and doesn't visit the elements that pass through.
-ARCWELD_API void rotary_(const MutableTensorView& x, const RotaryAngles& angles, const Context& context);
+ARCWELD_API void rotary_in_place(const MutableTensorView& x, const RotaryAngles& angles, const Context& context);
 
 /// The gradient of either: a rotation the other way. `grad_x` is `grad_out` itself, or doesn't overlap it.
 ARCWELD_API void rotary_backward(const TensorView& grad_out, const RotaryAngles& angles,
