@@ -10,6 +10,7 @@ add_library(arcweld_binding MODULE
   info.cpp
   loss.cpp
   nvfp4.cpp
+  pointwise.cpp
   policy.cpp
   rotary.cpp
   softmax.cpp

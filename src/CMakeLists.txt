@@ -31,6 +31,9 @@ add_library(arcweld SHARED
   head/head.cpp
   head/head_cpu.cpp
   info.cpp
+  layer/elementwise.cpp
+  layer/elementwise_cpu.cpp
+  layer/pointwise.cpp
   layer/rotary.cpp
   layer/rotary_cpu.cpp
   loss/logit_losses.cpp
@@ -84,13 +87,18 @@ if(ARCWELD_HAS_CUDA)
     head/kept_logits.cu
     head/live_tokens.cu
     head/reductions.cu
+    layer/elementwise_cuda.cu
     layer/rotary_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
     softmax/reduction_cuda.cu)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.
+set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
+
+# The exponential divides by a constant, which would double an activation's divisions.
+set_property(SOURCE layer/elementwise_cpu.cpp PROPERTY COMPILE_OPTIONS -freciprocal-math)
 
 if(ARCWELD_HAS_HOPPER)
   arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu)

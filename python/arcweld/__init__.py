@@ -6,6 +6,8 @@ from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._info import BuildInfo, backend, build_info
+from arcweld._layer.activation import activation, gated_activation
+from arcweld._layer.pointwise import add, copy_, fill_
 from arcweld._layer.rotary import rotary, rotary_
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
 from arcweld._loss.stats import token_stats
@@ -20,14 +22,19 @@ __all__ = [
     "PolicyLoss",
     "TokenStats",
     "VocabShard",
+    "activation",
+    "add",
     "backend",
     "block_topk",
     "block_topk_pages",
     "build_info",
     "checked",
+    "copy_",
     "cross_entropy",
     "distill_loss",
+    "fill_",
     "force_portable",
+    "gated_activation",
     "gated_delta_rule",
     "gdn_decode",
     "grpo_loss",

@@ -7,15 +7,21 @@ from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
 from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
+from arcweld.reference._pointwise import activation, add, copy_, fill_, gated_activation
 from arcweld.reference._policy import policy_loss
 from arcweld.reference._rotary import rotary, rotary_
 from arcweld.reference._topk import block_topk, block_topk_pages
 
 __all__ = [
+    "activation",
+    "add",
     "block_topk",
     "block_topk_pages",
+    "copy_",
     "cross_entropy",
     "distill_loss",
+    "fill_",
+    "gated_activation",
     "gated_delta_rule",
     "gdn_decode",
     "grpo_loss",

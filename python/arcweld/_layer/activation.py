@@ -1,0 +1,95 @@
+"""Activations, plain and gated."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
+from arcweld._library import define_op, restore_arguments, save_arguments
+from arcweld._modes import is_portable_forced
+from arcweld._native import native
+
+
+def activation(x: Tensor, kind: str = "silu") -> Tensor:
+    """`f(x)`, computed in float32 and rounded once.
+
+    Args:
+        x: Of any shape, in bfloat16, float16 or float32.
+        kind: "silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid" or "identity".
+    """
+    require("activation", TENSOR, x=x)
+    require("activation", SCHEMA_KINDS["str"], kind=kind)
+    out: Tensor = _activation(x, kind)
+    return out
+
+
+def gated_activation(gate: Tensor, up: Tensor | None = None, kind: str = "silu") -> Tensor:
+    """`f(gate) * up`, computed in float32 and rounded once. Only the inputs are kept for backward.
+
+    Args:
+        gate: Of any shape, in bfloat16, float16 or float32. Without `up` it is `[..., 2 * F]`, gate half first, and
+            the result is `[..., F]`.
+        up: Of the same shape and dtype.
+        kind: As for `activation`.
+    """
+    require("gated_activation", TENSOR, gate=gate)
+    require("gated_activation", OPTIONAL_TENSOR, up=up)
+    require("gated_activation", SCHEMA_KINDS["str"], kind=kind)
+    out: Tensor = _gated(gate, up, kind)
+    return out
+
+
+def _call(name: str, *arguments: Any) -> None:
+    getattr(native, name)(torch.get_num_threads(), is_portable_forced(), *arguments)
+
+
+def _allocate_like(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _allocate_gated(gate: Tensor, up: Tensor | None, _kind: str) -> Tensor:
+    """Takes any shape: C++ refuses a wrong one by name."""
+    is_merged = up is None and gate.ndim > 0
+    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if is_merged else gate.shape)
+
+
+def _allocate_gradients(
+    gate: Tensor, up: Tensor | None, _kind: str, _grad_out: Tensor, wants_gate: bool, wants_up: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    return _allocate_like(gate) if wants_gate else None, _allocate_like(up) if wants_up and up is not None else None
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    save_arguments(ctx, *inputs)
+
+
+def _differentiate_gated(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gated_backward(*restore_arguments(ctx), grad_out, *ctx.needs_input_grad[:2]), None
+
+
+_activation = define_op(
+    "activation(Tensor x, str kind) -> Tensor",
+    allocate=_allocate_like,
+    run=lambda out, *args: _call("activation", *args, out),
+    setup_context=_save_inputs,
+    backward=lambda ctx, grad_out: (_activation_backward(*restore_arguments(ctx), grad_out), None),
+)
+_activation_backward = define_op(
+    "activation_backward(Tensor x, str kind, Tensor grad_out) -> Tensor",
+    allocate=_allocate_like,
+    run=lambda grad_x, *args: _call("activation_backward", *args, grad_x),
+)
+_gated = define_op(
+    "gated_activation(Tensor gate, Tensor? up, str kind) -> Tensor",
+    allocate=_allocate_gated,
+    run=lambda out, *args: _call("gated_activation", *args, out),
+    setup_context=_save_inputs,
+    backward=_differentiate_gated,
+)
+_gated_backward = define_op(
+    "gated_activation_backward(Tensor gate, Tensor? up, str kind, Tensor grad_out, bool wants_gate, bool wants_up) "
+    "-> (Tensor? grad_gate, Tensor? grad_up)",
+    allocate=_allocate_gradients,
+    run=lambda gradients, *args: _call("gated_activation_backward", *args[:-2], *gradients),
+)

@@ -1,0 +1,71 @@
+// Reduces tensors' shapes and strides to the fewest axes, and chooses the back end.
+#include "layer/elementwise.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/backend.h"
+
+namespace arcweld::elementwise {
+namespace {
+
+bool continues(const Axis& inner, const Axis& outer) {
+  return std::ranges::equal(inner.strides, outer.strides,
+                            [&](int64_t step, int64_t leap) { return step * inner.size == leap; });
+}
+
+Problem describe(const Formula& formula, std::span<const TensorView* const> tensors) {
+  Problem problem{.formula = formula};
+  std::array<Axis, kMaxRank> axes;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i] == nullptr) continue;
+    const TensorView& tensor = *tensors[i];
+    problem.operands[i] = {static_cast<std::byte*>(const_cast<void*>(tensor.data())), tensor.dtype()};
+    for (int axis = 0; axis < tensor.rank(); ++axis) {
+      axes[axis].size = tensor.shape()[axis];
+      if (axes[axis].size > 1) axes[axis].strides[i] = tensor.strides()[axis] * size_of(tensor.dtype());
+    }
+  }
+  // Axes of size 1 have no stride here, so they come first, and each gives way to the next.
+  const size_t output = tensors.size() - (tensors.back() == nullptr ? 2 : 1);
+  std::ranges::sort(axes, {}, [&](const Axis& axis) { return std::abs(axis.strides[output]); });
+  for (const Axis& axis : axes) {
+    Axis& last = problem.axes[problem.rank - 1];
+    if (last.size == 1) {
+      last = axis;
+    } else if (continues(last, axis)) {
+      last.size *= axis.size;
+    } else {
+      problem.axes[problem.rank++] = axis;
+    }
+  }
+  return problem;
+}
+
+}  // namespace
+
+int64_t Problem::elements() const {
+  int64_t product = 1;
+  for (const Axis& axis : axes) product *= axis.size;
+  return product;
+}
+
+Problem Problem::slice(int axis, int64_t first, int64_t count) const {
+  Problem part = *this;
+  part.axes[axis].size = count;
+  for (int i = 0; i < kMostOperands; ++i) part.operands[i].data += first * axes[axis].strides[i];
+  return part;
+}
+
+void run(const Formula& formula, std::initializer_list<const TensorView*> tensors, const Context& context) {
+  const TensorView& first = **tensors.begin();
+  [[maybe_unused]] const Backend backend = select_backend(first.device(), context);
+  if (first.numel() == 0) return;
+  const Problem problem = describe(formula, tensors);
+  if constexpr (kHasCuda) {
+    if (backend != Backend::kCpu) return run_cuda(problem, context, first.device(), backend == Backend::kHopper);
+  }
+  run_cpu(problem, context);
+}
+
+}  // namespace arcweld::elementwise

@@ -1,0 +1,85 @@
+// What the elementwise machinery can compute for one element.
+#pragma once
+
+#include <array>
+
+#include "core/activation.h"
+
+namespace arcweld::elementwise {
+
+// With inputs -> outputs, in the order of a problem's operands.
+enum class Operation : std::uint8_t {
+  kFill,              // -> out
+  kCopy,              // x -> out
+  kAdd,               // a, b -> out
+  kActivate,          // x -> out
+  kActivateBackward,  // x, grad_out -> grad_x
+  kGate,              // gate, up -> out
+  kGateBackward,      // gate, up, grad_out -> grad_gate, grad_up
+};
+
+struct Formula {
+  Operation operation;
+  Activation kind = Activation::kIdentity;
+  float constant = 0;
+};
+
+constexpr bool has_kinds(Operation operation) { return operation >= Operation::kActivate; }
+
+constexpr int input_count(Operation operation) {
+  using enum Operation;
+  if (operation == kFill) return 0;
+  if (operation == kCopy || operation == kActivate) return 1;
+  return operation == kGateBackward ? 3 : 2;
+}
+
+constexpr int output_count(Operation operation) { return operation == Operation::kGateBackward ? 2 : 1; }
+constexpr int operand_count(Operation operation) { return input_count(operation) + output_count(operation); }
+
+template <Operation kOperation, Activation kKind>
+ARCWELD_INLINE std::array<float, output_count(kOperation)> evaluate(
+    [[maybe_unused]] const std::array<float, input_count(kOperation)>& x, [[maybe_unused]] float constant) {
+  using enum Operation;
+  if constexpr (kOperation == kFill) {
+    return {constant};
+  } else if constexpr (kOperation == kCopy) {
+    return {x[0]};
+  } else if constexpr (kOperation == kAdd) {
+    return {x[0] + x[1]};
+  } else if constexpr (kOperation == kActivate) {
+    return {activate<kKind>(x[0])};
+  } else if constexpr (kOperation == kActivateBackward) {
+    return {activation_slope<kKind>(x[0]) * x[1]};
+  } else if constexpr (kOperation == kGate) {
+    return {activate<kKind>(x[0]) * x[1]};
+  } else {
+    return {activation_slope<kKind>(x[0]) * x[1] * x[2], activate<kKind>(x[0]) * x[2]};
+  }
+}
+
+// `with_activation`, but with one instance for an operation that has no kinds.
+template <Operation kOperation, class Visit>
+ARCWELD_INLINE void with_kind([[maybe_unused]] Activation kind, const Visit& visit) {
+  if constexpr (has_kinds(kOperation)) {
+    with_activation(kind, visit);
+  } else {
+    visit(ActivationTag<Activation::kIdentity>{});
+  }
+}
+
+template <Operation kOperation>
+using OperationTag = std::integral_constant<Operation, kOperation>;
+
+template <class Visit>
+void with_operation(Operation operation, const Visit& visit) {
+  using enum Operation;
+  if (operation == kFill) return visit(OperationTag<kFill>{});
+  if (operation == kCopy) return visit(OperationTag<kCopy>{});
+  if (operation == kAdd) return visit(OperationTag<kAdd>{});
+  if (operation == kActivate) return visit(OperationTag<kActivate>{});
+  if (operation == kActivateBackward) return visit(OperationTag<kActivateBackward>{});
+  if (operation == kGate) return visit(OperationTag<kGate>{});
+  return visit(OperationTag<kGateBackward>{});
+}
+
+}  // namespace arcweld::elementwise
