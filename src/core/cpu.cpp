@@ -1,6 +1,7 @@
 #include "core/cpu.h"
 
 #include <algorithm>
+#include <bit>
 #include <exception>
 
 #include <Eigen/Core>
@@ -9,11 +10,54 @@
 namespace arcweld::cpu {
 namespace {
 
+// Eigen's conversions of float16 branch, so loops over them stay scalar. These select, and give the same bits.
+class Half {
+ public:
+  Half() = default;
+
+  explicit Half(float value) {
+    const uint32_t magnitude = std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
+    // Adding 0.5 rounds to the spacing of subnormals, and leaves their bits at the bottom.
+    const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FFU;
+    const uint32_t normal = (magnitude - kRebias + 0xFFFU + (magnitude >> kShift & 1U)) >> kShift;
+    const uint32_t number = magnitude < kRebias + (kLeastNormal << kShift) ? subnormal : std::min(normal, kInfinite);
+    const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16U & kSign;
+    bits_ = static_cast<std::uint16_t>(sign | (magnitude > 0x7F800000U ? 0x7E00U : number));
+  }
+
+  operator float() const {
+    const uint32_t magnitude = bits_ & ~kSign;
+    const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+    const uint32_t normal = (magnitude << kShift) + (magnitude < kInfinite ? kRebias : 2 * kRebias);
+    return std::bit_cast<float>((bits_ & kSign) << 16U | (magnitude < kLeastNormal ? subnormal : normal));
+  }
+
+ private:
+  static constexpr uint32_t kShift = 23 - 10;
+  static constexpr uint32_t kRebias = (127U - 15U) << 23U;
+  static constexpr uint32_t kLeastNormal = 0x400;
+  static constexpr uint32_t kInfinite = 0x7C00;
+  static constexpr uint32_t kSign = 0x8000;
+
+  std::uint16_t bits_ = 0;
+};
+
 template <class Visit>
 void with_float_type(DType dtype, const Visit& visit) {
   if (dtype == DType::kBFloat16) return visit(Eigen::bfloat16{});
-  if (dtype == DType::kFloat16) return visit(Eigen::half{});
+  if (dtype == DType::kFloat16) return visit(Half{});
   return visit(float{});
+}
+
+// Flattened, or the lambdas would be compiled for the narrowest vectors only.
+ARCWELD_VECTORIZED __attribute__((flatten)) void widen(const void* values, DType dtype, int64_t count, float* out) {
+  with_float_type(dtype, [&]<class T>(T) { std::copy_n(static_cast<const T*>(values), count, out); });
+}
+
+ARCWELD_VECTORIZED __attribute__((flatten)) void narrow(const float* values, int64_t count, void* out, DType dtype) {
+  with_float_type(dtype, [&]<class T>(T) {
+    std::transform(values, values + count, static_cast<T*>(out), [](float value) { return T(value); });
+  });
 }
 
 }  // namespace
@@ -38,14 +82,13 @@ void parallel_for(int64_t count, int threads, const std::function<void(int64_t, 
 void load_row(const Rows& rows, int64_t index, float* out) {
   with_float_type(rows.dtype, [&]<class T>(T) {
     const T* row = rows.row<T>(index);
+    if (rows.column_stride == 1) return widen(row, rows.dtype, rows.width, out);
     for (int64_t i = 0; i < rows.width; ++i) out[i] = static_cast<float>(row[i * rows.column_stride]);
   });
 }
 
 void store_floats(const float* values, int64_t count, void* tensor, DType dtype, int64_t first) {
-  with_float_type(dtype, [&]<class T>(T) {
-    std::transform(values, values + count, static_cast<T*>(tensor) + first, [](float value) { return T(value); });
-  });
+  narrow(values, count, static_cast<std::byte*>(tensor) + first * size_of(dtype), dtype);
 }
 
 }  // namespace arcweld::cpu
