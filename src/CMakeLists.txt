@@ -97,8 +97,9 @@ endif()
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
-# The exponential divides by a constant, which would double an activation's divisions.
-set_property(SOURCE layer/elementwise_cpu.cpp PROPERTY COMPILE_OPTIONS -freciprocal-math)
+# Left alone, the exponential divides by a constant, and GCC turns its selections into paths that every lane runs.
+set_property(SOURCE layer/elementwise_cpu.cpp PROPERTY COMPILE_OPTIONS
+  -freciprocal-math "$<$<CXX_COMPILER_ID:GNU>:-fno-thread-jumps;-fno-tree-pre>")
 
 if(ARCWELD_HAS_HOPPER)
   arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu)

@@ -18,13 +18,15 @@ using Floats = std::array<float*, kMostOperands>;
 template <Operation kOperation, Activation kKind>
 ARCWELD_INLINE void compute_as(Floats operands, int vectors, float constant) {
   constexpr int kInputs = input_count(kOperation);
-#pragma GCC ivdep  // An output is apart from each input, or is that input.
-  for (int64_t i = 0; i < int64_t{vectors} * kLanes; ++i) {
+  const auto compute_element = [&](int64_t i) {
     std::array<float, kInputs> inputs;
     for (int j = 0; j < kInputs; ++j) inputs[j] = operands[j][i];
     const auto outputs = evaluate<kOperation, kKind>(inputs, constant);
     for (int j = 0; j < output_count(kOperation); ++j) operands[kInputs + j][i] = outputs[j];
-  }
+  };
+  // An output is apart from each input, or is that input. With little to compute, half vectors move memory faster.
+#pragma omp simd simdlen(has_kinds(kOperation) ? kLanes : kLanes / 2)
+  for (int64_t i = 0; i < int64_t{vectors} * kLanes; ++i) compute_element(i);
 }
 
 // Flattened, or the lambdas would be compiled for the narrowest vectors only.

@@ -178,19 +178,15 @@ class Share {
 // A thread reads all its packs before it writes any, and no other touches them, so an output may be an input.
 template <Operation kOperation, int kPack, class Out, class... In>
 __global__ void __launch_bounds__(kThreads)
-    elementwise_kernel(const Formula formula, const int early_blocks,
-                       const __grid_constant__ Layout<operand_count(kOperation)> layout) {
+    elementwise_kernel(const Formula formula, const __grid_constant__ Layout<operand_count(kOperation)> layout) {
   constexpr int kInputs = input_count(kOperation);
   constexpr int kOutputs = output_count(kOperation);
   constexpr int kPacks = kDepth<kPack, Out, In...>;
   const Share<kInputs + kOutputs, kPack, kPacks> share(layout);
-  // Blocks that start while the kernel ahead is finishing keep the memory busy. Whatever that still writes goes to L2
-  // too.
-  if (gpu::block_index() < early_blocks) {
+  // Keeps the memory busy while the kernel ahead finishes. Whatever that still writes goes through L2 too.
 #pragma unroll
-    for (int operand = 0; operand < kInputs; ++operand) share.prefetch(operand);
-  }
-  gpu::await_previous_kernel();
+  for (int operand = 0; operand < kInputs; ++operand) share.prefetch(operand);
+  gpu::await_previous_kernel_then_release();
 
   float results[kOutputs][kPacks][kPack];
   const auto compute = [&](const auto&... inputs) {
@@ -214,11 +210,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-struct Queue {
-  gpu::Stream stream;
-  int early_blocks;  // The most that can start before the kernel ahead has finished.
-};
-
 // Whether each row of each operand starts with an aligned pack of adjacent elements.
 bool allows_packs(const Problem& problem, int pack) {
   for (int i = 0; i < kMostOperands; ++i) {
@@ -234,33 +225,32 @@ bool allows_packs(const Problem& problem, int pack) {
 
 // Uses packs of `kPack` if it can, and narrower ones otherwise, as it does for the rows' ragged ends.
 template <Operation kOperation, int kPack, class Out, class... In>
-void launch_packs(const Problem& problem, const Queue& queue) {
+void launch_packs(const Problem& problem, const gpu::Stream& stream) {
   const int64_t width = problem.axes[0].size;
   const int64_t packed = kPack == 1 || allows_packs(problem, kPack) ? width / kPack * kPack : 0;
   if (packed > 0) {
     const Layout<operand_count(kOperation)> layout(problem.slice(0, 0, packed), kPack);
     const int64_t blocks = ceil_div(layout.packs(), kThreads * kDepth<kPack, Out, In...>);
-    queue.stream.launch(elementwise_kernel<kOperation, kPack, Out, In...>, {blocks, kThreads}, problem.formula,
-                        queue.early_blocks, layout);
+    stream.launch(elementwise_kernel<kOperation, kPack, Out, In...>, {blocks, kThreads}, problem.formula, layout);
   }
   if constexpr (kPack > 1) {
     constexpr int kNarrower = kPack > 4 ? 4 : 1;
     if (packed == width) return;
-    launch_packs<kOperation, kNarrower, Out, In...>(problem.slice(0, packed, width - packed), queue);
+    launch_packs<kOperation, kNarrower, Out, In...>(problem.slice(0, packed, width - packed), stream);
   }
 }
 
 // Finds the inputs' types one by one. Only the mixes that `run` allows get a kernel.
 template <Operation kOperation, class Out, class... In>
-void launch_typed(const Problem& problem, const Queue& queue) {
+void launch_typed(const Problem& problem, const gpu::Stream& stream) {
   if constexpr (sizeof...(In) == input_count(kOperation)) {
-    launch_packs<kOperation, kWidestPack<Out, In...>, Out, In...>(problem, queue);
+    launch_packs<kOperation, kWidestPack<Out, In...>, Out, In...>(problem, stream);
   } else if constexpr (has_kinds(kOperation)) {
-    launch_typed<kOperation, Out, In..., Out>(problem, queue);
+    launch_typed<kOperation, Out, In..., Out>(problem, stream);
   } else {
     gpu::with_float_type(problem.operands[sizeof...(In)].dtype, [&]<class Next>(Next) {
       if constexpr (((gpu::kIsBFloat16<In> || std::is_same_v<In, Next> || std::is_same_v<Next, float>) && ...)) {
-        launch_typed<kOperation, Out, In..., Next>(problem, queue);
+        launch_typed<kOperation, Out, In..., Next>(problem, stream);
       }
     });
   }
@@ -280,26 +270,24 @@ std::optional<int> axis_to_cut(const Problem& problem) {
 }
 
 // Operands that span more than 2 GiB take several launches. That halves the registers and instructions of addressing.
-void launch(const Problem& problem, const Queue& queue) {
+void launch(const Problem& problem, const gpu::Stream& stream) {
   if (const std::optional<int> axis = axis_to_cut(problem)) {
     const int64_t size = problem.axes[*axis].size;
     // A power of two, so that the second part is aligned like the first.
     const auto cut = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size - 1)));
-    launch(problem.slice(*axis, 0, cut), queue);
-    return launch(problem.slice(*axis, cut, size - cut), queue);
+    launch(problem.slice(*axis, 0, cut), stream);
+    return launch(problem.slice(*axis, cut, size - cut), stream);
   }
   with_operation(problem.formula.operation, [&]<Operation kOperation>(OperationTag<kOperation>) {
     gpu::with_float_type(problem.operands[has_kinds(kOperation) ? 0 : input_count(kOperation)].dtype,
-                         [&]<class Out>(Out) { launch_typed<kOperation, Out>(problem, queue); });
+                         [&]<class Out>(Out) { launch_typed<kOperation, Out>(problem, stream); });
   });
 }
 
 }  // namespace
 
 void run_cuda(const Problem& problem, const Context& context, Device device, bool is_hopper) {
-  constexpr int kResidentBlocks = 2048 / kThreads;
-  launch(problem, {.stream = gpu::Stream(device, context, is_hopper),
-                   .early_blocks = is_hopper ? gpu::multiprocessor_count(device) * kResidentBlocks : 0});
+  launch(problem, gpu::Stream(device, context, is_hopper));
 }
 
 }  // namespace arcweld::elementwise
