@@ -9,6 +9,7 @@ add_library(arcweld_binding MODULE
   head.cpp
   info.cpp
   loss.cpp
+  norm.cpp
   nvfp4.cpp
   pointwise.cpp
   policy.cpp

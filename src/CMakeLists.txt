@@ -34,6 +34,8 @@ add_library(arcweld SHARED
   layer/elementwise.cpp
   layer/elementwise_cpu.cpp
   layer/pointwise.cpp
+  layer/norm.cpp
+  layer/norm_cpu.cpp
   layer/rotary.cpp
   layer/rotary_cpu.cpp
   loss/logit_losses.cpp
@@ -88,6 +90,7 @@ if(ARCWELD_HAS_CUDA)
     head/live_tokens.cu
     head/reductions.cu
     layer/elementwise_cuda.cu
+    layer/norm_cuda.cu
     layer/rotary_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
@@ -96,6 +99,7 @@ endif()
 # Several kernels inline the same arithmetic, and must round it alike.
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
+set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
 # Left alone, the exponential divides by a constant, and GCC turns its selections into paths that every lane runs.
 set_property(SOURCE layer/elementwise_cpu.cpp PROPERTY COMPILE_OPTIONS

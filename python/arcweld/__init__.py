@@ -1,12 +1,13 @@
 """Fused kernels for training and serving language models."""
 
-from arcweld import reference
+from arcweld import nn, reference
 from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._layer.activation import activation, gated_activation
+from arcweld._layer.norm import add_rms_norm, layer_norm, rms_norm
 from arcweld._layer.pointwise import add, copy_, fill_
 from arcweld._layer.rotary import rotary, rotary_
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
@@ -24,6 +25,7 @@ __all__ = [
     "VocabShard",
     "activation",
     "add",
+    "add_rms_norm",
     "backend",
     "block_topk",
     "block_topk_pages",
@@ -38,14 +40,17 @@ __all__ = [
     "gated_delta_rule",
     "gdn_decode",
     "grpo_loss",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",
+    "nn",
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "nvfp4_scale_bytes",
     "policy_loss",
     "reference",
+    "rms_norm",
     "rotary",
     "rotary_",
     "silu_mul_nvfp4",

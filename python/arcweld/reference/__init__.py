@@ -6,6 +6,7 @@ They compute in their inputs' dtype, so float64 inputs give the truth. No op fal
 from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
+from arcweld.reference._norm import add_rms_norm, layer_norm, rms_norm
 from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._pointwise import activation, add, copy_, fill_, gated_activation
 from arcweld.reference._policy import policy_loss
@@ -15,6 +16,7 @@ from arcweld.reference._topk import block_topk, block_topk_pages
 __all__ = [
     "activation",
     "add",
+    "add_rms_norm",
     "block_topk",
     "block_topk_pages",
     "copy_",
@@ -25,12 +27,14 @@ __all__ = [
     "gated_delta_rule",
     "gdn_decode",
     "grpo_loss",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "policy_loss",
+    "rms_norm",
     "rotary",
     "rotary_",
     "silu_mul_nvfp4",

@@ -1,5 +1,15 @@
 """The ops that go through the shared hazards."""
 
-from harness.ops import gated_delta, head, loss, nvfp4, pointwise, policy, rotary, topk
+from harness.ops import gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, topk
 
-OPS = [*head.OPS, *loss.OPS, *policy.OPS, *pointwise.OPS, *rotary.OPS, *gated_delta.OPS, *topk.OPS, *nvfp4.OPS]
+OPS = [
+    *head.OPS,
+    *loss.OPS,
+    *policy.OPS,
+    *norm.OPS,
+    *pointwise.OPS,
+    *rotary.OPS,
+    *gated_delta.OPS,
+    *topk.OPS,
+    *nvfp4.OPS,
+]

@@ -1,0 +1,186 @@
+// The norms on a GPU: how a row is cut, and the launches. Hopper adds clusters and dependent launch.
+#include <algorithm>
+
+#include "cuda/runtime.cuh"
+#include "layer/norm_backward.cuh"
+#include "layer/norm_forward.cuh"
+
+namespace arcweld::norm {
+namespace {
+
+// Both fit in a block on every GPU from sm_80 on.
+constexpr int kMostForwardBytes = 64 << 10;
+constexpr int kMostBackwardBytes = 96 << 10;
+
+int members_for(int packs, int packs_each) {
+  const int members = std::min(ceil_div(packs, packs_each), kMaxThreads);
+  if (members > gpu::kWarpSize) return round_up(members, gpu::kWarpSize);
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(members)));
+}
+
+// A cut depends on the width, the dtypes and the back end alone. That makes a row's results the same in any batch.
+Cut cut_of(const Forward& pass, bool is_hopper) {
+  constexpr int kBlockThreads = 256;
+  constexpr int kBestSlicePacks = 1024;
+  const int pieces = pieces_of(pass.x) + pieces_of(pass.residual);
+  const int most_packs = kMostForwardBytes / (16 * pieces * kMaxThreads) * kMaxThreads;
+  const int row_packs = padded_width(pass) / kPackSize;
+  const int best_slices = is_hopper ? std::min(ceil_div(row_packs, kBestSlicePacks), kMaxCluster) : 1;
+  const int slices = std::max(ceil_div(row_packs, most_packs), best_slices);
+  const int packs = ceil_div(row_packs, slices);
+  // Few bytes in flight suit the memory best, but a thread needs more of them to pay for an exchange between blocks.
+  const int members = members_for(packs, slices > 1 && pass.residual.data == nullptr ? 4 : 2);
+  const int teams = slices > 1 ? 1 : std::max(kBlockThreads / members, 1);
+  return {Divisor(slices), Divisor(members), ceil_div(packs, members), teams};
+}
+
+// Full blocks, one for each multiprocessor, leave the fewest shares to add up.
+Cut cut_of(const Backward& pass) {
+  const int row_packs = padded_width(pass) / kPackSize;
+  const int slices = ceil_div(row_packs, kBackwardPacks * kMaxThreads);
+  const int members = members_for(ceil_div(row_packs, slices), kBackwardPacks);
+  return {Divisor(slices), Divisor(members), kBackwardPacks, slices > 1 ? 1 : kMaxThreads / members};
+}
+
+// How the slices of a row meet: as a cluster, or through the workspace in several launches.
+class Slices {
+ public:
+  Slices(const Problem& problem, const Cut& cut, bool is_hopper, Arena& arena) {
+    const int slices = cut.slices.value();
+    if (slices == 1) return;
+    if (is_hopper && slices <= kMaxCluster) {
+      cluster_ = slices;
+    } else {
+      terms_ = arena.take<Sums>(problem.x.count * Relay::kMaxExchanges * slices);
+      launches_ = 1 + (problem.is_centered ? 2 : 1);
+    }
+  }
+
+  [[nodiscard]] int cluster() const { return cluster_; }
+
+  template <class Launch>
+  void for_each_launch(const Launch& launch) const {
+    for (int i = 0; i < launches_; ++i) launch(Relay{.terms = terms_, .launch = i});
+  }
+
+ private:
+  Sums* terms_ = nullptr;
+  int cluster_ = 0;
+  int launches_ = 1;
+};
+
+bool is_plain(const Rows& rows, DType dtype) {
+  return rows.data == nullptr || (rows.dtype == dtype && rows.width % kPackSize == 0 && rows.is_vectorizable());
+}
+
+bool is_plain(const Output& output, DType dtype) {
+  return output.data == nullptr || (output.dtype == dtype && is_aligned(output.data, 16));
+}
+
+template <class... Tensors>
+bool are_plain(DType dtype, const Tensors&... tensors) {
+  return (is_plain(tensors, dtype) && ...);
+}
+
+// fp32 has no `Plain` kernels: with twice the bytes for each instruction, it keeps up with the memory without them.
+template <bool kCentered>
+auto kernel_for(const Forward& pass) {
+  using enum DType;
+  const auto fits = [&](DType dtype, DType parameter_dtype) {
+    return are_plain(dtype, pass.x, pass.residual, pass.out, pass.summed) &&
+           are_plain(parameter_dtype, pass.weight, pass.bias);
+  };
+  if (fits(kBFloat16, kBFloat16)) return normalize_rows<kCentered, Plain<kBFloat16>>;
+  if (fits(kBFloat16, kFloat32)) return normalize_rows<kCentered, Plain<kBFloat16, kFloat32>>;
+  if (fits(kFloat16, kFloat16)) return normalize_rows<kCentered, Plain<kFloat16>>;
+  if (fits(kFloat16, kFloat32)) return normalize_rows<kCentered, Plain<kFloat16, kFloat32>>;
+  return normalize_rows<kCentered, General>;
+}
+
+template <bool kCentered>
+auto kernel_for(const Backward& pass) {
+  using enum DType;
+  const auto fits = [&](DType dtype) {
+    return are_plain(dtype, pass.x, pass.grad_out, pass.grad_summed, pass.grad_x, pass.grad_residual);
+  };
+  if (fits(kBFloat16)) return differentiate_rows<kCentered, Plain<kBFloat16>>;
+  if (fits(kFloat16)) return differentiate_rows<kCentered, Plain<kFloat16>>;
+  return differentiate_rows<kCentered, General>;
+}
+
+// A cluster must lie within one section of the chip, so some multiprocessors may be left over. One kernel stands for
+// all, so that the order of the parameters' sums doesn't depend on the tensors' layout.
+int resident_clusters(const Cut& cut) {
+  const auto blocks = static_cast<unsigned>(cut.slices.value());
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {blocks, 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = blocks, .blockDim = kMaxThreads, .attrs = &cluster, .numAttrs = 1};
+  int count = 0;
+  gpu::check(cudaOccupancyMaxActiveClusters(&count, differentiate_rows<true, General>, &config), "count clusters");
+  return std::max(count, 1);
+}
+
+Schedule schedule_of(const Backward& pass, const Cut& cut, int most_groups) {
+  constexpr int kMostBytesInFlight = 64 << 10;  // More only slows the memory down.
+  const int64_t batches = ceil_div(pass.x.count, cut.teams);
+  // The fewest groups that need no more rounds.
+  const int64_t rounds = std::max<int64_t>(ceil_div(batches, most_groups), 1);
+  return {.batches = batches,
+          .groups = static_cast<int>(ceil_div(batches, rounds)),
+          .stages = 2 * stage_bytes(pass, cut) <= kMostBytesInFlight ? 2 : 1};
+}
+
+}  // namespace
+
+void run_cuda(const Forward& pass, Arena& arena, const Context& context, Device device, bool is_hopper) {
+  const Cut cut = cut_of(pass, is_hopper);
+  const Slices slices(pass, cut, is_hopper, arena);
+  if (arena.is_measuring()) return;
+
+  // On each multiprocessor: enough to keep memory busy while the kernel ahead drains.
+  constexpr int kPrefetchingThreads = 1024;
+  const gpu::Stream stream(device, context, is_hopper);
+  const gpu::Grid grid{.blocks = ceil_div(pass.x.count, cut.teams) * cut.slices.value(),
+                       .threads = cut.threads,
+                       .shared_bytes = shared_bytes(pass, cut),
+                       .cluster = slices.cluster(),
+                       .most_shared_bytes = kMostForwardBytes};
+  const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
+  const int prefetching_blocks = is_hopper ? gpu::multiprocessor_count(device) * kPrefetchingThreads / cut.threads : 0;
+  slices.for_each_launch(
+      [&](const Relay& relay) { stream.launch(kernel, grid, pass, cut, relay, prefetching_blocks); });
+}
+
+void run_cuda(const Backward& pass, Arena& arena, const Context& context, Device device, bool is_hopper) {
+  const Cut cut = cut_of(pass);
+  const Slices slices(pass, cut, is_hopper, arena);
+  int most_groups = std::max(gpu::multiprocessor_count(device) / cut.slices.value(), 1);
+  const auto take_shares = [&](const Output& gradient) {
+    const int64_t count = std::min<int64_t>(most_groups, pass.x.count) * padded_width(pass);
+    return Shares{.values = gradient.data == nullptr ? nullptr : arena.take<float>(count), .gradient = gradient};
+  };
+  const Shares weight = take_shares(pass.grad_weight);
+  const Shares bias = take_shares(pass.grad_bias);
+  if (arena.is_measuring()) return;
+
+  const gpu::Stream stream(device, context, is_hopper);
+  if (slices.cluster() > 0) most_groups = std::min(most_groups, resident_clusters(cut));
+  const Schedule schedule = schedule_of(pass, cut, most_groups);
+  const gpu::Grid grid{.blocks = int64_t{schedule.groups} * cut.slices.value(),
+                       .threads = cut.threads,
+                       .shared_bytes = schedule.stages * stage_bytes(pass, cut),
+                       .cluster = slices.cluster(),
+                       .most_shared_bytes = kMostBackwardBytes};
+  const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
+  slices.for_each_launch(
+      [&](const Relay& relay) { stream.launch(kernel, grid, pass, cut, relay, schedule, weight.values, bias.values); });
+
+  const int width = static_cast<int>(pass.x.width);
+  const auto blocks_of = [&](const Shares& shares) {
+    return shares.values == nullptr ? 0 : ceil_div(width, kShareColumns);
+  };
+  stream.launch(add_shares, {.blocks = blocks_of(weight) + blocks_of(bias), .threads = kShareThreads}, weight, bias,
+                blocks_of(weight), schedule.groups, width);
+}
+
+}  // namespace arcweld::norm
