@@ -3,11 +3,15 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
 #include "core/backend.h"
 
 namespace arcweld::elementwise {
 namespace {
+
+// A 32-byte sector of the narrowest type.
+constexpr int64_t kStripWidth = 16;
 
 bool continues(const Axis& inner, const Axis& outer) {
   return std::ranges::equal(inner.strides, outer.strides,
@@ -42,6 +46,29 @@ Problem describe(const Formula& formula, std::span<const TensorView* const> tens
   return problem;
 }
 
+// The axis along which an input's elements are adjacent, if that isn't the output's.
+std::optional<int> transposed_axis(const Problem& problem) {
+  for (int i = 0; i < input_count(problem.formula.operation); ++i) {
+    const int64_t bytes = size_of(problem.operands[i].dtype);
+    if (std::abs(problem.axes[0].strides[i]) <= bytes) continue;
+    for (int axis = 1; axis < problem.rank; ++axis) {
+      if (problem.axes[axis].strides[i] == bytes) return axis;
+    }
+  }
+  return std::nullopt;
+}
+
+// Cuts the rows into strips, and walks down each along `axis`. Then all that is fetched of either side is soon used.
+Problem in_strips(Problem problem, int axis) {
+  Axis strips{.size = problem.axes[0].size / kStripWidth, .strides = problem.axes[0].strides};
+  for (int64_t& stride : strips.strides) stride *= kStripWidth;
+  problem.axes[0].size = kStripWidth;
+  problem.axes[problem.rank++] = problem.axes[axis];
+  problem.axes[axis] = strips;
+  std::rotate(problem.axes.begin() + 1, problem.axes.begin() + problem.rank - 1, problem.axes.begin() + problem.rank);
+  return problem;
+}
+
 }  // namespace
 
 int64_t Problem::elements() const {
@@ -61,11 +88,20 @@ void run(const Formula& formula, std::initializer_list<const TensorView*> tensor
   const TensorView& first = **tensors.begin();
   [[maybe_unused]] const Backend backend = select_backend(first.device(), context);
   if (first.numel() == 0) return;
+  const auto run_part = [&](const Problem& part) {
+    if constexpr (kHasCuda) {
+      if (backend != Backend::kCpu) return run_cuda(part, context, first.device(), backend == Backend::kHopper);
+    }
+    run_cpu(part, context);
+  };
+
   const Problem problem = describe(formula, tensors);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return run_cuda(problem, context, first.device(), backend == Backend::kHopper);
-  }
-  run_cpu(problem, context);
+  const int64_t width = problem.axes[0].size;
+  const std::optional<int> across = transposed_axis(problem);
+  if (!across || width < 2 * kStripWidth || problem.rank == kMaxRank) return run_part(problem);
+  const int64_t ragged = width % kStripWidth;
+  run_part(in_strips(problem, *across));
+  if (ragged > 0) run_part(problem.slice(0, width - ragged, ragged));
 }
 
 }  // namespace arcweld::elementwise

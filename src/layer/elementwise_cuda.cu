@@ -10,11 +10,14 @@
 
 #include "core/divisor.h"
 #include "cuda/floats.cuh"
+#include "cuda/pack.cuh"
 #include "cuda/runtime.cuh"
 #include "layer/elementwise.h"
 
 namespace arcweld::elementwise {
 namespace {
+
+using gpu::Pack;
 
 constexpr int kThreads = 256;
 constexpr int kWidestAccess = 16;
@@ -92,42 +95,6 @@ class Layout {
   Digit middle_[kMaxRank - 2];
 };
 
-// Adjacent elements, as one access moves them. Those of 16 bits stay in pairs, which fill a register and round
-// together.
-template <class T, int kSize>
-class Pack {
- public:
-  ARCWELD_DEVICE static Pack rounded(const float (&values)[kSize]) {
-    Pack pack;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (kHasPairs) {
-        pack.words_.values[i] = gpu::pack_pair<T>(values[2 * i], values[2 * i + 1]);
-      } else {
-        pack.words_.values[i] = static_cast<T>(values[i]);
-      }
-    }
-    return pack;
-  }
-
-  [[nodiscard]] ARCWELD_DEVICE float operator[](int i) const {
-    if constexpr (!kHasPairs) {
-      return static_cast<float>(words_.values[i]);
-    } else if constexpr (gpu::kIsBFloat16<T>) {
-      return __uint_as_float(i % 2 == 0 ? words_.values[i / 2] << 16U : words_.values[i / 2] & 0xFFFF0000U);
-    } else {
-      const auto pair = std::bit_cast<__half2_raw>(words_.values[i / 2]);
-      return i % 2 == 0 ? __low2float(pair) : __high2float(pair);
-    }
-  }
-
- private:
-  static constexpr bool kHasPairs = sizeof(T) == 2 && kSize > 1;
-  static constexpr int kWords = kHasPairs ? kSize / 2 : kSize;
-
-  gpu::Vector<std::conditional_t<kHasPairs, uint32_t, T>, kWords> words_;
-};
-
 // One thread's packs. A block owns consecutive ones, and deals them to its threads in turn.
 template <int kOperands, int kPack, int kPacks>
 class Share {
@@ -144,7 +111,7 @@ class Share {
   ARCWELD_DEVICE void prefetch(int operand) const {
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (exists(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(layout_.template at<void>(operand, offsets_[i])));
+      if (exists(i)) gpu::prefetch_line(layout_.template at<void>(operand, offsets_[i]));
     }
   }
 
@@ -184,8 +151,11 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kPacks = kDepth<kPack, Out, In...>;
   const Share<kInputs + kOutputs, kPack, kPacks> share(layout);
   // Keeps the memory busy while the kernel ahead finishes. Whatever that still writes goes through L2 too.
+  // Single elements are bound by the number of accesses instead.
+  if constexpr (kPack > 1) {
 #pragma unroll
-  for (int operand = 0; operand < kInputs; ++operand) share.prefetch(operand);
+    for (int operand = 0; operand < kInputs; ++operand) share.prefetch(operand);
+  }
   gpu::await_previous_kernel_then_release();
 
   float results[kOutputs][kPacks][kPack];

@@ -75,9 +75,23 @@ def test_any_views_write_their_own_elements_and_no_others(data, shape, device):
     assert torch.equal(buffer, expected)
 
 
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0), (2, 0, 1)])
+def test_copies_a_permuted_tensor(order, device, dtype):
+    x = drawer(device, dtype, 0)(32, 37, 70).permute(order)
+    assert torch.equal(arcweld.copy_(x.new_empty(x.shape), x), x)
+
+
 def test_eight_dimensions_that_do_not_merge(device, dtype):
     x = drawer(device, dtype, 0)(*[3] * 7, 16)[(*[slice(2)] * 7, slice(8))]
     assert torch.equal(arcweld.copy_(x.new_empty(x.shape), x), x)
+
+
+@pytest.mark.huge
+def test_every_part_of_a_tensor_beyond_2_gib_is_written(gpu):
+    x = drawer(gpu, torch.float32, 0)(2**15 + 3, 2**15 + 8)
+    for view in (x, x[:, 1:], x.T, x[::4097, :9]):
+        out = arcweld.copy_(view.new_full(view.shape, math.nan, dtype=torch.bfloat16), view)
+        assert torch.equal(out, view.bfloat16())
 
 
 small_strides = st.tuples(*[st.integers(0, 12)] * 3)
