@@ -15,7 +15,7 @@ class Half {
  public:
   Half() = default;
 
-  explicit Half(float value) {
+  ARCWELD_INLINE explicit Half(float value) {
     const uint32_t magnitude = std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
     // Adding 0.5 rounds to the spacing of subnormals, and leaves their bits at the bottom.
     const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FFU;
@@ -25,7 +25,7 @@ class Half {
     bits_ = static_cast<std::uint16_t>(sign | (magnitude > 0x7F800000U ? 0x7E00U : number));
   }
 
-  operator float() const {
+  ARCWELD_INLINE explicit operator float() const {
     const uint32_t magnitude = bits_ & ~kSign;
     const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
     const uint32_t normal = (magnitude << kShift) + (magnitude < kInfinite ? kRebias : 2 * kRebias);
@@ -49,15 +49,21 @@ void with_float_type(DType dtype, const Visit& visit) {
   return visit(float{});
 }
 
-// Flattened, or the lambdas would be compiled for the narrowest vectors only.
-ARCWELD_VECTORIZED __attribute__((flatten)) void widen(const void* values, DType dtype, int64_t count, float* out) {
-  with_float_type(dtype, [&]<class T>(T) { std::copy_n(static_cast<const T*>(values), count, out); });
+template <class From, class To>
+ARCWELD_INLINE void convert(const void* from, int64_t count, void* to) {
+  for (int64_t i = 0; i < count; ++i) static_cast<To*>(to)[i] = static_cast<To>(static_cast<const From*>(from)[i]);
 }
 
-ARCWELD_VECTORIZED __attribute__((flatten)) void narrow(const float* values, int64_t count, void* out, DType dtype) {
-  with_float_type(dtype, [&]<class T>(T) {
-    std::transform(values, values + count, static_cast<T*>(out), [](float value) { return T(value); });
-  });
+ARCWELD_VECTORIZED void widen(const void* values, DType dtype, int64_t count, float* out) {
+  if (dtype == DType::kBFloat16) return convert<Eigen::bfloat16, float>(values, count, out);
+  if (dtype == DType::kFloat16) return convert<Half, float>(values, count, out);
+  convert<float, float>(values, count, out);
+}
+
+ARCWELD_VECTORIZED void narrow(const float* values, int64_t count, void* out, DType dtype) {
+  if (dtype == DType::kBFloat16) return convert<float, Eigen::bfloat16>(values, count, out);
+  if (dtype == DType::kFloat16) return convert<float, Half>(values, count, out);
+  convert<float, float>(values, count, out);
 }
 
 }  // namespace

@@ -41,6 +41,7 @@ class Distances {
 
  private:
   // Tries each count of the longest step that leaves the rest in reach: in a sliced tensor, one or two.
+  // NOLINTNEXTLINE(misc-no-recursion): one level for each axis.
   bool search(std::span<const Step> steps, int64_t reach, int64_t low, int64_t high) {
     if (steps.empty() || --tries_left_ < 0) return true;
     int64_t unit = 0;

@@ -18,7 +18,7 @@ using Floats = std::array<float*, kMostOperands>;
 template <Operation kOperation, Activation kKind>
 ARCWELD_INLINE void compute_as(Floats operands, int vectors, float constant) {
   constexpr int kInputs = input_count(kOperation);
-  const auto compute_element = [&](int64_t i) {
+  const auto compute_element = [&](int64_t i) __attribute__((always_inline)) {
     std::array<float, kInputs> inputs;
     for (int j = 0; j < kInputs; ++j) inputs[j] = operands[j][i];
     const auto outputs = evaluate<kOperation, kKind>(inputs, constant);
@@ -29,11 +29,11 @@ ARCWELD_INLINE void compute_as(Floats operands, int vectors, float constant) {
   for (int64_t i = 0; i < int64_t{vectors} * kLanes; ++i) compute_element(i);
 }
 
-// Flattened, or the lambdas would be compiled for the narrowest vectors only.
-ARCWELD_VECTORIZED __attribute__((flatten)) void compute(const Formula& formula, const Floats& operands, int vectors) {
-  with_operation(formula.operation, [&]<Operation kOperation>(OperationTag<kOperation>) {
-    with_kind<kOperation>(formula.kind, [&]<Activation kKind>(ActivationTag<kKind>) {
-      compute_as<kOperation, kKind>(operands, vectors, formula.constant);
+// Lambdas that weren't inlined would be compiled for the narrowest vectors only.
+ARCWELD_VECTORIZED void compute(const Formula& formula, const Floats& operands, int vectors) {
+  with_operation(formula.operation, [&](auto operation) __attribute__((always_inline)) {
+    with_kind<decltype(operation)::value>(formula.kind, [&](auto kind) __attribute__((always_inline)) {
+      compute_as<decltype(operation)::value, decltype(kind)::value>(operands, vectors, formula.constant);
     });
   });
 }

@@ -139,19 +139,17 @@ class Share {
 
   const Layout<kOperands>& layout_;
   uint32_t first_;
-  typename Layout<kOperands>::Offsets offsets_[kPacks];
+  Layout<kOperands>::Offsets offsets_[kPacks];
 };
 
 // A thread reads all its packs before it writes any, and no other touches them, so an output may be an input.
-template <Operation kOperation, int kPack, class Out, class... In>
+template <Operation kOperation, int kPack, int kOutputs, class Out, class... In>
 __global__ void __launch_bounds__(kThreads)
-    elementwise_kernel(const Formula formula, const __grid_constant__ Layout<operand_count(kOperation)> layout) {
-  constexpr int kInputs = input_count(kOperation);
-  constexpr int kOutputs = output_count(kOperation);
+    elementwise_kernel(const Formula formula, const __grid_constant__ Layout<sizeof...(In) + kOutputs> layout) {
+  constexpr int kInputs = sizeof...(In);
   constexpr int kPacks = kDepth<kPack, Out, In...>;
   const Share<kInputs + kOutputs, kPack, kPacks> share(layout);
-  // Keeps the memory busy while the kernel ahead finishes. Whatever that still writes goes through L2 too.
-  // Single elements are bound by the number of accesses instead.
+  // Keeps the memory busy while the kernel ahead finishes. Single elements have too many accesses already.
   if constexpr (kPack > 1) {
 #pragma unroll
     for (int operand = 0; operand < kInputs; ++operand) share.prefetch(operand);
@@ -201,7 +199,8 @@ void launch_packs(const Problem& problem, const gpu::Stream& stream) {
   if (packed > 0) {
     const Layout<operand_count(kOperation)> layout(problem.slice(0, 0, packed), kPack);
     const int64_t blocks = ceil_div(layout.packs(), kThreads * kDepth<kPack, Out, In...>);
-    stream.launch(elementwise_kernel<kOperation, kPack, Out, In...>, {blocks, kThreads}, problem.formula, layout);
+    stream.launch(elementwise_kernel<kOperation, kPack, output_count(kOperation), Out, In...>, {blocks, kThreads},
+                  problem.formula, layout);
   }
   if constexpr (kPack > 1) {
     constexpr int kNarrower = kPack > 4 ? 4 : 1;
@@ -240,6 +239,7 @@ std::optional<int> axis_to_cut(const Problem& problem) {
 }
 
 // Operands that span more than 2 GiB take several launches. That halves the registers and instructions of addressing.
+// NOLINTNEXTLINE(misc-no-recursion): each level halves an axis.
 void launch(const Problem& problem, const gpu::Stream& stream) {
   if (const std::optional<int> axis = axis_to_cut(problem)) {
     const int64_t size = problem.axes[*axis].size;

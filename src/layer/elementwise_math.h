@@ -71,7 +71,7 @@ template <Operation kOperation>
 using OperationTag = std::integral_constant<Operation, kOperation>;
 
 template <class Visit>
-void with_operation(Operation operation, const Visit& visit) {
+inline __attribute__((always_inline)) void with_operation(Operation operation, const Visit& visit) {
   using enum Operation;
   if (operation == kFill) return visit(OperationTag<kFill>{});
   if (operation == kCopy) return visit(OperationTag<kCopy>{});

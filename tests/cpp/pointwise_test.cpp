@@ -65,6 +65,7 @@ TEST_P(Pointwise, RefusesGradientsThatShareMemoryAndAnUnknownKind) {
   const TensorView x = inputs.view(DType::kFloat32, {4});
   const MutableTensorView out = outputs.view(DType::kFloat32, {4});
   EXPECT_THROW(gated_activation_backward(x, x, Activation::kSilu, x, {out, out}, context()), ValueError);
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
   EXPECT_THROW(activation(x, Activation{99}, out, context()), ValueError);
 }
 

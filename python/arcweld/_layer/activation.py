@@ -64,6 +64,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     save_arguments(ctx, *inputs)
 
 
+def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
+    return _activation_backward(*restore_arguments(ctx), grad_out), None
+
+
 def _differentiate_gated(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return *_gated_backward(*restore_arguments(ctx), grad_out, *ctx.needs_input_grad[:2]), None
 
@@ -73,7 +77,7 @@ _activation = define_op(
     allocate=_allocate_like,
     run=lambda out, *args: _call("activation", *args, out),
     setup_context=_save_inputs,
-    backward=lambda ctx, grad_out: (_activation_backward(*restore_arguments(ctx), grad_out), None),
+    backward=_differentiate,
 )
 _activation_backward = define_op(
     "activation_backward(Tensor x, str kind, Tensor grad_out) -> Tensor",
