@@ -5,6 +5,7 @@
 #include <Eigen/Core>
 
 #include "core/cpu.h"
+#include "core/half.h"
 #include "layer/rotary.h"
 #include "layer/rotary_math.h"
 
@@ -21,16 +22,20 @@ struct Head {
   int64_t stride;
 };
 
+// Apart from its loop, in which OpenMP would keep these structs in memory and give up on vectors.
+template <class T>
+ARCWELD_INLINE void rotate_pair(Head<const T> x, Head<T> out, int64_t first, int64_t second, float cos, float sin) {
+  const Pair y = rotate({static_cast<float>(x[first]), static_cast<float>(x[second])}, cos, sin);
+  out[first] = T(y.first);
+  out[second] = T(y.second);
+}
+
 // Pair i is the elements `i * step` and `i * step + gap`. `out` may be `x`.
 template <class T>
 ARCWELD_INLINE void rotate_pairs(Head<const T> x, Head<T> out, const float* cos, const float* sin, int64_t pairs,
                                  int64_t step, int64_t gap) {
 #pragma omp simd
-  for (int64_t i = 0; i < pairs; ++i) {
-    const Pair y = rotate({static_cast<float>(x[i * step]), static_cast<float>(x[i * step + gap])}, cos[i], sin[i]);
-    out[i * step] = T(y.first);
-    out[i * step + gap] = T(y.second);
-  }
+  for (int64_t i = 0; i < pairs; ++i) rotate_pair(x, out, i * step, i * step + gap, cos[i], sin[i]);
 }
 
 template <class T>
@@ -60,9 +65,10 @@ ARCWELD_INLINE void rotate_heads(const Problem& problem, int batch, int index, c
   }
 }
 
-ARCWELD_VECTORIZED void rotate_token(const Problem& problem, int batch, int index, const float* cos, const float* sin) {
+ARCWELD_VECTORIZED __attribute__((flatten)) void rotate_token(const Problem& problem, int batch, int index,
+                                                              const float* cos, const float* sin) {
   if (problem.x.dtype == DType::kBFloat16) return rotate_heads<Eigen::bfloat16>(problem, batch, index, cos, sin);
-  if (problem.x.dtype == DType::kFloat16) return rotate_heads<Eigen::half>(problem, batch, index, cos, sin);
+  if (problem.x.dtype == DType::kFloat16) return rotate_heads<cpu::Half>(problem, batch, index, cos, sin);
   rotate_heads<float>(problem, batch, index, cos, sin);
 }
 
