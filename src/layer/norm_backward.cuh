@@ -1,4 +1,4 @@
-// The norms' backward kernels. They sum each row again, which costs no memory traffic, so forward saves nothing.
+// The norms' backward kernel. It sums each row again, which costs no memory traffic, so forward saves nothing.
 #pragma once
 
 #include "layer/norm_team.cuh"
@@ -15,16 +15,6 @@ struct Schedule {
   int stages;  // Batches in flight: 1 or 2.
 };
 
-// Each group's share of a parameter's gradient.
-struct Shares {
-  float* values = nullptr;  // [groups, padded_width(width)]
-  Output gradient;
-};
-
-ARCWELD_INLINE int padded_width(const Problem& problem) {
-  return round_up(static_cast<int>(problem.x.width), kPackSize);
-}
-
 inline int stage_bytes(const Backward& pass, const Cut& cut) {
   return cut.threads * kBackwardPacks * (pieces_of(pass.x) + pieces_of(pass.grad_out) + pieces_of(pass.grad_summed)) *
          16;
@@ -33,144 +23,144 @@ inline int stage_bytes(const Backward& pass, const Cut& cut) {
 // A thread's part of a row.
 using Packs = Pack[kBackwardPacks];
 
-template <bool kCentered>
-ARCWELD_DEVICE Sums own_sums(const Packs& offsets, const Packs& dy, const Packs& weight) {
-  Sums sums;
-#pragma unroll
-  for (int p = 0; p < kBackwardPacks; ++p) {
-    if constexpr (kCentered) sums.d += sum_of(offsets[p]);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      const float g = dy[p][i] * weight[p][i];
-      sums.dd = fmaf(offsets[p][i], offsets[p][i], sums.dd);
-      sums.gd = fmaf(g, offsets[p][i], sums.gd);
-      if constexpr (kCentered) sums.g += g;
-    }
-  }
-  return sums;
+// Where those packs lie.
+struct OwnColumns {
+  int first;
+  int step;
+  int width;
+
+  [[nodiscard]] ARCWELD_DEVICE int of(int pack) const { return first + pack * step; }
+  // The row's columns from the pack's first on: 0 or less for a pack past the end.
+  [[nodiscard]] ARCWELD_DEVICE int left_at(int pack) const { return width - of(pack); }
+};
+
+ARCWELD_DEVICE bool has_row(const Backward& pass, int64_t row) {
+  return static_cast<uint64_t>(row) < static_cast<uint64_t>(pass.x.count);
 }
 
-// Adds up the totals of a block's teams, in order, and stores them as its group's share. It overwrites a stage, whose
-// two tensors take at least the room of one in fp32.
-ARCWELD_DEVICE void store_share(const Packs& totals, float* share, int width, const Cut& cut, const Team& team) {
-  const int columns = cut.slice_columns;
-  const int first = team.slice() * columns;
-  float* of_teams = &gpu::dynamic_shared<float>();
-  __syncthreads();
-#pragma unroll
-  for (int p = 0; p < kBackwardPacks; ++p) {
-    float* own = of_teams + team.index() * columns + team.first_column() - first + p * cut.column_step;
-    write_pack(totals[p], reinterpret_cast<uint4*>(own), 1, DType::kFloat32);
+// A thread's slots in shared memory, which no other thread touches, and the rows on their way there. Pieces are laid
+// out as [stage][pack][x's, then grad_out's, then grad_summed's][thread].
+template <class Layout>
+class Ring {
+ public:
+  ARCWELD_DEVICE Ring(const Backward& pass, bool has_grad_summed, const OwnColumns& columns, int threads, int stages)
+      : pass_(pass),
+        columns_(columns),
+        has_grad_summed_(has_grad_summed),
+        threads_(threads),
+        stages_(stages),
+        to_dy_(room_for(pass.x)),
+        to_summed_(to_dy_ + room_for(pass.grad_out)),
+        slot_step_(to_summed_ + (has_grad_summed ? room_for(pass.grad_summed) : 0)) {
+    // Packs past a row's end are never copied, and so always read as 0.
+#pragma unroll 1
+    for (int piece = 0; piece < stages * kBackwardPacks * slot_step_; piece += threads) slot(0, 0)[piece] = {};
   }
-  __syncthreads();
-  for (int column = 4 * gpu::thread_index(); column < min(columns, width - first); column += 4 * cut.threads) {
-    float4 total{};
-#pragma unroll 4
-    for (int other = 0; other < cut.teams; ++other) {
-      const float4 term = *reinterpret_cast<const float4*>(of_teams + other * columns + column);
-      total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
-    }
-    *reinterpret_cast<float4*>(share + first + column) = total;
-  }
-}
 
-// Persistent. A thread owns the same columns of all its team's rows, and keeps their weights and their parameters'
-// gradients in registers. Its next rows are on their way to a ring of slots in shared memory that only it touches.
-template <bool kCentered, class Layout>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    differentiate_rows(const __grid_constant__ Backward pass, const __grid_constant__ Cut cut,
-                       const __grid_constant__ Relay relay, const __grid_constant__ Schedule schedule,
-                       float* weight_shares, float* bias_shares) {
-  Team team(cut, relay);
-  const int width = static_cast<int>(pass.x.width);
-  const bool has_grad_summed = !kCentered && pass.grad_summed.data != nullptr;
-  const auto column_of = [&](int p) { return team.first_column() + p * cut.column_step; };
-  const auto exists = [&](int64_t row) { return static_cast<uint64_t>(row) < static_cast<uint64_t>(pass.x.count); };
-  const int64_t first_row = (schedule.batches - 1 - team.group()) * cut.teams + team.index();
-  const int row_step = schedule.groups * cut.teams;
-
-  // Pieces are laid out as [stage][pack][x's, then grad_out's, then grad_summed's][thread].
-  const int threads = cut.threads;
-  const int to_dy = pieces_of(Layout::dtype(pass.x.dtype)) * threads;
-  const int to_summed = to_dy + pieces_of(Layout::dtype(pass.grad_out.dtype)) * threads;
-  const int slot_step = to_summed + (has_grad_summed ? pieces_of(Layout::dtype(pass.grad_summed.dtype)) * threads : 0);
-  const int stage_step = kBackwardPacks * slot_step;
-  uint4* const own_slots = &gpu::dynamic_shared<uint4>() + gpu::thread_index();
-  const auto request = [&](int64_t row, uint4* slots) {
-    const auto stage_row = [&](const Rows& rows, int to_slot) {
-      const std::byte* start = start_of<Layout>(rows, row);
-#pragma unroll
-      for (int p = 0; p < kBackwardPacks; ++p) {
-        const int count = width - column_of(p);
-        if (count > 0) stage_pack<Layout>(rows, start, column_of(p), count, slots + p * slot_step + to_slot, threads);
-      }
-    };
-    if (exists(row)) {
-      stage_row(pass.x, 0);
-      stage_row(pass.grad_out, to_dy);
-      if (has_grad_summed) stage_row(pass.grad_summed, to_summed);
+  ARCWELD_DEVICE void request(int stage, int64_t row) const {
+    if (has_row(pass_, row)) {
+      request(pass_.x, row, stage, 0);
+      request(pass_.grad_out, row, stage, to_dy_);
+      if (has_grad_summed_) request(pass_.grad_summed, row, stage, to_summed_);
     }
     gpu::commit_copies();
-  };
-
-  // Packs past a row's end are never copied, and so always read as 0.
-#pragma unroll 1
-  for (int piece = 0; piece < schedule.stages * stage_step; piece += threads) own_slots[piece] = {};
-#pragma unroll 1
-  for (int stage = 0; stage < schedule.stages && exists(first_row - stage * row_step); ++stage) {
-    team.prefetch(pass.x, first_row - stage * row_step);
-    team.prefetch(pass.grad_out, first_row - stage * row_step);
-  }
-  gpu::await_previous_kernel();
-#pragma unroll 1
-  for (int stage = 0; stage < schedule.stages; ++stage) {
-    request(first_row - stage * row_step, own_slots + stage * stage_step);
   }
 
+  // Waits for the oldest request, which is that of `stage`.
+  ARCWELD_DEVICE void take(int stage, Packs& x, Packs& dy, Packs& grad_summed) const {
+    stages_ == 1 ? gpu::await_copies<0>() : gpu::await_copies<1>();
+#pragma unroll
+    for (int p = 0; p < kBackwardPacks; ++p) {
+      x[p] = read(pass_.x, slot(stage, p));
+      dy[p] = read(pass_.grad_out, slot(stage, p) + to_dy_);
+      if (has_grad_summed_) grad_summed[p] = read(pass_.grad_summed, slot(stage, p) + to_summed_);
+    }
+  }
+
+ private:
+  ARCWELD_DEVICE int room_for(const Rows& rows) const { return pieces_of(Layout::dtype(rows.dtype)) * threads_; }
+
+  ARCWELD_DEVICE uint4* slot(int stage, int pack) const {
+    const int piece = (stage * kBackwardPacks + pack) * slot_step_ + gpu::thread_index();
+    return &gpu::dynamic_shared<uint4>() + piece;
+  }
+
+  ARCWELD_DEVICE Pack read(const Rows& rows, const uint4* pieces) const {
+    return read_pack(pieces, threads_, Layout::dtype(rows.dtype));
+  }
+
+  ARCWELD_DEVICE void request(const Rows& rows, int64_t row, int stage, int to_pieces) const {
+    const std::byte* start = start_of<Layout>(rows, row);
+#pragma unroll
+    for (int p = 0; p < kBackwardPacks; ++p) {
+      if (columns_.left_at(p) <= 0) continue;
+      stage_pack<Layout>(rows, start, columns_.of(p), columns_.left_at(p), slot(stage, p) + to_pieces, threads_);
+    }
+  }
+
+  const Backward& pass_;
+  OwnColumns columns_;
+  bool has_grad_summed_;
+  int threads_;
+  int stages_;
+  int to_dy_;
+  int to_summed_;
+  int slot_step_;
+};
+
+// What a thread holds in registers: its columns of one row, their weights, and their parameters' running gradients.
+template <bool kCentered, class Layout>
+struct Held {
+  OwnColumns columns;
+  Packs offsets;
+  Packs dy;
+  Packs grad_summed;
   Packs weight = {};
   Packs grad_weight = {};
   Packs grad_bias = {};
-#pragma unroll
-  for (int p = 0; p < kBackwardPacks; ++p) {
-    if (column_of(p) < width) weight[p] = load_weight<General>(pass, column_of(p), width - column_of(p));
-  }
 
-  int to_stage = 0;
-  for (int64_t row = first_row; row >= 0; row -= row_step) {
-    uint4* const slots = own_slots + to_stage;
-    to_stage = (schedule.stages - 1) * stage_step - to_stage;
-    Packs offsets;
-    Packs dy;
-    Packs grad_summed;
-    schedule.stages == 1 ? gpu::await_copies<0>() : gpu::await_copies<1>();
+  ARCWELD_DEVICE void load_weights(const Problem& problem) {
 #pragma unroll
     for (int p = 0; p < kBackwardPacks; ++p) {
-      const uint4* slot = slots + p * slot_step;
-      offsets[p] = read_pack(slot, threads, Layout::dtype(pass.x.dtype));
-      dy[p] = read_pack(slot + to_dy, threads, Layout::dtype(pass.grad_out.dtype));
-      if (has_grad_summed) grad_summed[p] = read_pack(slot + to_summed, threads, Layout::dtype(pass.grad_summed.dtype));
+      if (columns.left_at(p) > 0) weight[p] = load_weight<General>(problem, columns.of(p), columns.left_at(p));
     }
-    request(row - schedule.stages * row_step, slots);
+  }
 
-    Sums sums;
-    const auto add_up = [&](int exchange) {
-      sums = own_sums<kCentered>(offsets, dy, weight);
-      return team.add_up<kCentered ? kD | kDD | kG | kGD : kDD | kGD>(sums, row, exchange);
-    };
-    if (!add_up(0)) continue;
+  // The whole row's sums, about a better pivot if it needs one. False as for `Team::add_up`.
+  [[nodiscard]] ARCWELD_DEVICE bool add_up(Sums& sums, Team& team, int64_t row, float inverse_width) {
+    constexpr unsigned kFields = kCentered ? kD | kDD | kG | kGD : kDD | kGD;
+    sums = own_sums();
+    if (!team.add_up<kFields>(sums, row, 0)) return false;
     if constexpr (kCentered) {
-      if (const float pivot = better_pivot(sums, pass.inverse_width); team.must_repeat(pivot)) {
+      if (const float pivot = better_pivot(sums, inverse_width); team.must_repeat(pivot)) {
 #pragma unroll
         for (int p = 0; p < kBackwardPacks; ++p) {
-          if (column_of(p) < width) subtract_pivot<Layout>(offsets[p], pivot, width - column_of(p));
+          if (columns.left_at(p) > 0) subtract_pivot<Layout>(offsets[p], pivot, columns.left_at(p));
         }
-        if (!add_up(1)) continue;
+        sums = own_sums();
+        return team.add_up<kFields>(sums, row, 1);
       }
     }
-    if (!exists(row)) continue;
+    return true;
+  }
 
-    const Normalizer<kCentered> normalizer(sums, pass.inverse_width, pass.eps);
-    Packs dx;
+  [[nodiscard]] ARCWELD_DEVICE Sums own_sums() const {
+    Sums sums;
+#pragma unroll
+    for (int p = 0; p < kBackwardPacks; ++p) {
+      if constexpr (kCentered) sums.d += sum_of(offsets[p]);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        const float g = dy[p][i] * weight[p][i];
+        sums.dd = fmaf(offsets[p][i], offsets[p][i], sums.dd);
+        sums.gd = fmaf(g, offsets[p][i], sums.gd);
+        if constexpr (kCentered) sums.g += g;
+      }
+    }
+    return sums;
+  }
+
+  ARCWELD_DEVICE void differentiate(const Normalizer<kCentered>& normalizer, bool has_grad_summed, Packs& dx) {
 #pragma unroll
     for (int p = 0; p < kBackwardPacks; ++p) {
 #pragma unroll
@@ -182,60 +172,84 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         if (has_grad_summed) dx[p][i] += grad_summed[p][i];
       }
     }
-    const auto store_row = [&](const Output& output) {
-      if (output.data == nullptr) return;
-      std::byte* start = start_of<Layout>(output, row, width);
-#pragma unroll
-      for (int p = 0; p < kBackwardPacks; ++p) {
-        if (column_of(p) < width) store_pack<Layout>(dx[p], output, start, column_of(p), width - column_of(p));
-      }
-    };
-    store_row(pass.grad_x);
-    if constexpr (!kCentered) store_row(pass.grad_residual);
   }
+};
 
-  const int64_t share = int64_t{team.group()} * padded_width(pass);
-  if (weight_shares != nullptr) store_share(grad_weight, weight_shares + share, padded_width(pass), cut, team);
-  if (kCentered && bias_shares != nullptr) store_share(grad_bias, bias_shares + share, padded_width(pass), cut, team);
+template <class Layout>
+ARCWELD_DEVICE void store_row(const Packs& packs, const Output& output, int64_t row, const OwnColumns& columns) {
+  if (output.data == nullptr) return;
+  std::byte* start = start_of<Layout>(output, row, columns.width);
+#pragma unroll
+  for (int p = 0; p < kBackwardPacks; ++p) {
+    if (columns.left_at(p) > 0) store_pack<Layout>(packs[p], output, start, columns.of(p), columns.left_at(p));
+  }
 }
 
-inline constexpr int kShareColumns = 32;
-inline constexpr int kShareThreads = 256;
-
-// A block owns 32 columns of one parameter, the weight's blocks first. Eight threads span them, and 32 such sets take
-// the groups in turn, so that a thread has only a few loads, all in flight at once.
-__global__ void __launch_bounds__(kShareThreads)
-    add_shares(Shares weight, Shares bias, int weight_blocks, int groups, int width) {
-  constexpr int kSpan = kShareColumns / 4;
-  constexpr int kSets = kShareThreads / kSpan;
-  constexpr int kDepth = 5;
-  __shared__ float4 of_sets[kSets][kSpan];
-  const bool is_weight = gpu::block_index() < weight_blocks;
-  const Shares shares = is_weight ? weight : bias;
-  const int first = (gpu::block_index() - (is_weight ? 0 : weight_blocks)) * kShareColumns;
-  const int set = gpu::thread_index() / kSpan;
-  const int column = first + gpu::thread_index() % kSpan * 4;
-  const int64_t stride = round_up(width, kPackSize);
-  gpu::await_previous_kernel();
-
-  float4 total{};
-  for (int group = set; group < groups && column < width; group += kDepth * kSets) {
-    float4 terms[kDepth] = {};
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const int other = group + i * kSets;
-      if (other < groups) terms[i] = *reinterpret_cast<const float4*>(shares.values + other * stride + column);
-    }
-#pragma unroll
-    for (const float4& term : terms) total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
-  }
-  of_sets[set][gpu::thread_index() % kSpan] = total;
+// Adds up the totals of a block's teams, in order, and stores them as its group's share. It overwrites a stage, whose
+// two tensors take at least the room of one in fp32.
+ARCWELD_DEVICE void store_share(const Packs& totals, float* shares, int width, const Cut& cut, const Team& team) {
+  if (shares == nullptr) return;
+  const int columns = cut.slice_columns;
+  const int first = team.slice() * columns;
+  float* of_teams = &gpu::dynamic_shared<float>();
   __syncthreads();
-  if (gpu::thread_index() >= min(kShareColumns, width - first)) return;
-  float sum = 0;
 #pragma unroll
-  for (const auto& of_set : of_sets) sum += reinterpret_cast<const float*>(of_set)[gpu::thread_index()];
-  gpu::store_float(shares.gradient.data, shares.gradient.dtype, first + gpu::thread_index(), sum);
+  for (int p = 0; p < kBackwardPacks; ++p) {
+    const int own = team.index() * columns + team.first_column() - first + p * cut.column_step;
+    write_pack(totals[p], reinterpret_cast<uint4*>(of_teams + own), 1, DType::kFloat32);
+  }
+  __syncthreads();
+  float* share = shares + int64_t{team.group()} * width + first;
+  for (int column = 4 * gpu::thread_index(); column < min(columns, width - first); column += 4 * cut.threads) {
+    float4 total{};
+#pragma unroll 4
+    for (int other = 0; other < cut.teams; ++other) {
+      const int at = other * columns + column;
+      total = plus(total, *reinterpret_cast<const float4*>(of_teams + at));
+    }
+    *reinterpret_cast<float4*>(share + column) = total;
+  }
+}
+
+// Persistent. A thread owns the same columns of all its team's rows. It refills a stage of its ring as soon as it has
+// taken that stage's row into registers, so loads stay in flight while the team sums and writes.
+template <bool kCentered, class Layout>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    differentiate_rows(const __grid_constant__ Backward pass, const __grid_constant__ Cut cut,
+                       const __grid_constant__ Relay relay, const __grid_constant__ Schedule schedule,
+                       float* weight_shares, float* bias_shares) {
+  Team team(cut, relay);
+  const bool has_grad_summed = !kCentered && pass.grad_summed.data != nullptr;
+  const OwnColumns columns{team.first_column(), cut.column_step, static_cast<int>(pass.x.width)};
+  const Ring<Layout> ring(pass, has_grad_summed, columns, cut.threads, schedule.stages);
+  const int64_t first_row = (schedule.batches - 1 - team.group()) * cut.teams + team.index();
+  const int64_t row_step = int64_t{schedule.groups} * cut.teams;
+
+#pragma unroll 1
+  for (int stage = 0; stage < schedule.stages && has_row(pass, first_row - stage * row_step); ++stage) {
+    team.prefetch(pass.x, first_row - stage * row_step);
+    team.prefetch(pass.grad_out, first_row - stage * row_step);
+  }
+  gpu::await_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < schedule.stages; ++stage) ring.request(stage, first_row - stage * row_step);
+  Held<kCentered, Layout> held{.columns = columns};
+  held.load_weights(pass);
+
+  int stage = 0;
+  for (int64_t row = first_row; row >= 0; row -= row_step, stage = schedule.stages - 1 - stage) {
+    ring.take(stage, held.offsets, held.dy, held.grad_summed);
+    ring.request(stage, row - schedule.stages * row_step);
+    Sums sums;
+    if (!held.add_up(sums, team, row, pass.inverse_width) || !has_row(pass, row)) continue;
+    Packs dx;
+    held.differentiate(Normalizer<kCentered>(sums, pass.inverse_width, pass.eps), has_grad_summed, dx);
+    store_row<Layout>(dx, pass.grad_x, row, columns);
+    if constexpr (!kCentered) store_row<Layout>(dx, pass.grad_residual, row, columns);
+  }
+
+  store_share(held.grad_weight, weight_shares, padded_width(pass), cut, team);
+  if constexpr (kCentered) store_share(held.grad_bias, bias_shares, padded_width(pass), cut, team);
 }
 
 }  // namespace arcweld::norm

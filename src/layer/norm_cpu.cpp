@@ -36,28 +36,35 @@ struct Lanes {
   std::array<float, kCount> values{};
 };
 
+// The fields of `Sums`, in their order.
+using LaneSums = std::array<Lanes, 4>;
+
+template <bool kCentered, bool kBackward>
+ARCWELD_INLINE void add_columns(LaneSums& lanes, const Row& row, int64_t first, int count, float pivot) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    const float d = kCentered ? row.x[first + i] - pivot : row.x[first + i];
+    const float g = kBackward ? row.dy[first + i] * row.weight[first + i] : 0;
+    if (kCentered) lanes[0].values[i] += d;
+    lanes[1].values[i] += d * d;
+    if (kCentered && kBackward) lanes[2].values[i] += g;
+    if (kBackward) lanes[3].values[i] += g * d;
+  }
+}
+
 // A long row is summed in runs, so that no lane is rounded more than a few dozen times.
 template <bool kCentered, bool kBackward>
 ARCWELD_INLINE Sums add_up(const Row& row, int64_t width, float pivot) {
   constexpr int64_t kRun = 1024;
   std::array<double, 4> totals{};
   for (int64_t first = 0; first < width; first += kRun) {
-    std::array<Lanes, 4> lanes;
-    const auto add = [&](int64_t column, int count) __attribute__((always_inline)) {
-#pragma omp simd
-      for (int i = 0; i < count; ++i) {
-        const float d = kCentered ? row.x[column + i] - pivot : row.x[column + i];
-        const float g = kBackward ? row.dy[column + i] * row.weight[column + i] : 0;
-        if (kCentered) lanes[0].values[i] += d;
-        lanes[1].values[i] += d * d;
-        if (kCentered && kBackward) lanes[2].values[i] += g;
-        if (kBackward) lanes[3].values[i] += g * d;
-      }
-    };
+    LaneSums lanes;
     const int64_t end = std::min(first + kRun, width);
     int64_t column = first;
-    for (; column + Lanes::kCount <= end; column += Lanes::kCount) add(column, Lanes::kCount);
-    add(column, static_cast<int>(end - column));
+    for (; column + Lanes::kCount <= end; column += Lanes::kCount) {
+      add_columns<kCentered, kBackward>(lanes, row, column, Lanes::kCount, pivot);
+    }
+    add_columns<kCentered, kBackward>(lanes, row, column, static_cast<int>(end - column), pivot);
     if (kCentered) totals[0] += lanes[0].total();
     totals[1] += lanes[1].total();
     if (kCentered && kBackward) totals[2] += lanes[2].total();

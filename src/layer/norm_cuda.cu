@@ -4,6 +4,7 @@
 #include "cuda/runtime.cuh"
 #include "layer/norm_backward.cuh"
 #include "layer/norm_forward.cuh"
+#include "layer/norm_shares.cuh"
 
 namespace arcweld::norm {
 namespace {
@@ -13,7 +14,7 @@ constexpr int kMostForwardBytes = 64 << 10;
 constexpr int kMostBackwardBytes = 96 << 10;
 
 int members_for(int packs, int packs_each) {
-  const int members = std::min(ceil_div(packs, packs_each), kMaxThreads);
+  const int members = std::clamp(ceil_div(packs, packs_each), 1, kMaxThreads);
   if (members > gpu::kWarpSize) return round_up(members, gpu::kWarpSize);
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(members)));
 }

@@ -9,6 +9,26 @@ inline int shared_bytes(const Forward& pass, const Cut& cut) {
   return cut.threads * cut.packs * (pieces_of(pass.x) + pieces_of(pass.residual)) * 16;
 }
 
+template <bool kCentered>
+ARCWELD_DEVICE void add_offsets(Sums& sums, const Pack& offsets) {
+  if constexpr (kCentered) sums.d += sum_of(offsets);
+#pragma unroll
+  for (const float offset : offsets.values) sums.dd = fmaf(offset, offset, sums.dd);
+}
+
+template <class Layout, bool kCentered>
+ARCWELD_DEVICE Pack scaled(const Forward& pass, const Normalizer<kCentered>& normalizer, Pack offsets, int column,
+                           int count) {
+  const Pack weight = load_weight<Layout>(pass, column, count);
+  const Pack bias = kCentered ? load_parameter<Layout>(pass.bias, column, count) : Pack{};
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    const float normalized = normalizer.normalize(offsets[i]);
+    offsets[i] = kCentered ? fmaf(normalized, weight[i], bias[i]) : normalized * weight[i];
+  }
+  return offsets;
+}
+
 // A team owns one slice of one row. Each thread copies its packs to slots in shared memory that no other thread
 // touches, so they need no barrier, and the bytes in flight cost no registers.
 template <bool kCentered, class Layout>
@@ -54,10 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   if (has_residual) {
     std::byte* start = start_of<Layout>(pass.summed, row, width);
     for_each_pack([&](uint4* slot, int column, int count) {
-      Pack summed = read_pack(slot + to_residual, threads, dtype);
-      const Pack x = read_pack(slot, threads, x_dtype);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) summed[i] += x[i];
+      const Pack summed = plus(read_pack(slot, threads, x_dtype), read_pack(slot + to_residual, threads, dtype));
       write_pack(summed, slot, threads, dtype);
       store_pack<Layout>(summed, pass.summed, start, column, count);
     });
@@ -72,12 +89,8 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   Sums sums;
   const auto add_up = [&](int exchange) {
     sums = {};
-    for_each_pack([&](const uint4* slot, int /*column*/, int count) {
-      const Pack offsets = read_offsets(slot, count);
-      if constexpr (kCentered) sums.d += sum_of(offsets);
-#pragma unroll
-      for (const float offset : offsets.values) sums.dd = fmaf(offset, offset, sums.dd);
-    });
+    for_each_pack(
+        [&](const uint4* slot, int /*column*/, int count) { add_offsets<kCentered>(sums, read_offsets(slot, count)); });
     return team.add_up<kCentered ? kD | kDD : kDD>(sums, row, exchange);
   };
   if (!add_up(0)) return;
@@ -89,14 +102,7 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   std::byte* out = start_of<Layout>(pass.out, row, width);
   const Normalizer<kCentered> normalizer(sums, pass.inverse_width, pass.eps);
   for_each_pack([&](uint4* slot, int column, int count) {
-    const Pack weight = load_weight<Layout>(pass, column, count);
-    const Pack bias = kCentered ? load_parameter<Layout>(pass.bias, column, count) : Pack{};
-    Pack pack = read_offsets(slot, count);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      const float normalized = normalizer.normalize(pack[i]);
-      pack[i] = kCentered ? fmaf(normalized, weight[i], bias[i]) : normalized * weight[i];
-    }
+    const Pack pack = scaled<Layout>(pass, normalizer, read_offsets(slot, count), column, count);
     store_pack<Layout>(pack, pass.out, out, column, count);
   });
 }

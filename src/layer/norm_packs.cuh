@@ -25,6 +25,10 @@ ARCWELD_DEVICE int pinned(int value) {
 ARCWELD_INLINE constexpr int pieces_of(DType dtype) { return dtype == DType::kFloat32 ? 2 : 1; }
 ARCWELD_INLINE constexpr int pieces_of(const Rows& rows) { return rows.data == nullptr ? 0 : pieces_of(rows.dtype); }
 
+ARCWELD_INLINE int padded_width(const Problem& problem) {
+  return round_up(static_cast<int>(problem.x.width), kPackSize);
+}
+
 // A pack's second piece lies `step` pieces after its first.
 ARCWELD_DEVICE Pack read_pack(const uint4* pieces, int step, DType dtype) {
   Pack pack;
@@ -192,6 +196,14 @@ ARCWELD_DEVICE void subtract_pivot(Pack& pack, float pivot, int count) {
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) pack[i] = i < count ? pack[i] : 0;
 }
+
+ARCWELD_DEVICE Pack plus(Pack a, const Pack& b) {
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) a[i] += b[i];
+  return a;
+}
+
+ARCWELD_DEVICE float4 plus(const float4& a, const float4& b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 ARCWELD_DEVICE float sum_of(const Pack& pack) {
   return ((pack[0] + pack[1]) + (pack[2] + pack[3])) + ((pack[4] + pack[5]) + (pack[6] + pack[7]));

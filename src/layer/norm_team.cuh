@@ -35,7 +35,7 @@ struct Relay {
 };
 
 // Which of the `Sums` an exchange carries.
-enum Fields : unsigned { kD = 1, kDD = 2, kG = 4, kGD = 8 };
+enum Fields : std::uint8_t { kD = 1, kDD = 2, kG = 4, kGD = 8 };
 
 class Team {
  public:
@@ -106,8 +106,9 @@ class Team {
   // Whether a second exchange must follow, given this team's `better_pivot`. All that share a warp or a barrier go
   // along. Those with a pivot of 0 get the same sums again, so a row's bits don't depend on its neighbours.
   [[nodiscard]] ARCWELD_DEVICE bool must_repeat(float pivot) const {
-    if (cut_.members.value() <= gpu::kWarpSize) return __any_sync(gpu::kAllLanes, pivot != 0);
-    if (cut_.teams > 1) return __syncthreads_or(pivot != 0);
+    const int vote = pivot != 0 ? 1 : 0;
+    if (cut_.members.value() <= gpu::kWarpSize) return __any_sync(gpu::kAllLanes, vote) != 0;
+    if (cut_.teams > 1) return __syncthreads_or(vote) != 0;
     return pivot != 0 || relay_.terms != nullptr;
   }
 
