@@ -62,6 +62,7 @@ ARCWELD_INLINE Sums add_up(const Row& row, int64_t width, float pivot) {
     const int64_t end = std::min(first + kRun, width);
     int64_t column = first;
     for (; column + Lanes::kCount <= end; column += Lanes::kCount) {
+      __builtin_prefetch(row.result + column, 1);  // Or the reads and the writes would wait for memory in turn.
       add_columns<kCentered, kBackward>(lanes, row, column, Lanes::kCount, pivot);
     }
     add_columns<kCentered, kBackward>(lanes, row, column, static_cast<int>(end - column), pivot);

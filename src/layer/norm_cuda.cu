@@ -23,7 +23,7 @@ int members_for(int packs, int packs_each) {
 Cut cut_of(const Forward& pass, bool is_hopper) {
   constexpr int kBlockThreads = 256;
   constexpr int kBestSlicePacks = 1024;
-  const int pieces = pieces_of(pass.x) + pieces_of(pass.residual);
+  const int pieces = pieces_of(pass.x.dtype) + pieces_of(pass.residual);
   const int most_packs = kMostForwardBytes / (16 * pieces * kMaxThreads) * kMaxThreads;
   const int row_packs = padded_width(pass) / kPackSize;
   const int best_slices = is_hopper ? std::min(ceil_div(row_packs, kBestSlicePacks), kMaxCluster) : 1;
