@@ -65,8 +65,7 @@ ARCWELD_INLINE void rotate_heads(const Problem& problem, int batch, int index, c
   }
 }
 
-ARCWELD_VECTORIZED __attribute__((flatten)) void rotate_token(const Problem& problem, int batch, int index,
-                                                              const float* cos, const float* sin) {
+ARCWELD_VECTORIZED void rotate_token(const Problem& problem, int batch, int index, const float* cos, const float* sin) {
   if (problem.x.dtype == DType::kBFloat16) return rotate_heads<Eigen::bfloat16>(problem, batch, index, cos, sin);
   if (problem.x.dtype == DType::kFloat16) return rotate_heads<cpu::Half>(problem, batch, index, cos, sin);
   rotate_heads<float>(problem, batch, index, cos, sin);
