@@ -64,6 +64,9 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   if (gpu::block_index() < prefetching_blocks) {
     team.prefetch(pass.x, row);
     team.prefetch(pass.residual, row);
+    // Only row 0's team has anything to ask for. Cold parameters would cost the first blocks a latency for each pack.
+    team.prefetch(pass.weight, row);
+    team.prefetch(pass.bias, row);
   }
   gpu::await_previous_kernel();
   stage(pass.x, 0);

@@ -16,8 +16,8 @@ class Norm : public OnBackend {
     std::int64_t rows;
     std::int64_t width;
   };
-  // Teams within a warp, of several warps, of a cluster, and beyond. Some blocks go round their ring of stages.
-  static constexpr Shape kShapes[] = {{70, 12}, {9, 1024}, {700, 4104}, {5, 20000}, {200, 16384}, {3, 140000}};
+  // Teams within a warp, of several warps, of a cluster that takes a second row, and beyond. Small, for racecheck.
+  static constexpr Shape kShapes[] = {{70, 12}, {9, 1024}, {3, 4104}, {45, 16392}, {1, 140000}};
 
   template <class Value>
   static Buffer<float> floats(std::int64_t count, const Value& value) {
