@@ -90,7 +90,7 @@ def test_leaves_its_inputs_alone(op, device, dtype):
 @pytest.mark.huge
 def test_reaches_past_2_to_the_31_elements(op, gpu):
     call = op.make(gpu, **op.huge)
-    assert max(call.tensors[name].numel() for name in op.row_arguments) > 2**31
+    assert max(tensor.numel() for tensor in op.inputs_by_row(call).values()) > 2**31
     last = {name: tensor[-1:] for name, tensor in op.inputs_by_row(call).items()}
     alone, together = call.with_inputs(**last).map(contiguous_copy).run(), call.run()
     for name in {name for name, result in alone.items() if result.ndim} - set(op.results_not_by_row):

@@ -107,18 +107,19 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   if (gpu::block_index() < prefetching_blocks && gpu::thread_index() == 0) slice.prefetch();
   gpu::await_previous_kernel();
 
-  if (gpu::thread_index() == slicing.threads - 1) *sample = pass.objective.fetch(row);
+  // Without a gradient, only the first block needs the whole row's summary.
+  const int receivers = pass.gradient == nullptr ? 1 : slicing.count;
   const float row_weight = pass.weight();
   const auto opened = pass.objective.open(row);
   Summary summary;
   if (opened.is_live) {
     slice.stage(pass.objective.span.count, copier);
+    // While the slice is on its way. The barrier in `summarize` shows it to the first warp.
+    if (rank < receivers && gpu::thread_index() == slicing.threads - 1) *sample = pass.objective.fetch(row);
     summary = slice.summarize(opened.fold, copier);
   }
   mailbox.await_all_open();
 
-  // Without a gradient, only the first block needs the whole row's summary.
-  const int receivers = pass.gradient == nullptr ? 1 : slicing.count;
   if (slice.is_first_warp()) {
     if (opened.is_live && slicing.count > 1) {
       if (gpu::lane_index() < receivers) mailbox.send(summary, rank, gpu::lane_index());

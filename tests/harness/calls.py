@@ -138,4 +138,4 @@ class Op:
 
     def inputs_by_row(self, call):
         upstreams = {name: gradient for name, gradient in call.upstreams().items() if gradient.ndim}
-        return {name: call.tensors[name] for name in self.row_arguments} | upstreams
+        return {name: call.tensors[name] for name in self.row_arguments if name in call.tensors} | upstreams
