@@ -77,8 +77,9 @@ def test_backward_frees_the_kept_buffer(gpu):
     before, leaves = torch.cuda.memory_allocated(), call.leaves()
     loss = call.function(**leaves, **call.options)
     assert torch.cuda.memory_allocated() - before >= 64 * MIB
-    call.differentiate(loss, leaves)
-    assert torch.cuda.memory_allocated() - before < MIB
+    # Held and counted, because autograd's own thread lets go of them a moment after it returns.
+    results = call.differentiate(loss, leaves)
+    assert torch.cuda.memory_allocated() - before - sum(result.nbytes for result in results.values()) < MIB
 
 
 @pytest.mark.huge
