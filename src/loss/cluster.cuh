@@ -1,6 +1,8 @@
 // Hopper's kernel: a cluster holds a whole row, so that its gradient needs no second read.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include "cuda/ptx_sm90.cuh"
 #include "loss/slice.cuh"
 
@@ -114,8 +116,13 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   Summary summary;
   if (opened.is_live) {
     slice.stage(pass.objective.span.count, copier);
-    // While the slice is on its way. The barrier in `summarize` shows it to the first warp.
-    if (rank < receivers && gpu::thread_index() == slicing.threads - 1) *sample = pass.objective.fetch(row);
+    // Behind the rows' traffic a load takes microseconds, so no thread may wait for this one before the row is summed.
+    if (rank < receivers && gpu::thread_index() == 0) {
+      pass.objective.fetch(row, *sample, [](float& field, const float* source) {
+        __pipeline_memcpy_async(&field, source, sizeof(float));
+      });
+      __pipeline_commit();
+    }
     summary = slice.summarize(opened.fold, copier);
   }
   mailbox.await_all_open();
@@ -128,6 +135,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
       opened.fold.merge_lanes(summary, WarpLanes{});
     }
     if (gpu::lane_index() == 0) {
+      __pipeline_wait_prior(0);
       *gradient = pass.close(row, opened, opened.is_live ? *sample : Sample{}, summary, row_weight, writes);
     }
   }

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     opened.fold.merge(summary, parts.at(row, part));
   }
   opened.fold.merge_lanes(summary, WarpLanes{});
-  if (gpu::lane_index() == 0) pass.close(row, opened, pass.objective.fetch(row), summary, pass.weight(), true);
+  if (gpu::lane_index() == 0) pass.close(row, opened, pass.sample(row), summary, pass.weight(), true);
 }
 
 // A block owns every `block_count()`th slice.

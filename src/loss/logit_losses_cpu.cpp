@@ -86,7 +86,7 @@ void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context) {
     } else if (opened.is_live) {
       for_each_tile(pass.inputs, row, pass.objective.span.count, [&](Tile& tile) { add(opened.fold, summary, tile); });
     }
-    const auto gradient = pass.close(row, opened, pass.objective.fetch(row), summary, weight, true);
+    const auto gradient = pass.close(row, opened, pass.sample(row), summary, weight, true);
     if (pass.gradient != nullptr) write_gradient(pass.inputs, row, gradient, pass.gradient);
   });
 

@@ -3,7 +3,8 @@
 //   Fold       sums tiles of a row into a `Fold::Summary`, and merges summaries
 //   Gradient   turns tiles of a row into their gradient
 //   open(row)  the row's Fold, and whether it is to be read at all
-//   fetch(row) the row's Sample: what `close` needs of it that a kernel should load early
+//   fetch(row, sample, copy)
+//              what `close` needs of the row that a kernel should load early, as `Policy::read` gives it
 //   close(row, opened, sample, summary, weight, writes)
 //              the row's Gradient, times `weight`. With `writes` it also stores the row's results.
 #pragma once
@@ -55,8 +56,9 @@ struct SoftmaxObjective {
             .is_bad = token.target == softmax::Token::kBad};
   }
 
-  [[nodiscard]] ARCWELD_INLINE Sample fetch(int64_t row) const {
-    return kind == Kind::kPolicy ? policy[row] : Sample{};
+  template <class Copy>
+  ARCWELD_INLINE void fetch(int64_t row, Sample& sample, const Copy& copy) const {
+    if (kind == Kind::kPolicy) policy.read(row, sample, copy);
   }
 
   [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& sample,
@@ -121,7 +123,8 @@ struct DistillObjective {
   float* losses = nullptr;
 
   [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const { return {fold, mask[row]}; }
-  [[nodiscard]] ARCWELD_INLINE static Sample fetch(int64_t /*row*/) { return {}; }
+  template <class Copy>
+  ARCWELD_INLINE static void fetch(int64_t /*row*/, Sample& /*sample*/, const Copy& /*copy*/) {}
 
   [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& /*sample*/,
                                               const Fold::Summary& summary, float weight, bool writes) const {

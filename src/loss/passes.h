@@ -59,6 +59,12 @@ struct Forward {
     return {reinterpret_cast<const Summary*>(exchange.gathered), exchange.ranks, 1, inputs.rows()};
   }
 
+  [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const {
+    Sample sample;
+    objective.fetch(row, sample, policy::CopyAtOnce{});
+    return sample;
+  }
+
   // Gives the objective a place for the rows' losses: the result itself, or a buffer to be summed.
   void place_row_losses(Arena& arena) {
     if (!reducer.reduces()) objective.losses = results.loss;
