@@ -13,6 +13,9 @@ namespace {
 constexpr int kMostForwardBytes = 64 << 10;
 constexpr int kMostBackwardBytes = 96 << 10;
 
+constexpr int kBusyThreads = 1024;             // On each multiprocessor, for forward to keep memory busy.
+constexpr int kHopperSharedBytes = 216 << 10;  // Of a multiprocessor, less what its blocks need besides their slots.
+
 int members_for(int packs, int packs_each) {
   const int members = std::clamp(ceil_div(packs, packs_each), 1, kMaxThreads);
   if (members > gpu::kWarpSize) return round_up(members, gpu::kWarpSize);
@@ -138,16 +141,21 @@ void run_cuda(const Forward& pass, Arena& arena, const Context& context, Device 
   const Slices slices(pass, cut, is_hopper, arena);
   if (arena.is_measuring()) return;
 
-  // On each multiprocessor: enough to keep memory busy while the kernel ahead drains.
-  constexpr int kPrefetchingThreads = 1024;
   const gpu::Stream stream(device, context, is_hopper);
-  const gpu::Grid grid{.blocks = ceil_div(pass.x.count, cut.teams) * cut.slices.value(),
+  const int64_t blocks = ceil_div(pass.x.count, cut.teams) * cut.slices.value();
+  const int wave = gpu::multiprocessor_count(device) * kBusyThreads / cut.threads;
+  // A short grid of clusters would be resident all at once, and so read everything before it writes anything. Unused
+  // shared memory holds it to a wave at a time.
+  const bool is_short = slices.cluster() > 0 && pass.residual.data == nullptr && blocks <= int64_t{3} * wave;
+  const int least_bytes = is_short ? std::min(kMostForwardBytes, kHopperSharedBytes / kBusyThreads * cut.threads) : 0;
+  const gpu::Grid grid{.blocks = blocks,
                        .threads = cut.threads,
-                       .shared_bytes = shared_bytes(pass, cut),
+                       .shared_bytes = std::max(shared_bytes(pass, cut), least_bytes),
                        .cluster = slices.cluster(),
                        .most_shared_bytes = kMostForwardBytes};
   const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
-  const int prefetching_blocks = is_hopper ? gpu::multiprocessor_count(device) * kPrefetchingThreads / cut.threads : 0;
+  // These keep memory busy while the kernel ahead drains.
+  const int prefetching_blocks = is_hopper ? wave / (is_short ? 2 : 1) : 0;
   slices.for_each_launch(
       [&](const Relay& relay) { stream.launch(kernel, grid, pass, cut, relay, prefetching_blocks); });
 }
