@@ -76,6 +76,9 @@ def define_writing_op(schema: str, *, check_indices: Callable[..., None] | None 
             for parameter, value in zip(parameters, args, strict=True):
                 require(name, SCHEMA_KINDS[str(parameter.type)], **{parameter.name: value})
             raise
+        except RuntimeError:  # DLPack has no meta device.
+            _require_one_device(name, op, args)
+            raise
         torch._C._increment_version([args[index] for index in written if args[index] is not None])
 
     def call(*args: Any) -> None:
@@ -85,6 +88,11 @@ def define_writing_op(schema: str, *, check_indices: Callable[..., None] | None 
     _library.impl(name, launch, "CompositeExplicitAutograd")
     torch.library.register_fake(f"arcweld::{name}", lambda *args: _require_one_device(name, op, args), lib=_library)
     return call
+
+
+def call_native(name: str, *arguments: Any) -> None:
+    """Calls the C++ function `name`, which needs no workspace."""
+    getattr(native, name)(torch.get_num_threads(), is_portable_forced(), *arguments)
 
 
 def prepare_call(name: str, *arguments: Any) -> Callable[[], None]:

@@ -120,3 +120,9 @@ def test_a_refused_call_leaves_no_history():
 def test_the_tables_get_no_gradient(function):
     leaves = replace(rotary_call("cpu"), differentiable=("cos", "sin")).leaves()
     assert not function(**leaves).requires_grad
+
+
+def test_a_table_left_on_the_meta_device_is_named():
+    table = torch.ones(3, 4)
+    with pytest.raises(ValueError, match="rotary_: sin must be on cpu like x, but is on meta"):
+        arcweld.rotary_(torch.ones(3, 2, 8), table, table.to("meta"))

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
-from arcweld._library import define_op, restore_arguments, save_arguments
-from arcweld._modes import is_portable_forced
-from arcweld._native import native
+from arcweld._library import call_native, define_op, restore_arguments, save_arguments
 
 
 def activation(x: Tensor, kind: str = "silu") -> Tensor:
@@ -38,10 +35,6 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, kind: str = "silu")
     require("gated_activation", SCHEMA_KINDS["str"], kind=kind)
     out: Tensor = _gated(gate, up, kind)
     return out
-
-
-def _call(name: str, *arguments: Any) -> None:
-    getattr(native, name)(torch.get_num_threads(), is_portable_forced(), *arguments)
 
 
 def _allocate_like(x: Tensor, *_: Any) -> Tensor:
@@ -75,19 +68,19 @@ def _differentiate_gated(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...
 _activation = define_op(
     "activation(Tensor x, str kind) -> Tensor",
     allocate=_allocate_like,
-    run=lambda out, *args: _call("activation", *args, out),
+    run=lambda out, *args: call_native("activation", *args, out),
     setup_context=_save_inputs,
     backward=_differentiate,
 )
 _activation_backward = define_op(
     "activation_backward(Tensor x, str kind, Tensor grad_out) -> Tensor",
     allocate=_allocate_like,
-    run=lambda grad_x, *args: _call("activation_backward", *args, grad_x),
+    run=lambda grad_x, *args: call_native("activation_backward", *args, grad_x),
 )
 _gated = define_op(
     "gated_activation(Tensor gate, Tensor? up, str kind) -> Tensor",
     allocate=_allocate_gated,
-    run=lambda out, *args: _call("gated_activation", *args, out),
+    run=lambda out, *args: call_native("gated_activation", *args, out),
     setup_context=_save_inputs,
     backward=_differentiate_gated,
 )
@@ -95,5 +88,5 @@ _gated_backward = define_op(
     "gated_activation_backward(Tensor gate, Tensor? up, str kind, Tensor grad_out, bool wants_gate, bool wants_up) "
     "-> (Tensor? grad_gate, Tensor? grad_up)",
     allocate=_allocate_gradients,
-    run=lambda gradients, *args: _call("gated_activation_backward", *args[:-2], *gradients),
+    run=lambda gradients, *args: call_native("gated_activation_backward", *args[:-2], *gradients),
 )

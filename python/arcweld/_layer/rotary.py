@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
-from arcweld._library import _library, define_op, define_writing_op, restore_arguments, save_arguments
-from arcweld._modes import is_checked, is_portable_forced
+from arcweld._library import _library, call_native, define_op, define_writing_op, restore_arguments, save_arguments
+from arcweld._modes import is_checked
 from arcweld._native import native
 
 
@@ -74,11 +74,11 @@ def _allocate(x: Tensor, *_: Any) -> Tensor:
 def _run_forward(out: Tensor, *arguments: Any) -> None:
     if is_checked() and out.is_cuda:
         _check_positions("rotary", *arguments)
-    native.rotary(torch.get_num_threads(), is_portable_forced(), *arguments, out)
+    call_native("rotary", *arguments, out)
 
 
 def _run_backward(grad_x: Tensor, *arguments: Any) -> None:
-    native.rotary_backward(torch.get_num_threads(), is_portable_forced(), *arguments, grad_x)
+    call_native("rotary_backward", *arguments, grad_x)
 
 
 def _save_angles(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

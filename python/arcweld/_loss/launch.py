@@ -7,9 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from arcweld._library import define_op, prepare_call
-from arcweld._modes import is_portable_forced
-from arcweld._native import native
+from arcweld._library import call_native, define_op, prepare_call
 from arcweld._shard import SHARD_SCHEMA, VocabShard, gather_summaries, new_summaries, shard_arguments
 from arcweld._softmax import check_tokens
 
@@ -109,13 +107,12 @@ def _new_gradient(logits: Tensor, *_: Any) -> Tensor:
 def _run_loss_backward(logits: Tensor, teacher: Tensor | None, saved: Tensor, grad_loss: Tensor) -> Tensor:
     written = _unit_gradients.pop(saved.untyped_storage(), None)
     gradient = _new_gradient(logits) if written is None else written
-    options = (torch.get_num_threads(), is_portable_forced())
-    native.loss_backward(*options, logits, teacher, saved, grad_loss, gradient, written is not None)
+    call_native("loss_backward", logits, teacher, saved, grad_loss, gradient, written is not None)
     return gradient
 
 
 def _run_stats_backward(gradient: Tensor, *args: Any) -> None:
-    native.token_stats_backward(torch.get_num_threads(), is_portable_forced(), *args, gradient)
+    call_native("token_stats_backward", *args, gradient)
 
 
 loss_backward = define_op(
