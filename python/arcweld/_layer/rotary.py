@@ -121,7 +121,7 @@ def _write_under_autograd(x: Tensor, *angles: Any) -> None:
     with torch._C._AutoDispatchBelowAutograd():
         torch.ops.arcweld.rotary_.default(x, *angles)
     if is_recorded:
-        _RotatedInPlace.apply(x, *angles)  # type: ignore[no-untyped-call]
+        _RotatedInPlace.apply(x, *angles)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 _ANGLES = "Tensor cos, Tensor sin, Tensor? positions, bool interleaved"
