@@ -112,6 +112,15 @@ def assert_same_bits(actual, expected):
         assert torch.equal(bits(actual[name]), bits(expected[name])), name
 
 
+def run_on_threads(call, count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return call.run()
+    finally:
+        torch.set_num_threads(before)
+
+
 @dataclass(frozen=True)
 class Op:
     name: str

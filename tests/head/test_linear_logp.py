@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arcweld
-from harness.calls import assert_accurate, assert_same_bits, relative_error
+from harness.calls import assert_accurate, assert_same_bits, relative_error, run_on_threads
 from harness.ops.head import head_call, head_with_logits
 
 OPTIONS = {
@@ -198,11 +198,4 @@ def test_a_bias_of_minus_infinity_bans_tokens(device, dtype, softcap):
 
 def test_the_cpu_gives_the_same_bits_on_any_number_of_threads():
     call = head_call("cpu", torch.float32, rows=(700,), width=300, vocab=4500)
-    threads = torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        alone = call.run()
-        torch.set_num_threads(5)
-        assert_same_bits(call.run(), alone)
-    finally:
-        torch.set_num_threads(threads)
+    assert_same_bits(run_on_threads(call, 5), run_on_threads(call, 1))

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import arcweld
-from harness.calls import assert_accurate, assert_same_bits, relative_error
+from harness.calls import assert_accurate, assert_same_bits, relative_error, run_on_threads
 from harness.layouts import LAYOUTS, contiguous_copy
 from harness.ops.norm import norm_call
 
@@ -188,11 +188,4 @@ def test_autocast_changes_no_dtype(device):
 
 def test_the_thread_count_changes_no_bit(name):
     call = norm_call(name, torch.device("cpu"), torch.float32, rows=(300,), width=500)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(call.run())
-    finally:
-        torch.set_num_threads(threads)
-    assert_same_bits(*results)
+    assert_same_bits(run_on_threads(call, 3), run_on_threads(call, 1))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arcweld
-from harness.calls import assert_accurate, assert_same_bits, outputs_by_name, relative_error
+from harness.calls import assert_accurate, assert_same_bits, outputs_by_name, relative_error, run_on_threads
 from harness.ops.loss import LOSSES, cross_entropy_call, z_loss_call
 from harness.tokens import assert_keeps_fp32_accuracy
 
@@ -106,11 +106,4 @@ def test_fp16_loss_scaling_keeps_what_an_unscaled_gradient_would_lose(make_loss,
 
 def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(make_loss):
     call = make_loss("cpu", torch.float32, rows=(300,), vocab=1500)
-    threads = torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        alone = call.run()
-        torch.set_num_threads(5)
-        assert_same_bits(call.run(), alone)
-    finally:
-        torch.set_num_threads(threads)
+    assert_same_bits(run_on_threads(call, 5), run_on_threads(call, 1))

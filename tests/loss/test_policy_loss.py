@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import arcweld
-from harness.calls import assert_accurate, assert_same_bits
+from harness.calls import assert_accurate, assert_same_bits, run_on_threads
 from harness.ops.policy import policy_call
 
 LEVELS = ("token", "sequence")
@@ -150,11 +150,4 @@ def test_a_sequence_has_the_same_bits_alone(device):
 
 def test_the_bits_do_not_depend_on_the_number_of_threads():
     call = policy_call("cpu", rows=(100,), length=700, level="sequence")
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(call.run())
-    finally:
-        torch.set_num_threads(threads)
-    assert_same_bits(*results)
+    assert_same_bits(run_on_threads(call, 3), run_on_threads(call, 1))
