@@ -43,6 +43,7 @@ add_library(arcweld SHARED
   loss/policy.cpp
   loss/policy_loss.cpp
   loss/policy_loss_cpu.cpp
+  moe/groups.cpp
   softmax/options.cpp
   softmax/reduction.cpp)
 add_library(arcweld::arcweld ALIAS arcweld)

@@ -8,6 +8,7 @@
 #include "arcweld/info.h"
 #include "arcweld/layer.h"
 #include "arcweld/loss.h"
+#include "arcweld/moe.h"
 #include "arcweld/reduction.h"
 #include "arcweld/softmax.h"
 #include "arcweld/tensor.h"

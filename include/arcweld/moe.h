@@ -1,0 +1,4 @@
+// Mixture of experts: routing that drops no token, and products over each expert's rows.
+#pragma once
+
+#include "arcweld/moe/plan.h"
