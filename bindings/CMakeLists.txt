@@ -14,6 +14,7 @@ add_library(arcweld_binding MODULE
   pointwise.cpp
   policy.cpp
   rotary.cpp
+  routing.cpp
   softmax.cpp
   topk.cpp)
 if(ARCWELD_HAS_CUDA)

@@ -44,6 +44,10 @@ add_library(arcweld SHARED
   loss/policy_loss.cpp
   loss/policy_loss_cpu.cpp
   moe/groups.cpp
+  moe/plan.cpp
+  moe/plan_cpu.cpp
+  moe/routing.cpp
+  moe/routing_cpu.cpp
   softmax/options.cpp
   softmax/reduction.cpp)
 add_library(arcweld::arcweld ALIAS arcweld)
@@ -95,6 +99,8 @@ if(ARCWELD_HAS_CUDA)
     layer/rotary_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
+    moe/plan_cuda.cu
+    moe/routing_cuda.cu
     softmax/reduction_cuda.cu)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.

@@ -2,3 +2,4 @@
 #pragma once
 
 #include "arcweld/moe/plan.h"
+#include "arcweld/moe/routing.h"

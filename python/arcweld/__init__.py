@@ -13,6 +13,8 @@ from arcweld._layer.rotary import rotary, rotary_
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
 from arcweld._loss.stats import token_stats
 from arcweld._modes import checked, force_portable
+from arcweld._moe.plan import MoePlan, moe_plan
+from arcweld._moe.routing import moe_combine, moe_dispatch
 from arcweld._policy import PolicyLoss, policy_loss
 from arcweld._shard import VocabShard
 from arcweld._softmax import TokenStats
@@ -20,6 +22,7 @@ from arcweld._softmax import TokenStats
 __version__ = build_info().version
 __all__ = [
     "BuildInfo",
+    "MoePlan",
     "PolicyLoss",
     "TokenStats",
     "VocabShard",
@@ -44,6 +47,9 @@ __all__ = [
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_plan",
     "nn",
     "nvfp4_dequantize",
     "nvfp4_quantize",

@@ -11,6 +11,7 @@ from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_
 from arcweld.reference._pointwise import activation, add, copy_, fill_, gated_activation
 from arcweld.reference._policy import policy_loss
 from arcweld.reference._rotary import rotary, rotary_
+from arcweld.reference._routing import moe_combine, moe_dispatch, moe_plan
 from arcweld.reference._topk import block_topk, block_topk_pages
 
 __all__ = [
@@ -31,6 +32,9 @@ __all__ = [
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_plan",
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "policy_loss",

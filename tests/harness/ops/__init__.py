@@ -1,6 +1,6 @@
 """The ops that go through the shared hazards."""
 
-from harness.ops import gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, topk
+from harness.ops import gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
 
 OPS = [
     *head.OPS,
@@ -9,6 +9,7 @@ OPS = [
     *norm.OPS,
     *pointwise.OPS,
     *rotary.OPS,
+    *routing.OPS,
     *gated_delta.OPS,
     *topk.OPS,
     *nvfp4.OPS,

@@ -1,0 +1,45 @@
+// What `moe_plan` and `moe_plan_from_counts` hand to their back ends.
+#pragma once
+
+#include "arcweld/context.h"
+#include "core/arena.h"
+#include "core/rows.h"
+
+namespace arcweld::moe {
+
+inline constexpr int kMostSlots = 1 << 30;
+// A GPU keeps at least three counters for each in shared memory.
+inline constexpr int kMostSortedExperts = 8192;
+
+inline constexpr int kSkipped = -1;
+
+struct Sort {
+  [[nodiscard]] ARCWELD_INLINE int expert_of(int64_t id) const {
+    return id >= 0 && id < experts ? static_cast<int>(id) : kSkipped;
+  }
+
+  Rows ids;
+  int slots;
+  int experts;
+  int pad_to;
+  int* rows;
+  int* begins;
+  int* ends;
+};
+
+struct Counts {
+  Rows counts;
+  int experts;
+  int num_rows;
+  int* begins;
+  int* ends;
+};
+
+void sort_cpu(const Sort& sort, Arena& arena, const Context& context);
+void sort_cuda(const Sort& sort, Arena& arena, Device device, const Context& context, bool dependent_launch);
+
+// On the CPU the counts are all good.
+void stack_cpu(const Counts& problem);
+void stack_cuda(const Counts& problem, Device device, const Context& context, bool dependent_launch);
+
+}  // namespace arcweld::moe

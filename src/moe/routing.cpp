@@ -1,0 +1,124 @@
+// Dispatch and combine: argument checks, and the choice of back end.
+#include "moe/routing.h"
+
+#include <algorithm>
+
+#include "arcweld/detail/moe.h"
+#include "arcweld/moe/routing.h"
+#include "core/backend.h"
+#include "core/checks.h"
+#include "moe/plan.h"
+
+namespace arcweld {
+namespace {
+
+// Checks the plan for a matrix of `num_rows` rows, and on the CPU its values too.
+moe::Slots checked_slots(Checks& check, const MoePlan& plan, int64_t num_rows) {
+  check.tensor("plan.rows", plan.rows).dtype({DType::kInt32}).shape({"...", "k"}).contiguous();
+  const Rows tokens = Rows::of_vectors(plan.rows);
+  check.at_most("the number of slots", std::max({tokens.count, tokens.width, plan.rows.numel()}), moe::kMostSlots);
+  const moe::Slots slots{.rows = static_cast<const int*>(plan.rows.data()),
+                         .tokens = static_cast<int>(tokens.count),
+                         .per_token = static_cast<int>(tokens.width),
+                         .groups = moe::Groups::checked(check, plan.experts, num_rows)};
+  if (plan.rows.device().is_cuda()) return slots;
+  const int* end = slots.of_token(slots.tokens);
+  if (const int* bad = std::find_if(slots.rows, end, [&](int row) { return row >= num_rows; }); bad != end) {
+    check.fail<IndexError>("the plan doesn't fit: token ", (bad - slots.rows) / slots.per_token, " goes to row ", *bad,
+                           ", but there are ", num_rows, " rows");
+  }
+  return slots;
+}
+
+// Checks an input that is [num_rows, H], and the plan against it.
+moe::Slots checked_slots(Checks& check, const MoePlan& plan, std::string_view name, const TensorView& matrix) {
+  check.tensor(name, matrix).floating().shape({"num_rows", "H"});
+  check.at_most("the width H", matrix.shape()[1], moe::kMostWidth);
+  return checked_slots(check, plan, matrix.shape()[0]);
+}
+
+// Whether the tensor's first `rank` sizes are those of `plan.rows`.
+bool starts_like(const TensorView& tensor, const MoePlan& plan, int rank) {
+  return tensor.rank() == plan.rows.rank() &&
+         std::equal(tensor.shape().begin(), tensor.shape().begin() + rank, plan.rows.shape().begin());
+}
+
+void check_weights(Checks& check, const TensorView& weights, const MoePlan& plan) {
+  check.tensor("weights", weights).floating();
+  if (weights.shape() == plan.rows.shape()) return;
+  check.fail("the plan doesn't fit: weights must have the shape of its expert ids, ", to_string(plan.rows.shape()),
+             ", but has shape ", to_string(weights.shape()));
+}
+
+template <class Problem>
+void run(const Problem& problem, Device device, const Context& context) {
+  const Backend backend = select_backend(device, context);
+  if constexpr (kHasCuda) {
+    if (backend != Backend::kCpu) return moe::run_cuda(problem, device, context, backend == Backend::kHopper);
+  }
+  moe::run_cpu(problem, context);
+}
+
+}  // namespace
+
+void detail::check_plan(std::string_view op, const std::optional<TensorView>& rows, const ExpertRows& experts,
+                        int64_t num_rows) {
+  Checks check(op);
+  if (rows) {
+    checked_slots(check, {*rows, experts}, num_rows);
+  } else {
+    moe::Groups::checked(check, experts, num_rows);
+  }
+}
+
+void moe_dispatch(const TensorView& x, const MoePlan& plan, const MutableTensorView& out, const Context& context) {
+  Checks check("moe_dispatch");
+  check.tensor("x", x).floating();
+  if (x.rank() == 0 || !starts_like(x, plan, x.rank() - 1)) {
+    check.fail("the plan doesn't fit: x must have shape [..., H] with the leading dimensions of its expert ids, ",
+               to_string(plan.rows.shape()), ", but has shape ", to_string(x.shape()));
+  }
+  check.tensor("x", x).shape({"...", "H"});
+  check.tensor("out", out).dtype_of("x", x).contiguous();
+  run(moe::Scatter{checked_slots(check, plan, "out", out), Rows::of_vectors(x), out.mutable_data()}, x.device(),
+      context);
+}
+
+void moe_dispatch_backward(const TensorView& grad_out, const MoePlan& plan, const MutableTensorView& grad_x,
+                           const Context& context) {
+  Checks check("moe_dispatch_backward");
+  const moe::Slots slots = checked_slots(check, plan, "grad_out", grad_out);
+  check.tensor("grad_x", grad_x).dtype_of("grad_out", grad_out).shape({"...", "H"}).contiguous();
+  run(moe::Gather{slots, Rows::of_vectors(grad_out), Rows{}, grad_x.mutable_data()}, grad_out.device(), context);
+}
+
+void moe_combine(const TensorView& y, const TensorView& weights, const MoePlan& plan, const MutableTensorView& out,
+                 const Context& context) {
+  Checks check("moe_combine");
+  const moe::Slots slots = checked_slots(check, plan, "y", y);
+  check_weights(check, weights, plan);
+  check.tensor("out", out).dtype_of("y", y).shape({"...", "H"}).contiguous();
+  run(moe::Gather{slots, Rows::of_vectors(y), Rows::of_vectors(weights), out.mutable_data()}, y.device(), context);
+}
+
+void moe_combine_backward(const TensorView& y, const TensorView& weights, const MoePlan& plan,
+                          const TensorView& grad_out, const MoeCombineGradients& gradients, const Context& context) {
+  Checks check("moe_combine_backward");
+  const moe::Slots slots = checked_slots(check, plan, "y", y);
+  check_weights(check, weights, plan);
+  check.tensor("grad_out", grad_out).dtype_of("y", y).shape({"...", "H"});
+  if (gradients.y) check.tensor("grad_y", *gradients.y).dtype_of("y", y).shape({"num_rows", "H"}).contiguous();
+  if (gradients.weights) {
+    check.tensor("grad_weights", *gradients.weights).dtype_of("weights", weights).shape({"...", "k"}).contiguous();
+  }
+  if (!gradients.y && !gradients.weights) return;
+  run(moe::GatherBackward{.slots = slots,
+                          .y = Rows::of_vectors(y),
+                          .weights = Rows::of_vectors(weights),
+                          .grad_out = Rows::of_vectors(grad_out),
+                          .grad_y = gradients.y ? gradients.y->mutable_data() : nullptr,
+                          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr},
+      y.device(), context);
+}
+
+}  // namespace arcweld
