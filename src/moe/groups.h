@@ -25,6 +25,20 @@ struct Groups {
     return clipped(index == 0 ? 0 : ends[index - 1], index == count ? rows : begins[index]);
   }
 
+  [[nodiscard]] ARCWELD_INLINE bool owns(int row) const {
+    // Finds the first expert that ends after the row.
+    int low = 0;
+    for (int high = count; low < high;) {
+      const int middle = (low + high) / 2;
+      if (ends[middle] <= row) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low < count && begins[low] <= row;
+  }
+
   [[nodiscard]] ARCWELD_INLINE RowRange clipped(int begin, int end) const {
     const int first = std::min(std::max(begin, 0), rows);
     return {first, std::min(std::max(end, first), rows)};
