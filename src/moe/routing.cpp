@@ -12,8 +12,25 @@
 namespace arcweld {
 namespace {
 
-// Checks the plan for a matrix of `num_rows` rows, and on the CPU its values too.
-moe::Slots checked_slots(Checks& check, const MoePlan& plan, int64_t num_rows) {
+// Checks an input that is [num_rows, H], and the plan against it.
+moe::Slots checked_slots(Checks& check, const MoePlan& plan, std::string_view name, const TensorView& matrix) {
+  check.tensor(name, matrix).floating().shape({"num_rows", "H"});
+  check.at_most("the width H", matrix.shape()[1], moe::kMostWidth);
+  return moe::checked_slots(check, plan, matrix.shape()[0]);
+}
+
+template <class Problem>
+void run(const Problem& problem, Device device, const Context& context) {
+  const Backend backend = select_backend(device, context);
+  if constexpr (kHasCuda) {
+    if (backend != Backend::kCpu) return moe::run_cuda(problem, device, context, backend == Backend::kHopper);
+  }
+  moe::run_cpu(problem, context);
+}
+
+}  // namespace
+
+moe::Slots moe::checked_slots(Checks& check, const MoePlan& plan, int64_t num_rows) {
   check.tensor("plan.rows", plan.rows).dtype({DType::kInt32}).shape({"...", "k"}).contiguous();
   const Rows tokens = Rows::of_vectors(plan.rows);
   check.at_most("the number of slots", std::max({tokens.count, tokens.width, plan.rows.numel()}), moe::kMostSlots);
@@ -30,42 +47,28 @@ moe::Slots checked_slots(Checks& check, const MoePlan& plan, int64_t num_rows) {
   return slots;
 }
 
-// Checks an input that is [num_rows, H], and the plan against it.
-moe::Slots checked_slots(Checks& check, const MoePlan& plan, std::string_view name, const TensorView& matrix) {
-  check.tensor(name, matrix).floating().shape({"num_rows", "H"});
-  check.at_most("the width H", matrix.shape()[1], moe::kMostWidth);
-  return checked_slots(check, plan, matrix.shape()[0]);
+void moe::check_tokens(Checks& check, const TensorView& x, const MoePlan& plan) {
+  check.tensor("x", x).floating();
+  if (x.rank() == 0 || x.rank() != plan.rows.rank() ||
+      !std::equal(x.shape().begin(), x.shape().end() - 1, plan.rows.shape().begin())) {
+    check.fail("the plan doesn't fit: x must have shape [..., H] with the leading dimensions of its expert ids, ",
+               to_string(plan.rows.shape()), ", but has shape ", to_string(x.shape()));
+  }
+  check.tensor("x", x).shape({"...", "H"});
 }
 
-// Whether the tensor's first `rank` sizes are those of `plan.rows`.
-bool starts_like(const TensorView& tensor, const MoePlan& plan, int rank) {
-  return tensor.rank() == plan.rows.rank() &&
-         std::equal(tensor.shape().begin(), tensor.shape().begin() + rank, plan.rows.shape().begin());
-}
-
-void check_weights(Checks& check, const TensorView& weights, const MoePlan& plan) {
+void moe::check_weights(Checks& check, const TensorView& weights, const MoePlan& plan) {
   check.tensor("weights", weights).floating();
   if (weights.shape() == plan.rows.shape()) return;
   check.fail("the plan doesn't fit: weights must have the shape of its expert ids, ", to_string(plan.rows.shape()),
              ", but has shape ", to_string(weights.shape()));
 }
 
-template <class Problem>
-void run(const Problem& problem, Device device, const Context& context) {
-  const Backend backend = select_backend(device, context);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return moe::run_cuda(problem, device, context, backend == Backend::kHopper);
-  }
-  moe::run_cpu(problem, context);
-}
-
-}  // namespace
-
 void detail::check_plan(std::string_view op, const std::optional<TensorView>& rows, const ExpertRows& experts,
                         int64_t num_rows) {
   Checks check(op);
   if (rows) {
-    checked_slots(check, {*rows, experts}, num_rows);
+    moe::checked_slots(check, {*rows, experts}, num_rows);
   } else {
     moe::Groups::checked(check, experts, num_rows);
   }
@@ -73,12 +76,7 @@ void detail::check_plan(std::string_view op, const std::optional<TensorView>& ro
 
 void moe_dispatch(const TensorView& x, const MoePlan& plan, const MutableTensorView& out, const Context& context) {
   Checks check("moe_dispatch");
-  check.tensor("x", x).floating();
-  if (x.rank() == 0 || !starts_like(x, plan, x.rank() - 1)) {
-    check.fail("the plan doesn't fit: x must have shape [..., H] with the leading dimensions of its expert ids, ",
-               to_string(plan.rows.shape()), ", but has shape ", to_string(x.shape()));
-  }
-  check.tensor("x", x).shape({"...", "H"});
+  moe::check_tokens(check, x, plan);
   check.tensor("out", out).dtype_of("x", x).contiguous();
   run(moe::Scatter{checked_slots(check, plan, "out", out), Rows::of_vectors(x), out.mutable_data()}, x.device(),
       context);
@@ -96,7 +94,7 @@ void moe_combine(const TensorView& y, const TensorView& weights, const MoePlan& 
                  const Context& context) {
   Checks check("moe_combine");
   const moe::Slots slots = checked_slots(check, plan, "y", y);
-  check_weights(check, weights, plan);
+  moe::check_weights(check, weights, plan);
   check.tensor("out", out).dtype_of("y", y).shape({"...", "H"}).contiguous();
   run(moe::Gather{slots, Rows::of_vectors(y), Rows::of_vectors(weights), out.mutable_data()}, y.device(), context);
 }
@@ -105,7 +103,7 @@ void moe_combine_backward(const TensorView& y, const TensorView& weights, const 
                           const TensorView& grad_out, const MoeCombineGradients& gradients, const Context& context) {
   Checks check("moe_combine_backward");
   const moe::Slots slots = checked_slots(check, plan, "y", y);
-  check_weights(check, weights, plan);
+  moe::check_weights(check, weights, plan);
   check.tensor("grad_out", grad_out).dtype_of("y", y).shape({"...", "H"});
   if (gradients.y) check.tensor("grad_y", *gradients.y).dtype_of("y", y).shape({"num_rows", "H"}).contiguous();
   if (gradients.weights) {

@@ -20,6 +20,12 @@ struct Slots {
   Groups groups;
 };
 
+// Checks the plan for a matrix of `num_rows` rows, and on the CPU its values too.
+Slots checked_slots(Checks& check, const MoePlan& plan, int64_t num_rows);
+// These two check a tensor against the plan's expert ids. The first fixes the sizes named "..." and "H".
+void check_tokens(Checks& check, const TensorView& x, const MoePlan& plan);
+void check_weights(Checks& check, const TensorView& weights, const MoePlan& plan);
+
 // Copies each token to its rows.
 struct Scatter {
   Slots slots;
