@@ -8,12 +8,13 @@ FetchContent_MakeAvailable(GTest)
 
 add_executable(arcweld_tests
   gated_delta_test.cpp head_test.cpp loss_test.cpp math_test.cpp nvfp4_test.cpp policy_test.cpp tensor_test.cpp
-  norm_test.cpp pointwise_test.cpp rotary_test.cpp topk_test.cpp)
+  norm_test.cpp pointwise_test.cpp rotary_test.cpp routing_test.cpp topk_test.cpp)
 target_link_libraries(arcweld_tests PRIVATE arcweld arcweld_internal GTest::gtest_main)
 if(ARCWELD_HAS_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(arcweld_tests PRIVATE
-    gated_delta_launch_test.cu norm_launch_test.cu nvfp4_cuda_test.cu rotary_launch_test.cu topk_launch_test.cu)
+    gated_delta_launch_test.cu norm_launch_test.cu nvfp4_cuda_test.cu rotary_launch_test.cu routing_launch_test.cu
+    topk_launch_test.cu)
   target_link_libraries(arcweld_tests PRIVATE CUDA::cudart_static)
 endif()
 
