@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "core/cpu.h"
@@ -60,13 +61,47 @@ void copy_row(const Rows& rows, int64_t index, void* matrix, int64_t row) {
   for (int64_t i = 0; i < rows.width; ++i) std::memcpy(to + i, from + i * rows.column_stride, sizeof(Bits));
 }
 
-ARCWELD_VECTORIZED void add_scaled(const float* values, float weight, int64_t count, float* sums) {
-  for (int64_t i = 0; i < count; ++i) sums[i] += weight * values[i];
+struct Term {
+  const float* values;
+  float weight;
+};
+
+template <int kLanes>
+ARCWELD_INLINE void sum_columns(std::span<const Term> terms, int64_t first, float* out) {
+  std::array<float, kLanes> sums{};
+  for (const auto& [values, weight] : terms) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += weight * values[first + lane];
+  }
+  std::ranges::copy(sums, out + first);
 }
 
-ARCWELD_VECTORIZED void scale(const float* values, float weight, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; ++i) out[i] = weight * values[i];
+// A few columns at a time, so that the sums stay in registers and all rows stream in together.
+ARCWELD_VECTORIZED void sum_terms(std::span<const Term> terms, int64_t width, float* out) {
+  constexpr int kLanes = 32;
+  const int64_t whole = width / kLanes * kLanes;
+  for (int64_t first = 0; first < whole; first += kLanes) sum_columns<kLanes>(terms, first, out);
+  for (int64_t first = whole; first < width; ++first) sum_columns<1>(terms, first, out);
 }
+
+// Writes sums into a contiguous matrix of any float type.
+class SumWriter {
+ public:
+  SumWriter(void* matrix, const Rows& like) : matrix_(matrix), dtype_(like.dtype), width_(like.width) {}
+
+  void write(int64_t row, std::span<const Term> terms) {
+    if (dtype_ == DType::kFloat32) return sum_terms(terms, width_, static_cast<float*>(matrix_) + row * width_);
+    unrounded_.resize(width_);
+    sum_terms(terms, width_, unrounded_.data());
+    cpu::store_floats(unrounded_.data(), width_, matrix_, dtype_, row * width_);
+  }
+
+ private:
+  void* matrix_;
+  DType dtype_;
+  int64_t width_;
+  std::vector<float> unrounded_;
+};
 
 // The order of the sum depends on `count` alone.
 ARCWELD_VECTORIZED float dot(const float* first, const float* second, int64_t count) {
@@ -99,17 +134,18 @@ void run_cpu(const Gather& problem, const Context& context) {
   const Slots& slots = problem.slots;
   const int64_t width = problem.y.width;
   for_each_range(slots.tokens, slots.per_token * width, context, [&](int64_t first, int64_t end) {
-    FloatRows y(problem.y);
+    std::vector y(slots.per_token, FloatRows(problem.y));
+    SumWriter out(problem.out, problem.y);
     std::vector<float> weights(slots.per_token, 1.0F);
-    std::vector<float> sums(width);
+    std::vector<Term> terms;
     for (int64_t token = first; token < end; ++token) {
       if (problem.weights.data != nullptr) cpu::load_row(problem.weights, token, weights.data());
-      std::ranges::fill(sums, 0.0F);
+      terms.clear();
       for (int slot = 0; slot < slots.per_token; ++slot) {
         const int row = slots.of_token(token)[slot];
-        if (slots.has_row(row)) add_scaled(y[row], weights[slot], width, sums.data());
+        if (slots.has_row(row)) terms.push_back({y[slot][row], weights[slot]});
       }
-      cpu::store_floats(sums.data(), width, problem.out, problem.y.dtype, token * width);
+      out.write(token, terms);
     }
   });
 }
@@ -121,7 +157,7 @@ void run_cpu(const GatherBackward& problem, const Context& context) {
     FloatRows y(problem.y);
     FloatRows grad_out(problem.grad_out);
     FloatRows all_weights(problem.weights);
-    std::vector<float> scaled(width);
+    SumWriter grad_y(problem.grad_y, problem.y);
     for (int64_t token = first; token < end; ++token) {
       const float* upstream = grad_out[token];
       const float* weights = all_weights[token];
@@ -131,10 +167,8 @@ void run_cpu(const GatherBackward& problem, const Context& context) {
           const float sum = slots.has_row(row) ? dot(upstream, y[row], width) : 0.0F;
           cpu::store_floats(&sum, 1, problem.grad_weights, problem.weights.dtype, token * slots.per_token + slot);
         }
-        if (problem.grad_y != nullptr && slots.has_row(row)) {
-          scale(upstream, weights[slot], width, scaled.data());
-          cpu::store_floats(scaled.data(), width, problem.grad_y, problem.y.dtype, row * width);
-        }
+        if (problem.grad_y != nullptr && slots.has_row(row))
+          grad_y.write(row, std::array{Term{upstream, weights[slot]}});
       }
     }
   });
