@@ -43,9 +43,15 @@ add_library(arcweld SHARED
   loss/policy.cpp
   loss/policy_loss.cpp
   loss/policy_loss_cpu.cpp
+  moe/expert_weights.cpp
+  moe/gate_backward_cpu.cpp
+  moe/grouped_linear.cpp
   moe/groups.cpp
+  moe/mlp.cpp
   moe/plan.cpp
   moe/plan_cpu.cpp
+  moe/products.cpp
+  moe/products_cpu.cpp
   moe/routing.cpp
   moe/routing_cpu.cpp
   softmax/options.cpp
@@ -99,8 +105,12 @@ if(ARCWELD_HAS_CUDA)
     layer/rotary_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
+    moe/gate_backward_cuda.cu
     moe/plan_cuda.cu
+    moe/products_cuda.cu
     moe/routing_cuda.cu
+    moe/row_sums_cuda.cu
+    moe/slices.cu
     softmax/reduction_cuda.cu)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.
@@ -109,11 +119,11 @@ set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY
 set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
 # Left alone, the exponential divides by a constant, and GCC turns its selections into paths that every lane runs.
-set_property(SOURCE layer/elementwise_cpu.cpp PROPERTY COMPILE_OPTIONS
+set_property(SOURCE layer/elementwise_cpu.cpp moe/gate_backward_cpu.cpp PROPERTY COMPILE_OPTIONS
   -freciprocal-math "$<$<CXX_COMPILER_ID:GNU>:-fno-thread-jumps;-fno-tree-pre>")
 
 if(ARCWELD_HAS_HOPPER)
-  arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu)
+  arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu moe/products_sm90.cu)
   set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(arcweld_sm90 PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 endif()

@@ -13,6 +13,7 @@ from arcweld._layer.rotary import rotary, rotary_
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
 from arcweld._loss.stats import token_stats
 from arcweld._modes import checked, force_portable
+from arcweld._moe.experts import grouped_linear, moe_mlp
 from arcweld._moe.plan import MoePlan, moe_plan
 from arcweld._moe.routing import moe_combine, moe_dispatch
 from arcweld._policy import PolicyLoss, policy_loss
@@ -42,6 +43,7 @@ __all__ = [
     "gated_activation",
     "gated_delta_rule",
     "gdn_decode",
+    "grouped_linear",
     "grpo_loss",
     "layer_norm",
     "linear_cross_entropy",
@@ -49,6 +51,7 @@ __all__ = [
     "linear_token_stats",
     "moe_combine",
     "moe_dispatch",
+    "moe_mlp",
     "moe_plan",
     "nn",
     "nvfp4_dequantize",

@@ -106,24 +106,33 @@ ARCWELD_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Loads the map's box at (row, col). What lies outside the matrix arrives as zeros, and counts towards the bytes.
-ARCWELD_DEVICE void tma_load(void* shared, const CUtensorMap& map, int row, int col, Barrier& landed) {
-  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, &map, {col, row}, landed.state());
+// Where a box starts in a map, with the contiguous dimension first.
+template <int kRank>
+struct GlobalBox {
+  const CUtensorMap* map;
+  std::int32_t corner[kRank];
+};
+
+// What lies outside the map's bounds arrives as zeros, and counts towards the bytes.
+template <int kRank>
+ARCWELD_DEVICE void tma_load(void* shared, const GlobalBox<kRank>& box, Barrier& landed) {
+  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, box.map, box.corner, landed.state());
 }
 
 // The same, to the same address and barrier in each of a cluster's `kBlocks` blocks.
-template <int kBlocks>
-ARCWELD_DEVICE void tma_broadcast(void* shared, const CUtensorMap& map, int row, int col, Barrier& landed) {
-  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, &map, {col, row}, landed.state(),
+template <int kBlocks, int kRank>
+ARCWELD_DEVICE void tma_broadcast(void* shared, const GlobalBox<kRank>& box, Barrier& landed) {
+  ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, box.map, box.corner, landed.state(),
                             static_cast<std::uint16_t>((1U << kBlocks) - 1));
 }
 
 // Every thread that wrote a box calls this before they synchronise and one of them calls `tma_store`.
 ARCWELD_DEVICE void publish_shared_to_tma() { ptx::fence_proxy_async(ptx::space_shared); }
 
-// Stores the map's box at (row, col), less what lies outside the matrix.
-ARCWELD_DEVICE void tma_store(const CUtensorMap& map, int row, int col, const void* shared) {
-  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, {col, row}, shared);
+// Leaves out what lies outside the map's bounds, but writes a row in whole units of 16 bytes.
+template <int kRank>
+ARCWELD_DEVICE void tma_store(const GlobalBox<kRank>& box, const void* shared) {
+  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, box.map, box.corner, shared);
   ptx::cp_async_bulk_commit_group();
 }
 
@@ -133,11 +142,18 @@ ARCWELD_DEVICE void await_tma_store_reads() {
   ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kPending>{});
 }
 
-// Stores four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m.
+// Stores four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m, or of its transpose.
+template <bool kTranspose>
 ARCWELD_DEVICE void store_matrices(void* row, const uint32_t (&in)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
-               : "memory");
+  if constexpr (kTranspose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                 "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                 "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+                 : "memory");
+  }
 }
 
 }  // namespace arcweld::gpu

@@ -34,51 +34,58 @@ ARCWELD_DEVICE void pin_registers(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
-#define ARCWELD_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define ARCWELD_SUMS_16(i) ARCWELD_SUMS_4(i), ARCWELD_SUMS_4((i) + 4), ARCWELD_SUMS_4((i) + 8), ARCWELD_SUMS_4((i) + 12)
-#define ARCWELD_SUMS_32(i) ARCWELD_SUMS_16(i), ARCWELD_SUMS_16((i) + 16)
-#define ARCWELD_OPERANDS_0_TO_95                                                     \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define ARCWELD_OPERANDS_96_TO_127                                                               \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define ARCWELD_INPUTS "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(int{kTransposeA}), "n"(int{kTransposeB})
+// Inline assembly wants every register spelled out, and numbers its inputs after them.
+#define ARCWELD_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define ARCWELD_SIXTEEN(i) ARCWELD_FOUR(i), ARCWELD_FOUR((i) + 4), ARCWELD_FOUR((i) + 8), ARCWELD_FOUR((i) + 12)
+#define ARCWELD_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define ARCWELD_NAMES_32 \
+  ARCWELD_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ARCWELD_NAMES_48 \
+  ARCWELD_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define ARCWELD_NAMES_64 \
+  ARCWELD_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ARCWELD_NAMES_80 \
+  ARCWELD_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define ARCWELD_NAMES_96 \
+  ARCWELD_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define ARCWELD_NAMES_112 \
+  ARCWELD_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define ARCWELD_NAMES_128 \
+  ARCWELD_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define ARCWELD_SUMS_16 ARCWELD_SIXTEEN(0)
+#define ARCWELD_SUMS_32 ARCWELD_SUMS_16, ARCWELD_SIXTEEN(16)
+#define ARCWELD_SUMS_48 ARCWELD_SUMS_32, ARCWELD_SIXTEEN(32)
+#define ARCWELD_SUMS_64 ARCWELD_SUMS_48, ARCWELD_SIXTEEN(48)
+#define ARCWELD_SUMS_80 ARCWELD_SUMS_64, ARCWELD_SIXTEEN(64)
+#define ARCWELD_SUMS_96 ARCWELD_SUMS_80, ARCWELD_SIXTEEN(80)
+#define ARCWELD_SUMS_112 ARCWELD_SUMS_96, ARCWELD_SIXTEEN(96)
+#define ARCWELD_SUMS_128 ARCWELD_SUMS_112, ARCWELD_SIXTEEN(112)
 
 // clang-format off
-#define ARCWELD_WGMMA_192(type)                                                                            \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %98, 0;\n"                                                  \
-               "wgmma.mma_async.sync.aligned.m64n192k16.f32." type "." type                                \
-               " {" ARCWELD_OPERANDS_0_TO_95 "}, %96, %97, p, 1, 1, %99, %100; }"                          \
-               : ARCWELD_SUMS_32(0), ARCWELD_SUMS_32(32), ARCWELD_SUMS_32(64)                              \
-               : ARCWELD_INPUTS)
-#define ARCWELD_WGMMA_256(type)                                                                            \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0;\n"                                                 \
-               "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type                                \
-               " {" ARCWELD_OPERANDS_0_TO_95 ", " ARCWELD_OPERANDS_96_TO_127 "},"                          \
-               " %128, %129, p, 1, 1, %131, %132; }"                                                       \
-               : ARCWELD_SUMS_32(0), ARCWELD_SUMS_32(32), ARCWELD_SUMS_32(64), ARCWELD_SUMS_32(96)         \
-               : ARCWELD_INPUTS)
+#define ARCWELD_WGMMA_OF(type, cols, count, operands, predicate, transposes)                               \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " predicate ", 0;\n"                                        \
+               "wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32." type "." type                          \
+               " {" ARCWELD_NAMES_##count "}, " operands ", p, 1, 1, " transposes "; }"                    \
+               : ARCWELD_SUMS_##count                                                                      \
+               : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
+#define ARCWELD_WGMMA(cols, ...)                                                                           \
+  if constexpr (2 * kCount == (cols) && kIsBFloat16<T>) ARCWELD_WGMMA_OF("bf16", cols, __VA_ARGS__);       \
+  if constexpr (2 * kCount == (cols) && !kIsBFloat16<T>) ARCWELD_WGMMA_OF("f16", cols, __VA_ARGS__)
 // clang-format on
 
 // sums[64 x N] = a[64 x 16] * b[16 x N], plus sums if `accumulate`, across a warpgroup. Each thread holds N / 2 sums.
 // An operand is "transposed" when its contiguous dimension is not the summed one.
 template <class T, bool kTransposeA, bool kTransposeB, int kCount>
 ARCWELD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(kCount == 96 || kCount == 128);
-  if constexpr (kCount == 96 && kIsBFloat16<T>) {
-    ARCWELD_WGMMA_192("bf16");
-  } else if constexpr (kCount == 96) {
-    ARCWELD_WGMMA_192("f16");
-  } else if constexpr (kIsBFloat16<T>) {
-    ARCWELD_WGMMA_256("bf16");
-  } else {
-    ARCWELD_WGMMA_256("f16");
-  }
+  static_assert(kCount % 16 == 0 && kCount <= 128);
+  ARCWELD_WGMMA(32, 16, "%16, %17", "%18", "%19, %20");
+  ARCWELD_WGMMA(64, 32, "%32, %33", "%34", "%35, %36");
+  ARCWELD_WGMMA(96, 48, "%48, %49", "%50", "%51, %52");
+  ARCWELD_WGMMA(128, 64, "%64, %65", "%66", "%67, %68");
+  ARCWELD_WGMMA(160, 80, "%80, %81", "%82", "%83, %84");
+  ARCWELD_WGMMA(192, 96, "%96, %97", "%98", "%99, %100");
+  ARCWELD_WGMMA(224, 112, "%112, %113", "%114", "%115, %116");
+  ARCWELD_WGMMA(256, 128, "%128, %129", "%130", "%131, %132");
 }
 
 }  // namespace arcweld::gpu

@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
+#include "gemm/bands.cuh"
 #include "gemm/product.cuh"
 
 namespace arcweld::gemm {
 
-// A job is a run of tiles along one row of tiles. Jobs are numbered down a band of rows first, so that those which run
-// together share a few tiles of B, and the band of A stays in L2.
+// A job is a run of tiles along one row of tiles. Jobs are numbered in bands.
 //
 // A worker deals a run's tiles to its `Loop::kInterleave` consumers in turn, so a run holds that many chains.
 template <class Loop>
@@ -39,14 +39,11 @@ class DenseScheduler {
 
     template <class Visit>
     ARCWELD_DEVICE void for_each_tile(int job, const Visit& visit) const {
-      const int band_start = job / (plan.band_ * plan.runs_) * plan.band_;
-      const int band_height = min(plan.band_, ceil_div(rows, Loop::kRows) - band_start);
-      const int job_in_band = job - band_start * plan.runs_;
-      const int run = job_in_band / band_height;
-      const int row_tile = band_start + job_in_band % band_height;
+      const GridPlace place = place_in_bands(job, ceil_div(rows, Loop::kRows), plan.runs_, plan.band_);
+      const int run = place.col;
       const int length = min(plan.run_tiles_, plan.col_tiles_ - run * plan.run_tiles_);
       for (int i = 0; i < length; ++i) {
-        visit(Tile{.row = row_tile * Loop::kRows,
+        visit(Tile{.row = place.row * Loop::kRows,
                    .col = (run * plan.run_tiles_ + i) * Loop::kCols,
                    .row_end = rows,
                    .depth = depth,
@@ -62,11 +59,10 @@ class DenseScheduler {
  private:
   static constexpr int kInterleave = Loop::kInterleave;
 
-  // As many rows of tiles as stay in L2. If A is too deep for that, enough to make a wave about square.
+  // As many rows of tiles as stay in L2.
   static int band_for(int depth) {
     constexpr int64_t kResidentBytes = 16 * kMiB;
-    constexpr int kLeastRows = 2048;
-    const int64_t rows = std::max<int64_t>(kLeastRows, kResidentBytes / (2 * int64_t{std::max(depth, 256)}));
+    const int64_t rows = std::max<int64_t>(kLeastBandRows, kResidentBytes / (2 * int64_t{std::max(depth, 256)}));
     return static_cast<int>(rows / Loop::kRows);
   }
 

@@ -5,6 +5,14 @@
 
 namespace arcweld::gemm {
 
+struct Store {
+  static constexpr bool kStoresTile = true;
+  using Carry = NoCarry;
+
+  template <class Fragment>
+  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Fragment& /*sums*/, Carry& /*carry*/) const {}
+};
+
 // out = factor * sums, with the factor in device memory.
 struct ScaleAndStore {
   static constexpr bool kStoresTile = true;

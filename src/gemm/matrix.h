@@ -21,7 +21,7 @@ struct Matrix {
 
   [[nodiscard]] ARCWELD_INLINE T* at(int row, int col = 0) const { return data + row * row_stride + col * col_stride; }
 
-  [[nodiscard]] Matrix row_range(int first, int count) const {
+  [[nodiscard]] ARCWELD_INLINE Matrix row_range(int first, int count) const {
     return {at(first), count, cols, row_stride, col_stride};
   }
   [[nodiscard]] Matrix col_range(int first, int count) const {

@@ -139,8 +139,8 @@ ARCWELD_DEVICE void multiply(const Product& product, const Tile& tile, Sums& sum
     gpu::await_copies<kStages - 2>();
     __syncthreads();
     if (const int ahead = step + kStages - 1; ahead < steps) {
-      stages[ahead % kStages].a.load(product.a, tile.row, ahead * kStepDepth<T>);
-      stages[ahead % kStages].b.load(product.b, tile.col, ahead * kStepDepth<T>);
+      stages[ahead % kStages].a.load(part(product.a, tile.group), tile.row, ahead * kStepDepth<T>);
+      stages[ahead % kStages].b.load(part(product.b, tile.group), tile.col, ahead * kStepDepth<T>);
     }
     gpu::commit_copies();
     if (step < 0) continue;
@@ -174,6 +174,19 @@ ARCWELD_DEVICE void store(const Matrix<T>& out, const Tile& tile, Sums& sums) {
   }
 }
 
+template <class T>
+ARCWELD_DEVICE void store_transposed(const Matrix<T>& out, const Tile& tile, Sums& sums) {
+#pragma unroll
+  for (int c = 0; c < Sums::kOwnCols; ++c) {
+    if (tile.col + Sums::col(c) >= out.rows) continue;
+    T* row = out.at(tile.col + Sums::col(c)) + tile.row;
+#pragma unroll
+    for (int r = 0; r < Sums::kOwnRows; ++r) {
+      if (tile.row + Sums::row(r) < out.cols) row[Sums::row(r)] = T{sums.at(r, c)};
+    }
+  }
+}
+
 template <class Product, class Scheduler, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 2)
     product_kernel(const __grid_constant__ Product product, const __grid_constant__ Scheduler scheduler,
@@ -186,7 +199,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     Sums sums;
     multiply(product, tile, sums);
     epilogue(tile, sums, carry);
-    if constexpr (Epilogue::kStoresTile) store(product.out, tile, sums);
+    if constexpr (Epilogue::kStoresTile && Product::kIsTransposed) {
+      store_transposed(part(product.out, tile.group), tile, sums);
+    } else if constexpr (Epilogue::kStoresTile) {
+      store(part(product.out, tile.group), tile, sums);
+    }
   });
 }
 

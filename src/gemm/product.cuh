@@ -2,7 +2,7 @@
 //
 // - A main loop (sm90_mainloop.cuh, sm90_streaming_loop.cuh, portable_mainloop.cuh) moves operands and sums one tile
 //   into a Fragment.
-// - A scheduler (dense_scheduler.cuh) cuts the product into numbered jobs, which workers take in order. It has
+// - A scheduler (dense_scheduler.cuh, grouped_schedulers.cuh) numbers the jobs, which workers take in order. It has
 //     most_jobs()                                         on the host, a bound on their number
 //     resolve()                                           on the device, reads the sizes and gives an object with
 //                                                         count() and for_each_tile(job, visit)
@@ -15,7 +15,7 @@
 #include <cstdint>
 
 #include "cuda/thread.cuh"
-#include "gemm/matrix.h"
+#include "gemm/operands.h"
 
 namespace arcweld::gemm {
 
@@ -32,10 +32,43 @@ struct Product {
   using Result = Out;
   static constexpr Major kMajorA = kA;
   static constexpr Major kMajorB = kB;
+  static constexpr bool kIsTransposed = false;
 
   Matrix<const T> a;
   Matrix<const T> b;
   Matrix<Out> out{};
+};
+
+// Each group's rows of `b` times the transpose of its weight in `a`. It is computed as its own transpose, with a
+// group's rows as a tile's columns: wgmma's rows come only in 64s, but it can narrow its columns to fit a group.
+template <class T, Major kWeight, class Weight = Stack<const T>, class Out = Ragged<T>>
+struct Projection {
+  using Element = T;
+  using Result = T;
+  static constexpr Major kMajorA = kWeight;
+  static constexpr Major kMajorB = Major::kDepth;
+  static constexpr bool kIsTransposed = true;
+
+  Weight a;
+  Ragged<const T> b;
+  Out out;
+};
+
+// A transposed tile costs as many columns as its group has rows, rounded up to this.
+inline constexpr int kWidthGranule = 32;
+
+// For each group, the sum over its rows of the outer product of `a`'s row and `b`'s.
+template <class T>
+struct OuterSums {
+  using Element = T;
+  using Result = T;
+  static constexpr Major kMajorA = Major::kOuter;
+  static constexpr Major kMajorB = Major::kOuter;
+  static constexpr bool kIsTransposed = false;
+
+  Ragged<const T> a;
+  Ragged<const T> b;
+  Stack<T> out;
 };
 
 // A size that only the device may know. Operands hold zeros from a device-side depth up to the next multiple of
@@ -58,6 +91,7 @@ struct Tile {
   int chain;
   bool opens_chain;
   bool closes_chain;
+  Group group;  // The others count from the start of its parts.
 };
 
 struct NoCarry {};

@@ -9,31 +9,24 @@
 
 #include <algorithm>
 
+#include "gemm/sm90_deferred_store.cuh"
 #include "gemm/sm90_job_queue.cuh"
 #include "gemm/sm90_pipeline.cuh"
-#include "gemm/sm90_store.cuh"
 
 namespace arcweld::gemm {
 namespace sm90 {
 
 inline constexpr int kBlockRows = 128;
-inline constexpr int kConsumers = 2;
-inline constexpr int kWarpsPerConsumer = gpu::kWarpgroupSize / gpu::kWarpSize;
 inline constexpr int kThreads = (1 + kConsumers) * gpu::kWarpgroupSize;
 inline constexpr int kProducerRegisters = 24;
 inline constexpr int kConsumerRegisters = 240;
-
-struct TensorMaps {
-  CUtensorMap a;
-  CUtensorMap b;
-  CUtensorMap out;
-};
 
 template <class Loop, class Product>
 class Block {
  public:
   using Stages = Pipeline<Product, kBlockRows, Loop::kCols, Loop::kStages, kClusterBlocks>;
-  using Staging = WarpStaging<Loop::kStagingBoxes>;
+  static constexpr bool kTakesTurns = Loop::kInterleave == kConsumers;
+  using Staging = std::conditional_t<kTakesTurns, WarpStaging, ConsumerStaging>;
 
   ARCWELD_DEVICE void init_barriers() {
     stages_.init_barriers(kWarpsPerConsumer * (kTakesTurns ? 1 : kConsumers));
@@ -46,36 +39,36 @@ class Block {
   }
 
   template <class Scheduler>
-  ARCWELD_DEVICE void produce(const TensorMaps& maps, const Scheduler& scheduler) {
+  ARCWELD_DEVICE void produce(const TensorMaps<Product>& maps, const Scheduler& scheduler) {
     Cursor cursor = Stages::kProducerStart;
-    for_each_tile<false>(scheduler, [&](const Tile& tile) { stages_.load(maps.a, maps.b, tile, cursor); });
+    for_each_tile<false>(scheduler, [&](const Tile& tile) { stages_.load(maps, tile, cursor); });
     stages_.drain(cursor);
   }
 
+  // Each consumer owns every other tile.
   template <class Scheduler, class Epilogue>
-  ARCWELD_DEVICE void consume(int consumer, const TensorMaps& maps, const Scheduler& scheduler,
+    requires kTakesTurns
+  ARCWELD_DEVICE void consume(int consumer, const TensorMaps<Product>& maps, const Scheduler& scheduler,
                               const Epilogue& epilogue) {
-    const int first_row = kTakesTurns ? 0 : consumer * Sums::kStripRows;
+    static_assert(!Product::kIsTransposed);
+    constexpr int kTurnThreads = kConsumers * gpu::kWarpgroupSize;
+    constexpr int kFirstTurnBarrier = 1;
     Cursor cursor;
     int owner = 0;
     typename Epilogue::Carry carry;
-    for_each_tile<true>(scheduler, [&](Tile tile) {
+    for_each_tile<true>(scheduler, [&](const Tile& tile) {
       const int steps = Stages::steps(tile);
-      if (kTakesTurns && owner != consumer) {
+      if (owner != consumer) {
         // Besides ordering the products, this keeps us from running a lap ahead, where a parity would mislead.
         gpu::named_sync<kTurnThreads>(kFirstTurnBarrier + owner);
         cursor.skip(steps);
       } else {
-        tile.row += first_row;
-        Sums sums;
-        stages_.multiply(sums, steps, first_row, cursor, [&] {
-          if constexpr (kTakesTurns) gpu::named_arrive<kTurnThreads>(kFirstTurnBarrier + consumer);
-        });
+        Fragment<2, Loop::kCols> sums;
+        stages_.multiply(sums, steps, 0, cursor, NoChore{},
+                         [&] { gpu::named_arrive<kTurnThreads>(kFirstTurnBarrier + consumer); });
         epilogue(tile, sums, carry);
-        if constexpr (Epilogue::kStoresTile) {
-          Staging& staging = staging_[consumer][gpu::warp_index_in_group()];
-          staging.template store<typename Product::Result>(maps.out, tile, sums);
-        }
+        if constexpr (Epilogue::kStoresTile)
+          staging_.template store<typename Product::Result>(consumer, maps.out, tile, sums);
         __syncwarp();
       }
       owner ^= 1;
@@ -83,12 +76,40 @@ class Block {
     if constexpr (Epilogue::kStoresTile) Staging::drain();
   }
 
+  // Each consumer owns one strip of every tile.
+  template <class Scheduler, class Epilogue>
+    requires(!kTakesTurns)
+  ARCWELD_DEVICE void consume(int consumer, const TensorMaps<Product>& maps, const Scheduler& scheduler,
+                              const Epilogue& epilogue) {
+    const int first_row = consumer * kBlockRows / kConsumers;
+    Cursor cursor;
+    typename Epilogue::Carry carry;
+    DeferredStore<Product, Loop::kCols, Epilogue> store(staging_, consumer, maps.out, epilogue);
+    for_each_tile<true>(scheduler, [&](Tile tile) __attribute__((always_inline)) {
+      tile.row += first_row;
+      with_narrowest_sums<Loop::kCols>(tile, [&](auto& sums) __attribute__((always_inline)) {
+        stages_.multiply(sums, Stages::steps(tile), first_row, cursor, store, [] {});
+        epilogue(tile, sums, carry);
+        if constexpr (Epilogue::kStoresTile) store.hold(tile, sums.strips[0]);
+      });
+      __syncwarp();
+    });
+    if constexpr (Epilogue::kStoresTile) store.finish();
+  }
+
  private:
-  static constexpr bool kTakesTurns = Loop::kInterleave == kConsumers;
-  static constexpr int kTurnThreads = kConsumers * gpu::kWarpgroupSize;
-  static constexpr int kFirstTurnBarrier = 1;
-  using Sums = Fragment<kTakesTurns ? 2 : 1, Loop::kCols>;
   using Cursor = Stages::Cursor;
+
+  // A wgmma's width is part of the instruction, so each width has a loop and sums of its own. If widths share sums, the
+  // compiler waits for each wgmma before it starts the next.
+  template <int kWidth, class Compute>
+  ARCWELD_DEVICE static void with_narrowest_sums(const Tile& tile, const Compute& compute) {
+    if constexpr (constexpr int kNarrower = kWidth - kWidthGranule; Product::kIsTransposed && kNarrower > 0) {
+      if (tile.group.rows() <= kNarrower) return with_narrowest_sums<kNarrower>(tile, compute);
+    }
+    Fragment<1, kWidth> sums;
+    compute(sums);
+  }
 
   template <bool kWholeWarp, class Scheduler, class Visit>
   ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
@@ -102,18 +123,18 @@ class Block {
   }
 
   Stages stages_;
-  Staging staging_[kConsumers][kWarpsPerConsumer];
+  Staging staging_;
   JobQueue<1 + kConsumers * kWarpsPerConsumer> queue_;
 };
 
 template <class Loop, class Product, class Scheduler, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
-    product_kernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ Scheduler scheduler,
+    product_kernel(const __grid_constant__ TensorMaps<Product> maps, const __grid_constant__ Scheduler scheduler,
                    const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
   auto& block = gpu::dynamic_shared<Block<Loop, Product>>();
   if (gpu::thread_index() == 0) {
-    gpu::prefetch_tensor_map(maps.a);
-    gpu::prefetch_tensor_map(maps.b);
+    maps.a.prefetch();
+    maps.b.prefetch();
     block.init_barriers();
   }
   gpu::publish_barriers_to_cluster();
@@ -130,12 +151,11 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
   }
 }
 
-template <int kColCount, int kStageCount, int kStagingBoxCount, int kInterleaveCount>
+template <int kColCount, int kStageCount, int kInterleaveCount>
 struct Loop {
   static constexpr int kRows = kClusterBlocks * kBlockRows;
   static constexpr int kCols = kColCount;
   static constexpr int kStages = kStageCount;
-  static constexpr int kStagingBoxes = kStagingBoxCount;
   static constexpr int kInterleave = kInterleaveCount;
 
   // How many run at once.
@@ -147,9 +167,8 @@ struct Loop {
   static void launch(const gpu::Stream& stream, unsigned* job_claims, const Product& product,
                      const Scheduler& scheduler, const Epilogue& epilogue) {
     using Storage = Block<Loop, Product>;
-    const TensorMaps maps{.a = Storage::Stages::StageA::tensor_map(product.a),
-                          .b = Storage::Stages::StageB::tensor_map(product.b),
-                          .out = Epilogue::kStoresTile ? Storage::Staging::tensor_map(product.out) : CUtensorMap{}};
+    TensorMaps<Product> maps{Storage::Stages::StageA::map(product.a), Storage::Stages::StageB::map(product.b), {}};
+    if (stores_sums(epilogue)) maps.out = maps.out.of(product.out, Storage::Staging::Box::kRows);
     const int64_t clusters = std::min<int64_t>(workers(stream.device()), scheduler.most_jobs());
     stream.launch(product_kernel<Loop, Product, Scheduler, Epilogue>,
                   {.blocks = clusters * kClusterBlocks, .threads = kThreads, .shared_bytes = sizeof(Storage)}, maps,
@@ -159,10 +178,10 @@ struct Loop {
 
 }  // namespace sm90
 
-// The consumers split each 128x256 tile by rows. It moves the fewest bytes, but the tensor cores idle in the epilogue.
-using CooperativeLoop = sm90::Loop<256, 4, 2, 1>;
+// The consumers split each 128x256 tile by rows. It moves the fewest bytes, and hides the store but not the epilogue.
+using CooperativeLoop = sm90::Loop<256, 4, 1>;
 
 // The consumers take whole 128x192 tiles in turn, so that one's epilogue runs during the other's products.
-using PingPongLoop = sm90::Loop<192, 5, 1, 2>;
+using PingPongLoop = sm90::Loop<192, 5, 2>;
 
 }  // namespace arcweld::gemm

@@ -5,6 +5,11 @@
 
 namespace arcweld::gemm::sm90 {
 
+struct NoChore {
+  ARCWELD_DEVICE static constexpr bool is_done() { return true; }
+  ARCWELD_DEVICE static void do_piece() {}
+};
+
 // Each of a cluster's `kSharers` blocks loads its own `kRows` of A, and its part of B for all of them.
 //
 // A stage is `full` when TMA's bytes have landed, from every block. It is `empty` when every warp that reads it, in
@@ -12,8 +17,10 @@ namespace arcweld::gemm::sm90 {
 template <class Product, int kRows, int kCols, int kStages, int kSharers>
 class Pipeline {
  public:
-  using StageA = OperandStage<kRows, Product::kMajorA, 1>;
-  using StageB = OperandStage<kCols, Product::kMajorB, kSharers>;
+  using StageA = OperandStage<decltype(Product::a), kRows, Product::kMajorA, 1,
+                              kIsInterleaved<decltype(Product::a)> ? kInterleavedRows : kRows>;
+  using StageB = OperandStage<decltype(Product::b), kCols, Product::kMajorB, kSharers,
+                              Product::kIsTransposed ? kWidthGranule : kCols / kSharers>;
   using Cursor = RingCursor<kStages>;
 
   static constexpr Cursor kProducerStart{.parity = 1};  // Every stage starts empty.
@@ -27,13 +34,14 @@ class Pipeline {
 
   ARCWELD_DEVICE static int steps(const Tile& tile) { return ceil_div(tile.depth - first_depth(tile), kStepDepth); }
 
-  ARCWELD_DEVICE void load(const CUtensorMap& a, const CUtensorMap& b, const Tile& tile, Cursor& cursor) {
+  ARCWELD_DEVICE void load(const TensorMaps<Product>& maps, const Tile& tile, Cursor& cursor) {
+    const int cols = Product::kIsTransposed ? round_up(tile.group.rows(), kWidthGranule) : kCols;
     for (int depth = first_depth(tile); depth < tile.depth; depth += kStepDepth, cursor.advance()) {
       gpu::Barrier& full = full_[cursor.stage];
       empty_[cursor.stage].wait(cursor.parity);
-      full.arrive_expecting(sizeof(StageA) + sizeof(StageB));
-      a_[cursor.stage].load(a, tile.row, depth, 0, full);
-      b_[cursor.stage].load(b, tile.col, depth, kSharers > 1 ? gpu::rank_in_cluster() : 0, full);
+      full.arrive_expecting(sizeof(StageA) + cols * StageB::kRowBytes);
+      a_[cursor.stage].load(maps.a, tile.group, tile.row, kRows, depth, 0, full);
+      b_[cursor.stage].load(maps.b, tile.group, tile.col, cols, depth, kSharers > 1 ? gpu::rank_in_cluster() : 0, full);
     }
   }
 
@@ -43,16 +51,20 @@ class Pipeline {
   }
 
   // Sums a tile's rows from `first_row` on, and calls `on_issued()` once its last wgmmas have started. It keeps one
-  // stage's wgmmas in flight while it waits for the next stage.
-  template <class Sums, class OnIssued>
-  ARCWELD_DEVICE void multiply(Sums& sums, int steps, int first_row, Cursor& cursor, const OnIssued& on_issued) {
+  // stage's wgmmas in flight while it does a piece of the `chore`, and waits for the next stage. It finishes the chore.
+  template <class Sums, class Chore, class OnIssued>
+  ARCWELD_DEVICE void multiply(Sums& sums, int steps, int first_row, Cursor& cursor, Chore&& chore,
+                               const OnIssued& on_issued) {
     int previous = issue_step<false>(sums, first_row, cursor);
 #pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
-      const int current = issue_step<true>(sums, first_row, cursor);
-      gpu::wgmma_await<1>();
-      release(previous);
-      previous = current;
+    for (int step = 1; step < steps || !chore.is_done(); ++step) {
+      if (step < steps) {
+        const int current = issue_step<true>(sums, first_row, cursor);
+        gpu::wgmma_await<1>();
+        release(previous);
+        previous = current;
+      }
+      if (!chore.is_done()) chore.do_piece();
     }
     on_issued();
     gpu::wgmma_await<0>();

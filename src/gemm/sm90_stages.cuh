@@ -1,10 +1,9 @@
 // The shared memory of Hopper's main loop: how operands lie in a stage, and how stages change hands.
 #pragma once
 
-#include "cuda/ptx_sm90.cuh"
-#include "cuda/tensor_map.cuh"
 #include "cuda/wgmma.cuh"
 #include "gemm/product.cuh"
+#include "gemm/sm90_maps.cuh"
 
 namespace arcweld::gemm::sm90 {
 
@@ -17,32 +16,33 @@ static_assert(kDepthGranule % kStepDepth == 0);
 //
 // Either way round it is rows of 128 swizzled bytes. Depth-major: one row for each outer index. Outer-major: panels of
 // 64 outer indices, with one row for each depth.
-template <int kOuter, Major kMajor, int kSharers>
+template <class Operand, int kOuter, Major kMajor, int kSharers, int kMostPerBox = kOuter / kSharers>
 struct alignas(1024) OperandStage {
   static constexpr bool kTransposed = kMajor == Major::kOuter;
   static constexpr int kRowBytes = 128;
   static constexpr int kPanelBytes = kStepDepth * kRowBytes;
-  static constexpr int kShare = kOuter / kSharers;
-  static constexpr int kOuterPerBox = kTransposed ? gpu::kBoxCols : kShare;
-  static_assert(kShare % kOuterPerBox == 0 && kShare % 8 == 0);
+  static constexpr int kOuterPerBox = kTransposed ? gpu::kBoxCols : kMostPerBox;
+  static_assert(kOuter % (kSharers * kOuterPerBox) == 0 && kOuterPerBox % 8 == 0);
 
   unsigned char bytes[kOuter * kRowBytes];
 
-  template <class T>
-  static CUtensorMap tensor_map(const Matrix<T>& matrix) {
-    return gpu::make_tensor_map(matrix, kTransposed ? kStepDepth : kShare);
+  static Mapped<Operand> map(const Operand& operand) {
+    return Mapped<Operand>::of(operand, kTransposed ? kStepDepth : kOuterPerBox);
   }
 
-  ARCWELD_DEVICE void load(const CUtensorMap& map, int outer, int depth, int sharer, gpu::Barrier& landed) {
+  // Loads the first `count` of the outer indices, which fill whole boxes.
+  ARCWELD_DEVICE void load(const Mapped<Operand>& operand, const Group& group, int outer, int count, int depth,
+                           int sharer, gpu::Barrier& landed) {
+    const int share = round_up(count / kSharers, kOuterPerBox);
 #pragma unroll
-    for (int box = 0; box < kShare / kOuterPerBox; ++box) {
-      const int first = sharer * kShare + box * kOuterPerBox;
-      const int row = kTransposed ? depth : outer + first;
-      const int col = kTransposed ? outer + first : depth;
+    for (int offset = 0; offset < kOuter / kSharers; offset += kOuterPerBox) {
+      const int first = sharer * share + offset;
+      if (count < kOuter && (offset >= share || first >= count)) break;
+      const auto box = box_at<kTransposed>(operand, group, outer + first, depth);
       if constexpr (kSharers == 1) {
-        gpu::tma_load(bytes + first * kRowBytes, map, row, col, landed);
+        gpu::tma_load(bytes + first * kRowBytes, box, landed);
       } else {
-        gpu::tma_broadcast<kSharers>(bytes + first * kRowBytes, map, row, col, landed);
+        gpu::tma_broadcast<kSharers>(bytes + first * kRowBytes, box, landed);
       }
     }
   }

@@ -1,40 +1,49 @@
-// Takes a fragment from registers to global memory, through TMA.
+// Takes the consumers' fragments from registers to global memory, through staging memory and TMA.
 #pragma once
 
 #include "cuda/floats.cuh"
-#include "cuda/ptx_sm90.cuh"
-#include "cuda/tensor_map.cuh"
 #include "gemm/product.cuh"
+#include "gemm/sm90_maps.cuh"
 
 namespace arcweld::gemm::sm90 {
 
-// One warp's own staging memory. The warp sends its 16 rows of each strip in boxes of 64 columns, and never waits for
-// another warp.
-template <int kBoxes>
+inline constexpr int kConsumers = 2;
+inline constexpr int kWarpsPerConsumer = gpu::kWarpgroupSize / gpu::kWarpSize;
+
+// Rows of 64 elements, in units of 16 bytes. The swizzle XORs a unit's index with its row's.
+template <int kRowCount>
+struct StagedBox {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kUnitsPerRow = 8;
+
+  uint4 units[kRows][kUnitsPerRow];
+
+  ARCWELD_DEVICE uint4& at(int row, int unit) { return units[row][unit ^ (row % kUnitsPerRow)]; }
+};
+
+// For consumers that take turns. Each warp has a box of its own. It sends its 16 rows of each strip, 64 columns at a
+// time, and never waits for another warp.
 class alignas(1024) WarpStaging {
  public:
-  template <class T>
-  static CUtensorMap tensor_map(const Matrix<T>& matrix) {
-    return gpu::make_tensor_map(matrix, kBoxRows);
-  }
+  using Box = StagedBox<16>;
 
-  template <class T, class Fragment>
-  ARCWELD_DEVICE void store(const CUtensorMap& map, const Tile& tile, const Fragment& sums) {
+  template <class T, class Map, class Fragment>
+  ARCWELD_DEVICE void store(int consumer, const Map& map, const Tile& tile, const Fragment& sums) {
     constexpr int kBoxesAcross = Fragment::kCols / gpu::kBoxCols;
-    static_assert(kBoxesAcross % kBoxes == 0, "each tile must start on the first box");
-    const int first_row = tile.row + gpu::warp_index_in_group() * kBoxRows;
+    Box& box = boxes_[consumer][gpu::warp_index_in_group()];
+    const int first_row = tile.row + gpu::warp_index_in_group() * Box::kRows;
 #pragma unroll
     for (int strip = 0; strip < Fragment::kStrips; ++strip) {
 #pragma unroll
       for (int across = 0; across < kBoxesAcross; ++across) {
-        Box& box = boxes_[across % kBoxes];
-        if (is_sender()) gpu::await_tma_store_reads<kBoxes - 1>();
+        if (is_sender()) gpu::await_tma_store_reads<0>();
         __syncwarp();
         fill<T>(box, &sums.strips[strip][across * gpu::kBoxCols / 2]);
         gpu::publish_shared_to_tma();
         __syncwarp();
         if (is_sender()) {
-          gpu::tma_store(map, first_row + strip * Fragment::kStripRows, tile.col + across * gpu::kBoxCols, box);
+          const int row = first_row + strip * Fragment::kStripRows;
+          gpu::tma_store(box_at<false>(map, tile.group, row, tile.col + across * gpu::kBoxCols), &box);
         }
       }
     }
@@ -46,26 +55,21 @@ class alignas(1024) WarpStaging {
   }
 
  private:
-  static constexpr int kBoxRows = 16;
-  static constexpr int kUnitsPerRow = 8;
-  using Box = uint4[kBoxRows][kUnitsPerRow];
-
   ARCWELD_DEVICE static bool is_sender() { return gpu::lane_index() == 0; }
 
-  // Each stmatrix writes 16 rows by two 16-byte units. The swizzle XORs a unit's index with its row's.
+  // Each stmatrix writes 16 rows by two units.
   template <class T>
   ARCWELD_DEVICE static void fill(Box& box, const float* sums) {
-    const int row = gpu::lane_index() % kBoxRows;
 #pragma unroll
-    for (int unit = 0; unit < kUnitsPerRow; unit += 2) {
+    for (int unit = 0; unit < Box::kUnitsPerRow; unit += 2) {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = gpu::pack_pair<T>(sums[4 * unit + 2 * i], sums[4 * unit + 2 * i + 1]);
-      gpu::store_matrices(&box[row][(unit + gpu::lane_index() / kBoxRows) ^ (row % kUnitsPerRow)], pairs);
+      gpu::store_matrices<false>(&box.at(gpu::lane_index() % Box::kRows, unit + gpu::lane_index() / Box::kRows), pairs);
     }
   }
 
-  Box boxes_[kBoxes];
+  Box boxes_[kConsumers][kWarpsPerConsumer];
 };
 
 }  // namespace arcweld::gemm::sm90

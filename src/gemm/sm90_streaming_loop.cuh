@@ -30,14 +30,14 @@ namespace sm90 {
 
 template <class Product, class Scheduler, class Epilogue>
 __global__ void __launch_bounds__(StreamingLoop::kThreads, 2)
-    streaming_product_kernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ Scheduler scheduler,
-                             const __grid_constant__ Epilogue epilogue) {
+    streaming_product_kernel(const __grid_constant__ TensorMaps<Product> maps,
+                             const __grid_constant__ Scheduler scheduler, const __grid_constant__ Epilogue epilogue) {
   using Stages = StreamingLoop::Pipeline<Product>;
   constexpr int kChainsPerJob = StreamingLoop::kInterleave;
   auto& stages = gpu::dynamic_shared<Stages>();
   if (gpu::thread_index() == 0) {
-    gpu::prefetch_tensor_map(maps.a);
-    gpu::prefetch_tensor_map(maps.b);
+    maps.a.prefetch();
+    maps.b.prefetch();
     stages.init_barriers(kWarpsPerConsumer);
     gpu::publish_shared_to_tma();
   }
@@ -58,13 +58,13 @@ __global__ void __launch_bounds__(StreamingLoop::kThreads, 2)
     typename Epilogue::Carry carry;
     for_each_tile([&](const Tile& tile) {
       Fragment<1, StreamingLoop::kCols> sums;
-      stages.multiply(sums, Stages::steps(tile), 0, cursor, [] {});
+      stages.multiply(sums, Stages::steps(tile), 0, cursor, NoChore{}, [] {});
       epilogue(tile, sums, carry);
       __syncwarp();
     });
   } else if (gpu::elect_one()) {
     auto cursor = Stages::kProducerStart;
-    for_each_tile([&](const Tile& tile) { stages.load(maps.a, maps.b, tile, cursor); });
+    for_each_tile([&](const Tile& tile) { stages.load(maps, tile, cursor); });
   }
 }
 
@@ -75,8 +75,7 @@ void StreamingLoop::launch(const gpu::Stream& stream, unsigned* /*job_claims*/, 
                            const Scheduler& scheduler, const Epilogue& epilogue) {
   static_assert(!Epilogue::kStoresTile);
   using Stages = Pipeline<Product>;
-  const sm90::TensorMaps maps{
-      .a = Stages::StageA::tensor_map(product.a), .b = Stages::StageB::tensor_map(product.b), .out = {}};
+  const sm90::TensorMaps<Product> maps{Stages::StageA::map(product.a), Stages::StageB::map(product.b), {}};
   stream.launch(sm90::streaming_product_kernel<Product, Scheduler, Epilogue>,
                 {.blocks = scheduler.most_jobs() * kInterleave, .threads = kThreads, .shared_bytes = sizeof(Stages)},
                 maps, scheduler, epilogue);

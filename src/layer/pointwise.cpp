@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "core/activation_check.h"
 #include "core/overlap.h"
 #include "layer/elementwise.h"
 
@@ -21,10 +22,6 @@ struct Named {
 void check_output(const Checks& check, const Named& output, std::initializer_list<Named> inputs) {
   check_writable(check, output.name, output.tensor);
   for (const Named& input : inputs) check_apart_or_same(check, input.name, input.tensor, output.name, output.tensor);
-}
-
-void check_kind(const Checks& check, Activation kind) {
-  if (kind > Activation::kIdentity) check.fail("kind must be an Activation, but is ", static_cast<int>(kind));
 }
 
 // The two halves of the last dimension.

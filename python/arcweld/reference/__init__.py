@@ -3,6 +3,7 @@
 They compute in their inputs' dtype, so float64 inputs give the truth. No op falls back to them.
 """
 
+from arcweld.reference._experts import grouped_linear, moe_mlp
 from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
@@ -27,6 +28,7 @@ __all__ = [
     "gated_activation",
     "gated_delta_rule",
     "gdn_decode",
+    "grouped_linear",
     "grpo_loss",
     "layer_norm",
     "linear_cross_entropy",
@@ -34,6 +36,7 @@ __all__ = [
     "linear_token_stats",
     "moe_combine",
     "moe_dispatch",
+    "moe_mlp",
     "moe_plan",
     "nvfp4_dequantize",
     "nvfp4_quantize",

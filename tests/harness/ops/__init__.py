@@ -1,6 +1,6 @@
 """The ops that go through the shared hazards."""
 
-from harness.ops import gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
 
 OPS = [
     *head.OPS,
@@ -10,6 +10,7 @@ OPS = [
     *pointwise.OPS,
     *rotary.OPS,
     *routing.OPS,
+    *experts.OPS,
     *gated_delta.OPS,
     *topk.OPS,
     *nvfp4.OPS,

@@ -1,0 +1,63 @@
+// What a product's operands and result may be. A grouped product has several matrices in each, and a tile works on the
+// one that `part` gives for its group.
+#pragma once
+
+#include "gemm/matrix.h"
+
+namespace arcweld::gemm {
+
+struct Group {
+  int index;
+  int begin;  // Its rows.
+  int end;
+
+  [[nodiscard]] ARCWELD_INLINE int rows() const { return end - begin; }
+};
+
+// A matrix of one shape for each group.
+template <class T>
+struct Stack {
+  Matrix<T> first;
+  int count;
+  int64_t stride;
+};
+
+// One matrix, of which each group has some rows. The others' are outside its part: never read, and never written.
+template <class T>
+struct Ragged {
+  Matrix<T> whole;
+};
+
+inline constexpr int kInterleavedRows = 64;
+
+// Two of one shape, which take turns in strips of that many of the result's rows. For Hopper's main loop.
+template <class Operand>
+struct Interleaved {
+  Operand sides[2];
+
+  static int rows_for(int side_rows) { return 2 * round_up(side_rows, kInterleavedRows); }
+  ARCWELD_INLINE static int side_of(int row) { return row / kInterleavedRows % 2; }
+  ARCWELD_INLINE static int strip_start_in_side(int row) { return row / (2 * kInterleavedRows) * kInterleavedRows; }
+};
+
+template <class Operand>
+inline constexpr bool kIsInterleaved = requires { Operand::sides; };
+
+template <class T>
+ARCWELD_INLINE const Matrix<T>& part(const Matrix<T>& matrix, const Group& /*group*/) {
+  return matrix;
+}
+
+template <class T>
+ARCWELD_INLINE Matrix<T> part(const Stack<T>& stack, const Group& group) {
+  Matrix<T> matrix = stack.first;
+  matrix.data += group.index * stack.stride;
+  return matrix;
+}
+
+template <class T>
+ARCWELD_INLINE Matrix<T> part(const Ragged<T>& ragged, const Group& group) {
+  return ragged.whole.row_range(group.begin, group.rows());
+}
+
+}  // namespace arcweld::gemm

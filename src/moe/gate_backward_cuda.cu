@@ -1,0 +1,79 @@
+#include "cuda/pack.cuh"
+#include "cuda/runtime.cuh"
+#include "moe/gate_backward.h"
+
+namespace arcweld::moe {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * gpu::kWarpSize;
+
+// Returns the lane's share of the weight's gradient.
+template <class T, int kSize>
+ARCWELD_DEVICE float differentiate_row(const GateBackward& step, int64_t row, float weight) {
+  using Pack = gpu::Pack<T, kSize>;
+  const int packs = step.width / kSize;
+  float grad_weight = 0;
+  for (int col = gpu::lane_index(); col < packs; col += gpu::kWarpSize) {
+    const int64_t inner_at = row * packs + col;
+    const int64_t gate_at = inner_at + row * packs;
+    const Pack gate = static_cast<const Pack*>(step.projected)[gate_at];
+    const Pack up = static_cast<const Pack*>(step.projected)[gate_at + packs];
+    const Pack upstream = step.upstream != nullptr ? static_cast<const Pack*>(step.upstream)[inner_at] : Pack{};
+    float weighted[kSize];
+    float grad_gate[kSize];
+    float grad_up[kSize];
+    with_activation(step.kind, [&]<Activation kKind>(ActivationTag<kKind>) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const GateTerms terms = gate_terms<kKind>(gate[i], up[i], upstream[i], weight);
+        weighted[i] = terms.weighted;
+        grad_gate[i] = terms.grad_gate;
+        grad_up[i] = terms.grad_up;
+        grad_weight += terms.grad_weight;
+      }
+    });
+    if (step.weighted != nullptr) static_cast<Pack*>(step.weighted)[inner_at] = Pack::rounded(weighted);
+    if (step.grad_projected != nullptr) {
+      static_cast<Pack*>(step.grad_projected)[gate_at] = Pack::rounded(grad_gate);
+      static_cast<Pack*>(step.grad_projected)[gate_at + packs] = Pack::rounded(grad_up);
+    }
+  }
+  return grad_weight;
+}
+
+// A warp owns one slot and its row, and a lane every 32nd pack of that.
+template <class T, int kSize>
+__global__ void __launch_bounds__(kThreads) gate_backward_kernel(const __grid_constant__ GateBackward step) {
+  const int slot = gpu::warp_index_in_grid();
+  const int token = slot / step.slots.per_token;
+  const int64_t weight_at = step.weights.offset(token) + slot % step.slots.per_token * step.weights.column_stride;
+  gpu::await_previous_kernel();
+  if (token >= step.slots.tokens) return;
+
+  const int row = step.slots.rows[slot];
+  const float weight = gpu::load_float(step.weights.data, step.weights.dtype, weight_at);
+  float grad_weight = step.slots.has_row(row) ? differentiate_row<T, kSize>(step, row, weight) : 0;
+  if (step.grad_weights == nullptr) return;
+#pragma unroll
+  for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
+    grad_weight += __shfl_xor_sync(gpu::kAllLanes, grad_weight, distance);
+  }
+  if (gpu::lane_index() == 0) gpu::store_float(step.grad_weights, step.weights.dtype, slot, grad_weight);
+}
+
+}  // namespace
+
+void run_cuda(const GateBackward& step, const Site& site) {
+  const gpu::Stream stream(site.device, site.context, site.backend == Backend::kHopper);
+  gpu::with_float_type(step.dtype, [&]<class T>(T) {
+    constexpr int kVector = gpu::kVectorSize<T>;
+    // The other matrices are in the workspace, which is aligned.
+    const bool in_vectors = step.width % kVector == 0 && is_aligned(step.projected, 16);
+    stream.launch(in_vectors ? gate_backward_kernel<T, kVector> : gate_backward_kernel<T, 1>,
+                  {.blocks = ceil_div(int64_t{step.slots.tokens} * step.slots.per_token, kWarps), .threads = kThreads},
+                  step);
+  });
+}
+
+}  // namespace arcweld::moe

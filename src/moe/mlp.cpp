@@ -1,0 +1,139 @@
+// `moe_mlp`: argument checks, and the steps of each pass.
+//
+// Backward needs neither the dispatched rows, which it copies again, nor the experts' outputs. With a the activated
+// row, d the token's gradient and u = d * down[e], the router weight's gradient d . (down[e] * a) is also u . a.
+#include "arcweld/moe/mlp.h"
+
+#include "arcweld/moe/routing.h"
+#include "core/activation_check.h"
+#include "moe/expert_weights.h"
+#include "moe/gate_backward.h"
+#include "moe/products.h"
+
+namespace arcweld {
+namespace {
+
+using moe::take_matrix;
+using moe::transposed;
+
+constexpr std::string_view kForward = "moe_mlp";
+constexpr std::string_view kBackward = "moe_mlp_backward";
+
+moe::Slots check_inputs(Checks& check, const MoeMlpInputs& inputs) {
+  check_kind(check, inputs.kind);
+  moe::check_tokens(check, inputs.x, inputs.plan);
+  const moe::Slots slots = moe::checked_slots(check, inputs.plan, inputs.plan.rows.numel());
+  moe::check_weights(check, inputs.weights, inputs.plan);
+  moe::check_expert_weight(check, "gate_up", inputs.gate_up, inputs.x, slots.groups, {"2F", "H"});
+  moe::check_expert_weight(check, "down", inputs.down, inputs.x, slots.groups, {"H", "F"});
+  if (moe::row_count(inputs.gate_up) != 2 * moe::col_count(inputs.down)) {
+    check.fail("gate_up must have shape [E, 2 * F, H] with F = ", moe::col_count(inputs.down),
+               " from down, but has shape ", to_string(inputs.gate_up.shape()));
+  }
+  return slots;
+}
+
+void check_projected(Checks& check, const TensorView& projected, const TensorView& x, const moe::Slots& slots) {
+  check.tensor("projected", projected).dtype_of("x", x).shape({slots.groups.rows, "2F"}).contiguous();
+}
+
+auto forward_pass(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, const Context& context) {
+  Checks check(kForward);
+  const moe::Slots slots = check_inputs(check, inputs);
+  check.tensor("out", outputs.out).dtype_of("x", inputs.x).shape({"...", "H"}).contiguous();
+  if (outputs.projected) check_projected(check, *outputs.projected, inputs.x, slots);
+  return [&, slots](Arena& arena) {
+    const auto& [x, plan, weights, gate_up, down, kind] = inputs;
+    const moe::Products products(slots.groups, x.device(), context, arena);
+    const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
+    const MutableTensorView routed = take_rows(moe::row_count(down));  // The experts' inputs, and then their outputs.
+    const MutableTensorView activated = take_rows(moe::col_count(down));
+    std::optional<MutableTensorView> projected = outputs.projected;
+    if (!projected && !products.fuses(gate_up)) projected = take_rows(moe::row_count(gate_up));
+    if (arena.is_measuring()) return;
+
+    moe_dispatch(x, plan, routed, context);
+    products.run(moe::GatedProjection{routed, gate_up, kind, projected, activated});
+    products.run(moe::Projection{.x = activated, .weight = down, .out = routed});
+    moe_combine(routed, weights, plan, outputs.out, context);
+  };
+}
+
+void check_gradients(Checks& check, const MoeMlpInputs& inputs, const MoeMlpGradients& gradients) {
+  if (gradients.x) check.tensor("grad_x", *gradients.x).dtype_of("x", inputs.x).shape({"...", "H"}).contiguous();
+  if (gradients.weights) {
+    check.tensor("grad_weights", *gradients.weights)
+        .dtype_of("weights", inputs.weights)
+        .shape({"...", "k"})
+        .contiguous();
+  }
+  moe::check_expert_gradient(check, "grad_gate_up", gradients.gate_up, inputs.gate_up);
+  moe::check_expert_gradient(check, "grad_down", gradients.down, inputs.down);
+}
+
+auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, const TensorView& grad_out,
+                   const MoeMlpGradients& gradients, const Context& context) {
+  Checks check(kBackward);
+  const moe::Slots slots = check_inputs(check, inputs);
+  check_projected(check, projected, inputs.x, slots);
+  check.tensor("grad_out", grad_out).dtype_of("x", inputs.x).shape({"...", "H"});
+  check_gradients(check, inputs, gradients);
+  return [&, slots](Arena& arena) {
+    const auto& [x, plan, weights, gate_up, down, kind] = inputs;
+    const bool reaches_gate = gradients.x || gradients.gate_up;
+    const bool passes_down = reaches_gate || gradients.weights;
+    const moe::Products products(slots.groups, x.device(), context, arena);
+    const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
+    // Each of these two holds several things in turn.
+    const MutableTensorView routed = take_rows(moe::row_count(down));
+    const MutableTensorView inner = take_rows(moe::col_count(down));
+    const MutableTensorView grad_projected = take_rows(reaches_gate ? moe::row_count(gate_up) : 0);
+    if (arena.is_measuring() || !(passes_down || gradients.down)) return;
+
+    moe_dispatch(grad_out, plan, routed, context);
+    if (passes_down) products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
+    moe::run(moe::GateBackward{.slots = slots,
+                               .weights = Rows::of_vectors(weights),
+                               .kind = kind,
+                               .dtype = x.dtype(),
+                               .width = moe::col_count(down),
+                               .projected = projected.data(),
+                               .upstream = passes_down ? inner.data() : nullptr,
+                               .weighted = gradients.down ? inner.mutable_data() : nullptr,
+                               .grad_projected = reaches_gate ? grad_projected.mutable_data() : nullptr,
+                               .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr},
+             products.site());
+    if (gradients.down) products.run(moe::OuterSums{routed, inner, *gradients.down});
+    if (gradients.gate_up) {
+      moe_dispatch(x, plan, routed, context);
+      products.run(moe::OuterSums{grad_projected, routed, *gradients.gate_up});
+    }
+    if (gradients.x) {
+      products.run(moe::Projection{.x = grad_projected, .weight = transposed(gate_up), .out = routed});
+      moe_dispatch_backward(routed, plan, *gradients.x, context);
+    }
+  };
+}
+
+}  // namespace
+
+void moe_mlp(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, const Context& context) {
+  Arena::run(kForward, context.workspace, forward_pass(inputs, outputs, context));
+}
+
+size_t moe_mlp_workspace_bytes(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, const Context& context) {
+  return Arena::measure(forward_pass(inputs, outputs, context));
+}
+
+void moe_mlp_backward(const MoeMlpInputs& inputs, const TensorView& projected, const TensorView& grad_out,
+                      const MoeMlpGradients& gradients, const Context& context) {
+  Arena::run(kBackward, context.workspace, backward_pass(inputs, projected, grad_out, gradients, context));
+}
+
+size_t moe_mlp_backward_workspace_bytes(const MoeMlpInputs& inputs, const TensorView& projected,
+                                        const TensorView& grad_out, const MoeMlpGradients& gradients,
+                                        const Context& context) {
+  return Arena::measure(backward_pass(inputs, projected, grad_out, gradients, context));
+}
+
+}  // namespace arcweld

@@ -1,0 +1,93 @@
+#include "moe/products.h"
+
+#include "arcweld/layer/pointwise.h"
+#include "core/backend.h"
+
+namespace arcweld::moe {
+namespace {
+
+constexpr int kTmaElements = 8;  // TMA addresses in steps of 16 bytes.
+
+size_t scratch_bytes(const Site& site) {
+  if constexpr (kHasCuda) {
+    if (site.backend != Backend::kCpu) return gpu_scratch_bytes(site.groups);
+  }
+  return cpu_scratch_bytes(site.context);
+}
+
+template <class Product>
+void run_anywhere(const Product& product, const Site& site) {
+  if (product.out.numel() == 0) return;
+  if constexpr (kHasCuda) {
+    if (site.backend != Backend::kCpu) return run_portable(product, site);
+  }
+  run_cpu(product, site);
+}
+
+}  // namespace
+
+Products::Products(const Groups& groups, Device device, const Context& context, Arena& arena)
+    : site_{groups, device, select_backend(device, context), context, nullptr} {
+  site_.scratch = arena.take<std::byte>(static_cast<int64_t>(scratch_bytes(site_)));
+}
+
+bool Products::suits_hopper(const TensorView& tensor) const {
+  if (site_.backend != Backend::kHopper || size_of(tensor.dtype()) != 2 || tensor.numel() == 0) return false;
+  const auto [data, rows, cols, row_stride, col_stride] = matrix_of<const void>(tensor);
+  constexpr int64_t kMostStride = int64_t{1} << 32;
+  const int64_t plane_stride = tensor.rank() == 3 ? stack_of<const void>(tensor).stride : row_stride;
+  return is_aligned(data, 16) && col_stride == 1 && row_stride >= cols && row_stride <= kMostStride &&
+         row_stride % kTmaElements == 0 && plane_stride > 0 && plane_stride % kTmaElements == 0;
+}
+
+bool Products::suits_hopper_either_way(const TensorView& weight) const {
+  return suits_hopper(has_contiguous_rows(weight) ? weight : transposed(weight));
+}
+
+bool Products::fuses(const TensorView& gate_up) const {
+  return suits_hopper_either_way(gate_up) && site_.groups.rows > 0 && col_count(gate_up) % kTmaElements == 0 &&
+         row_count(gate_up) % (2 * kTmaElements) == 0;
+}
+
+std::optional<MutableTensorView> Products::take_aligned_twin(Arena& arena, const TensorView& rows,
+                                                             const TensorView& weight) const {
+  if (suits_hopper(rows) || !suits_hopper_either_way(weight) || col_count(rows) % kTmaElements != 0) return {};
+  return take_matrix(arena, rows, row_count(rows), col_count(rows));
+}
+
+void Products::run(const Projection& product) const {
+  if constexpr (kHasHopper) {
+    if (suits_hopper(product.x) && suits_hopper_either_way(product.weight) && suits_hopper(product.out)) {
+      return run_hopper(product, site_);
+    }
+  }
+  run_anywhere(product, site_);
+}
+
+void Products::run(const GatedProjection& product) const {
+  if constexpr (kHasHopper) {
+    if (fuses(product.gate_up) && (!product.projected || suits_hopper(*product.projected))) {
+      return run_hopper(product, site_);
+    }
+  }
+  const MutableTensorView& projected = product.projected.value();  // NOLINT(bugprone-unchecked-optional-access)
+  run(Projection{.x = product.x, .weight = product.gate_up, .out = projected, .zeroes_unowned_rows = true});
+  gated_activation(projected, std::nullopt, product.kind, product.activated, site_.context);
+}
+
+void Products::run(const OuterSums& product) const {
+  const OuterSums by_rows =
+      has_contiguous_rows(product.out) ? product : OuterSums{product.right, product.left, transposed(product.out)};
+  if constexpr (kHasHopper) {
+    // A store of a narrower row would spill into the padding after it.
+    if (suits_hopper(by_rows.left) && suits_hopper(by_rows.right) && suits_hopper(by_rows.out) &&
+        col_count(by_rows.out) % kTmaElements == 0) {
+      return run_hopper(by_rows, site_);
+    }
+  }
+  run_anywhere(by_rows, site_);
+}
+
+void Products::run(const RowSums& sums) const { run_anywhere(sums, site_); }
+
+}  // namespace arcweld::moe
