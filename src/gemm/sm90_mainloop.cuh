@@ -18,8 +18,6 @@ namespace sm90 {
 
 inline constexpr int kBlockRows = 128;
 inline constexpr int kThreads = (1 + kConsumers) * gpu::kWarpgroupSize;
-inline constexpr int kProducerRegisters = 24;
-inline constexpr int kConsumerRegisters = 240;
 
 template <class Loop, class Product>
 class Block {
@@ -142,21 +140,24 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
 
   const int warp = gpu::uniform_warp_index();
   if (warp < kWarpsPerConsumer) {
-    gpu::shrink_registers<kProducerRegisters>();
+    gpu::shrink_registers<Loop::kProducerRegisters>();
     if (warp == 0 && gpu::elect_one()) block.produce(maps, scheduler);
     if (warp == 1 && gpu::elect_one()) block.dispatch(scheduler, job_claims);
   } else {
-    gpu::grow_registers<kConsumerRegisters>();
+    gpu::grow_registers<Loop::kConsumerRegisters>();
     block.consume(warp / kWarpsPerConsumer - 1, maps, scheduler, epilogue);
   }
 }
 
-template <int kColCount, int kStageCount, int kInterleaveCount>
+template <int kColCount, int kStageCount, int kInterleaveCount, int kConsumerRegisterCount>
 struct Loop {
   static constexpr int kRows = kClusterBlocks * kBlockRows;
   static constexpr int kCols = kColCount;
   static constexpr int kStages = kStageCount;
   static constexpr int kInterleave = kInterleaveCount;
+  // A thread starts with 168 registers, and the producers give up what the consumers take.
+  static constexpr int kConsumerRegisters = kConsumerRegisterCount;
+  static constexpr int kProducerRegisters = 168 - kConsumers * (kConsumerRegisters - 168);
 
   // How many run at once.
   static int workers(Device device) { return gpu::multiprocessor_count(device) / kClusterBlocks; }
@@ -179,9 +180,9 @@ struct Loop {
 }  // namespace sm90
 
 // The consumers split each 128x256 tile by rows. It moves the fewest bytes, and hides the store but not the epilogue.
-using CooperativeLoop = sm90::Loop<256, 4, 1>;
+using CooperativeLoop = sm90::Loop<256, 4, 1, 232>;
 
 // The consumers take whole 128x192 tiles in turn, so that one's epilogue runs during the other's products.
-using PingPongLoop = sm90::Loop<192, 5, 2>;
+using PingPongLoop = sm90::Loop<192, 5, 2, 240>;
 
 }  // namespace arcweld::gemm
