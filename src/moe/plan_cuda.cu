@@ -6,7 +6,7 @@
 //
 // With several blocks, a kernel ahead leaves each block's counts in a table. Every block sums that table for itself.
 #include <algorithm>
-#include <bit>
+#include <cmath>
 
 #include <cub/block/block_scan.cuh>
 
@@ -23,6 +23,7 @@ using gpu::kWarpSize;
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kLoadsInFlight = 4;
+constexpr int kTableLoadsInFlight = 16;
 constexpr int kMostCounters = 3 * kMostSortedExperts;
 
 // How the slots are cut.
@@ -65,11 +66,20 @@ ARCWELD_DEVICE void walk(const Sort& sort, int first, int end, const Visit& visi
   for (; first < end; first += kLoadsInFlight * kWarpSize) {
     const auto slot = [&](int i) { return first + i * kWarpSize + gpu::lane_index(); };
     Id ids[kLoadsInFlight];
+    const auto load = [&](const auto& offset) {
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) ids[i] = slot(i) < end ? *sort.ids.row<Id>(slot(i)) : kSkipped;
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        ids[i] = static_cast<const Id*>(sort.ids.data)[offset(min(slot(i), end - 1))];
+    };
+    // The usual ids have one stride. Without the general case's branches, their loads are issued together.
+    if (sort.ids.rank <= 1) {
+      load([&](int index) { return index * sort.ids.strides[0]; });
+    } else {
+      load([&](int index) { return sort.ids.offset(index); });
+    }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * kWarpSize < end) visit(slot(i), sort.expert_of(ids[i]));
+      if (first + i * kWarpSize < end) visit(slot(i), slot(i) < end ? sort.expert_of(ids[i]) : kSkipped);
     }
   }
 }
@@ -107,11 +117,18 @@ ARCWELD_DEVICE void sum_table(const Shares& shares, const Counters& counters) {
     const int expert = item % experts;
     int total = 0;
     int earlier = 0;
-#pragma unroll 16
-    for (int block = item / experts; block < shares.blocks; block += sharers) {
-      const int count = shares.table[block * experts + expert];
-      total += count;
-      earlier += block < gpu::block_index() ? count : 0;
+    for (int first = item / experts; first < shares.blocks; first += kTableLoadsInFlight * sharers) {
+      const auto block = [&](int i) { return first + i * sharers; };
+      int counts[kTableLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kTableLoadsInFlight; ++i) {
+        counts[i] = block(i) < shares.blocks ? shares.table[block(i) * experts + expert] : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kTableLoadsInFlight; ++i) {
+        total += counts[i];
+        earlier += block(i) < gpu::block_index() ? counts[i] : 0;
+      }
     }
     atomicAdd(&counters.total()[expert], total);
     atomicAdd(&counters.earlier()[expert], earlier);
@@ -124,27 +141,32 @@ ARCWELD_DEVICE void find_first_rows(const Sort& sort, const Shares& shares, cons
   __shared__ Scan::TempStorage storage;
   for (int round = 0, rows_before = 0; round < sort.experts; round += kThreads) {
     const int expert = round + gpu::thread_index();
-    const int runs = expert < sort.experts ? shares.runs : 0;
+    const bool has_expert = expert < sort.experts;
     int counts[kWarps];
     int total = 0;
+    if (has_expert) {
 #pragma unroll
-    for (int run = 0; run < kWarps; ++run) total += counts[run] = run < runs ? counters.of_run(run)[expert] : 0;
-    if (shares.blocks > 1 && runs > 0) total = counters.total()[expert];
+      for (int run = 0; run < kWarps; ++run)
+        total += counts[run] = run < shares.runs ? counters.of_run(run)[expert] : 0;
+      if (shares.blocks > 1) total = counters.total()[expert];
+    }
 
     int begin = 0;
     int round_rows = 0;
     Scan(storage).ExclusiveSum(shares.pad_to.divide(total + sort.pad_to - 1) * sort.pad_to, begin, round_rows);
     begin += rows_before;
     rows_before += round_rows;
-    if (runs > 0 && gpu::block_index() == 0) {
-      sort.begins[expert] = begin;
-      sort.ends[expert] = begin + total;
-    }
-    int row = begin + (runs > 0 ? counters.earlier()[expert] : 0);
+    if (has_expert) {
+      if (gpu::block_index() == 0) {
+        sort.begins[expert] = begin;
+        sort.ends[expert] = begin + total;
+      }
+      int row = begin + counters.earlier()[expert];
 #pragma unroll
-    for (int run = 0; run < kWarps; ++run) {
-      if (run < runs) counters.of_run(run)[expert] = row;
-      row += counts[run];
+      for (int run = 0; run < kWarps; ++run) {
+        if (run < shares.runs) counters.of_run(run)[expert] = row;
+        row += counts[run];
+      }
     }
     __syncthreads();
   }
@@ -195,11 +217,15 @@ __global__ void __launch_bounds__(kThreads) stack_counts(const __grid_constant__
 }
 
 Shares cut_slots(const Sort& sort) {
-  constexpr int kMostSlotsAlone = 4096;  // Up to here, a second launch costs more than it spreads.
-  constexpr int kLeastBlockSlots = 1024;
-  constexpr int kMostBlocks = 128;
+  constexpr int kMostSlotsAlone = 1024;  // Up to here, a second launch costs more than it spreads.
+  constexpr int kLeastBlockSlots = 512;
+  constexpr int kMostBlocks = 256;
+  // A block's time is its slots and the table's rows, and a row costs about as much as this many slots.
+  const int row_cost = std::max(sort.experts / 16, 16);
   const int slots = std::max(sort.slots, 1);
-  const int block_slots = slots <= kMostSlotsAlone ? slots : std::max(ceil_div(slots, kMostBlocks), kLeastBlockSlots);
+  const auto balanced = static_cast<int>(std::sqrt(static_cast<double>(slots) * row_cost));
+  const int block_slots =
+      slots <= kMostSlotsAlone ? slots : std::max({balanced, kLeastBlockSlots, ceil_div(slots, kMostBlocks)});
   const int runs =
       std::min({kWarps, ceil_div(block_slots, kWarpSize), kMostCounters / sort.experts - Counters::kRowsBesideRuns});
   const int run_slots = round_up(ceil_div(block_slots, runs), kWarpSize);

@@ -2,66 +2,24 @@
 //
 // Work goes by token, so a token is read or written once however many slots it has, and nothing needs an atomic.
 #include <algorithm>
+#include <bit>
 
 #include "core/divisor.h"
 #include "cuda/runtime.cuh"
 #include "moe/pieces.cuh"
 #include "moe/plan.h"
 #include "moe/routing.h"
+#include "moe/unowned_rows.cuh"
 
 namespace arcweld::moe {
 namespace {
 
 using gpu::kWarpSize;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
-// The blocks at the start of a grid that zero the rows that nobody owns. Each looks after a few consecutive rows.
-class Zeroers {
- public:
-  Zeroers() = default;
-  explicit Zeroers(const Groups& groups)
-      : block_rows_(std::clamp(groups.rows / kEnoughBlocks, 1, kWarpSize)),
-        blocks_(ceil_div(groups.rows, block_rows_)) {}
-
-  [[nodiscard]] ARCWELD_INLINE int blocks() const { return blocks_; }
-
-  // In every warp, lane i finds out about row i.
-  template <class Cut>
-  ARCWELD_DEVICE void run(const Groups& groups, void* matrix, int width) const {
-    gpu::await_previous_kernel_then_release();
-    const int first = gpu::block_index() * block_rows_;
-    const int row = first + gpu::lane_index();
-    const bool is_zeroed = gpu::lane_index() < block_rows_ && row < groups.rows && !is_owned(groups, row);
-    for (unsigned left = __ballot_sync(gpu::kAllLanes, is_zeroed); left != 0; left &= left - 1) {
-      for (int column = gpu::thread_index() * Cut::kSize; column < width; column += blockDim.x * Cut::kSize) {
-        Cut::store(matrix, width, first + __ffs(left) - 1, column, {});
-      }
-    }
-  }
-
- private:
-  static constexpr int kEnoughBlocks = 256;
-
-  ARCWELD_DEVICE static bool is_owned(const Groups& groups, int row) {
-    int low = 0;  // Becomes the first expert that ends after `row`.
-    for (int high = groups.count; low < high;) {
-      const int middle = (low + high) / 2;
-      if (groups.ends[middle] > row) {
-        high = middle;
-      } else {
-        low = middle + 1;
-      }
-    }
-    return low < groups.count && groups.begins[low] <= row;
-  }
-
-  int block_rows_ = 1;
-  int blocks_ = 0;
-};
-
-// A thread owns one piece of one token. Pieces are numbered through all tokens, so that no width leaves threads idle.
-struct TokenPieces {
+// Threads are numbered through all tokens, so that no width leaves any idle.
+struct TokenThreads {
   Divisor per_token;
   int first_token;
   int count;
@@ -75,19 +33,60 @@ ARCWELD_DEVICE void load_rows(const Slots& slots, int token, int first_slot, int
   }
 }
 
+// A token's accesses wait for its rows, so the first threads of a grid ask L2 for those of all tokens, and for
+// their weights if those are contiguous.
+ARCWELD_DEVICE void prefetch_slots(const Slots& slots, const Rows& weights, int64_t thread) {
+  constexpr int kLineSlots = 32;
+  const int64_t slot = thread * kLineSlots;
+  if (slot >= int64_t{slots.tokens} * slots.per_token) return;
+  gpu::prefetch_line(slots.rows + slot);
+  if (weights.rank == 1 && weights.strides[0] == slots.per_token && weights.column_stride == 1) {
+    gpu::prefetch_line(static_cast<const std::byte*>(weights.data) + slot * size_of(weights.dtype));
+  }
+}
+
+// Memory is slower at a steady mix of reads and writes than at long runs of each. So tokens come in phases, and the
+// first few of each phase ask L2 for the whole of the next, in one burst.
+struct Phases {
+  static constexpr int kBurst = 16;  // The tokens that each of those asks for.
+
+  static Phases of(const Rows& x) {
+    constexpr int64_t kBytes = 4 * kMiB;
+    const auto fitting = static_cast<uint32_t>(kBytes / (x.width * size_of(x.dtype)));
+    return {static_cast<int>(std::bit_floor(std::max<uint32_t>(fitting, kBurst)))};
+  }
+
+  template <class Cut>
+  ARCWELD_DEVICE void prefetch_next(const Rows& x, int token, int column) const {
+    const int place = token & (tokens - 1);
+    if (place * kBurst >= tokens) return;
+    const int first = token - place + tokens + place * kBurst;
+    const int end = static_cast<int>(min(int64_t{first} + kBurst, x.count));
+#pragma unroll 1
+    for (int ahead = first; ahead < end; ++ahead) gpu::prefetch_line(Cut::find(x, ahead, column));
+  }
+
+  int tokens;  // In each. A power of two.
+};
+
+// A thread owns one piece of one token.
 template <class Cut>
 __global__ void __launch_bounds__(kThreads)
-    scatter_kernel(const __grid_constant__ Scatter problem, const TokenPieces pieces, const Zeroers zeroers) {
+    scatter_kernel(const __grid_constant__ Scatter problem, const TokenThreads threads, const Zeroers zeroers,
+                   const Phases phases) {
   constexpr int kSlots = 4;
   const Slots& slots = problem.slots;
   const auto width = static_cast<int>(problem.x.width);
-  if (gpu::block_index() < zeroers.blocks()) return zeroers.run<Cut>(slots.groups, problem.out, width);
-  const int index = (gpu::block_index() - zeroers.blocks()) * kThreads + gpu::thread_index();
-  if (index >= pieces.count) return;
-  const int token = pieces.first_token + pieces.per_token.divide(index);
-  const int column = pieces.per_token.remainder(index) * Cut::kSize;
+  const int block = gpu::block_index() - zeroers.blocks();
+  if (block < 0) return zeroers.run<Cut>(slots.groups, problem.out, width, gpu::block_index());
+  const int thread = block * kThreads + gpu::thread_index();
+  if (thread >= threads.count) return;
+  const int token = threads.first_token + threads.per_token.divide(thread);
+  const int column = threads.per_token.remainder(thread) * Cut::kSize;
   const auto* source = Cut::find(problem.x, token, column);
-  gpu::prefetch_line(source);
+  prefetch_slots(slots, Rows{}, thread);
+  if (token < phases.tokens) gpu::prefetch_line(source);
+  phases.prefetch_next<Cut>(problem.x, token, column);
   gpu::await_previous_kernel_then_release();
 
   const auto piece = Cut::load(source, problem.x, column);
@@ -101,28 +100,33 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A thread has the loads of `kSlots` slots in flight.
-template <class Cut, int kSlots>
+// A thread owns `kDepth` pieces of one token, and loads them from `kSlots` rows at once.
+template <class Cut, int kSlots, int kDepth>
 __global__ void __launch_bounds__(kThreads)
-    gather_kernel(const __grid_constant__ Gather problem, const TokenPieces pieces) {
-  const Slots& slots = problem.slots;
-  const Rows& weights = problem.weights;
-  const int index = gpu::block_index() * kThreads + gpu::thread_index();
-  if (index >= pieces.count) return;
-  const int token = pieces.first_token + pieces.per_token.divide(index);
-  const int column = pieces.per_token.remainder(index) * Cut::kSize;
+    gather_kernel(const __grid_constant__ Gather problem, const TokenThreads threads) {
+  const auto& [slots, y, weights, out] = problem;
+  const auto width = static_cast<int>(y.width);
+  const int thread = gpu::block_index() * kThreads + gpu::thread_index();
+  if (thread >= threads.count) return;
+  const int token = threads.first_token + threads.per_token.divide(thread);
+  const int first_piece = threads.per_token.remainder(thread);
+  const auto column = [&](int d) { return (first_piece + d * threads.per_token.value()) * Cut::kSize; };
+  const auto owns = [&](int d) { return d == 0 || column(d) < width; };
   const int64_t first_weight = weights.offset(token);
+  prefetch_slots(slots, weights, thread);
   gpu::await_previous_kernel_then_release();
 
-  float sums[Cut::kSize] = {};
+  float sums[kDepth][Cut::kSize] = {};
   for (int first_slot = 0; first_slot < slots.per_token; first_slot += kSlots) {
     int rows[kSlots];
     load_rows(slots, token, first_slot, rows);
-    typename Cut::Piece terms[kSlots] = {};
+    typename Cut::Piece terms[kSlots][kDepth] = {};
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
-      if (slots.has_row(rows[i]))
-        terms[i] = Cut::load(Cut::find_in_matrix(problem.y, rows[i], column), problem.y, column);
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        if (slots.has_row(rows[i]) && owns(d)) terms[i][d] = Cut::load_from_matrix(y, rows[i], column(d));
+      }
     }
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
@@ -133,20 +137,28 @@ __global__ void __launch_bounds__(kThreads)
         weight = slots.has_row(rows[i]) ? gpu::load_float(weights.data, weights.dtype, at) : kNaN;
       }
 #pragma unroll
-      for (int j = 0; j < Cut::kSize; ++j) sums[j] = fmaf(weight, terms[i][j], sums[j]);
+      for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+        for (int j = 0; j < Cut::kSize; ++j) sums[d][j] = fmaf(weight, terms[i][d][j], sums[d][j]);
+      }
     }
   }
-  Cut::store(problem.out, static_cast<int>(problem.y.width), token, column, Cut::Piece::rounded(sums));
+#pragma unroll
+  for (int d = 0; d < kDepth; ++d) {
+    if (owns(d)) Cut::store(out, width, token, column(d), Cut::Piece::rounded(sums[d]));
+  }
 }
 
-constexpr int kBackwardDepth = 4;
+constexpr int kMostBackwardThreads = 256;
+constexpr int kBackwardDepth = 2;
 
 // Only thread 0 gets the sum.
 ARCWELD_DEVICE float sum_over_block(float value) {
-  __shared__ float warp_sums[kThreads / kWarpSize];
+  __shared__ float warp_sums[kMostBackwardThreads / kWarpSize];
 #pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(gpu::kAllLanes, value, distance);
+  }
   if (gpu::lane_index() == 0) warp_sums[gpu::warp_index()] = value;
   __syncthreads();
   if (gpu::thread_index() > 0) return 0;
@@ -154,52 +166,57 @@ ARCWELD_DEVICE float sum_over_block(float value) {
   return value;
 }
 
-// A block owns one slot. A token's blocks run side by side, so all but one find its gradient in L2.
+// A block owns one slot, and deals its pieces to its threads in turn. A token's blocks run side by side, so all but one
+// find its gradient in L2.
 template <class Cut>
-__global__ void __launch_bounds__(kThreads) gather_backward_kernel(const __grid_constant__ GatherBackward problem,
-                                                                   const Divisor per_token, const Zeroers zeroers) {
-  const Slots& slots = problem.slots;
-  const Rows& weights = problem.weights;
-  const auto width = static_cast<int>(problem.y.width);
-  if (gpu::block_index() < zeroers.blocks()) return zeroers.run<Cut>(slots.groups, problem.grad_y, width);
+__global__ void __launch_bounds__(kMostBackwardThreads)
+    gather_backward_kernel(const __grid_constant__ GatherBackward problem, const Divisor per_token,
+                           const Zeroers zeroers) {
+  const auto& [slots, y, weights, grad_out, grad_y, grad_weights] = problem;
+  const auto width = static_cast<int>(y.width);
   const int slot = gpu::block_index() - zeroers.blocks();
+  if (slot < 0) return zeroers.run<Cut>(slots.groups, grad_y, width, gpu::block_index());
   const int token = per_token.divide(slot);
+  const int first_column = gpu::thread_index() * Cut::kSize;
   const int step = static_cast<int>(blockDim.x) * Cut::kSize;
   const int64_t weight_at = weights.offset(token) + per_token.remainder(slot) * weights.column_stride;
-  const auto* upstream = Cut::find(problem.grad_out, token, 0);
+  const auto* token_grad = Cut::find(grad_out, token, 0);
+  const auto grad_at = [&](int column) { return token_grad + Cut::offset(grad_out, column); };
+  prefetch_slots(slots, weights, int64_t{slot} * blockDim.x + gpu::thread_index());
+#pragma unroll
+  for (int d = 0; d < kBackwardDepth; ++d) {
+    if (first_column + d * step < width) gpu::prefetch_line(grad_at(first_column + d * step));
+  }
   gpu::await_previous_kernel_then_release();
 
   const int row = slots.rows[slot];
   const float weight = gpu::load_float(weights.data, weights.dtype, weight_at);
   const int end = slots.has_row(row) ? width : 0;
   float dot = 0;
-  for (int first = gpu::thread_index() * Cut::kSize; first < end; first += kBackwardDepth * step) {
+  for (int first = first_column; first < end; first += kBackwardDepth * step) {
     typename Cut::Piece grads[kBackwardDepth] = {};
     typename Cut::Piece values[kBackwardDepth] = {};
 #pragma unroll
-    for (int i = 0; i < kBackwardDepth; ++i) {
-      const int column = first + i * step;
-      if (column >= end) break;
-      grads[i] = Cut::load(upstream + column * problem.grad_out.column_stride, problem.grad_out, column);
-      if (problem.grad_weights != nullptr)
-        values[i] = Cut::load(Cut::find_in_matrix(problem.y, row, column), problem.y, column);
+    for (int d = 0; d < kBackwardDepth; ++d) {
+      const int column = first + d * step;
+      if (column < end) grads[d] = Cut::load(grad_at(column), grad_out, column);
+      if (column < end && grad_weights != nullptr) values[d] = Cut::load_from_matrix(y, row, column);
     }
 #pragma unroll
-    for (int i = 0; i < kBackwardDepth; ++i) {
-      const int column = first + i * step;
+    for (int d = 0; d < kBackwardDepth; ++d) {
+      const int column = first + d * step;
       float scaled[Cut::kSize];
 #pragma unroll
       for (int j = 0; j < Cut::kSize; ++j) {
-        scaled[j] = weight * grads[i][j];
-        dot = fmaf(grads[i][j], values[i][j], dot);
+        scaled[j] = weight * grads[d][j];
+        dot = fmaf(grads[d][j], values[d][j], dot);
       }
-      if (column < end && problem.grad_y != nullptr)
-        Cut::store(problem.grad_y, width, row, column, Cut::Piece::rounded(scaled));
+      if (column < end && grad_y != nullptr) Cut::store(grad_y, width, row, column, Cut::Piece::rounded(scaled));
     }
   }
-  if (problem.grad_weights == nullptr) return;
+  if (grad_weights == nullptr) return;
   dot = sum_over_block(dot);
-  if (gpu::thread_index() == 0) gpu::store_float(problem.grad_weights, weights.dtype, slot, dot);
+  if (gpu::thread_index() == 0) gpu::store_float(grad_weights, weights.dtype, slot, dot);
 }
 
 // Calls `visit` with the `Pieces` that suit the inputs, which all have one type and width, and a contiguous output.
@@ -214,17 +231,24 @@ void with_cut(const Visit& visit, const void* out, std::initializer_list<Rows> i
   });
 }
 
-// Calls `launch(pieces, blocks)` at least once. Pieces are numbered in 31 bits, so many gigabytes take several calls.
-template <class Cut, class Launch>
-void for_each_launch(int tokens, int64_t width, const Launch& launch) {
-  constexpr int kMostPieces = 1 << 28;
+// Calls `launch(threads, blocks)`, even for no tokens. Threads are numbered in 31 bits, so many gigabytes take several.
+template <class Launch>
+void for_each_launch(int tokens, int64_t width, int thread_columns, const Launch& launch) {
+  constexpr int kMostThreads = 1 << 27;
   if (width == 0) return;
-  const auto per_token = static_cast<int>(ceil_div(width, Cut::kSize));
-  const int most_tokens = kMostPieces / per_token;
+  const auto per_token = static_cast<int>(ceil_div(width, thread_columns));
+  const int most_tokens = kMostThreads / per_token;
   for (int first = 0; first < std::max(tokens, 1); first += most_tokens) {
     const int count = std::min(tokens - first, most_tokens) * per_token;
-    launch(TokenPieces{Divisor(per_token), first, count}, ceil_div(count, kThreads));
+    launch(TokenThreads{Divisor(per_token), first, count}, ceil_div(count, kThreads));
   }
+}
+
+template <class Cut, int kSlots, int kDepth>
+void launch_gather(const Gather& problem, const gpu::Stream& stream) {
+  for_each_launch(problem.slots.tokens, problem.y.width, kDepth * Cut::kSize, [&](TokenThreads threads, int blocks) {
+    stream.launch(gather_kernel<Cut, kSlots, kDepth>, {blocks, kThreads}, problem, threads);
+  });
 }
 
 }  // namespace
@@ -232,9 +256,10 @@ void for_each_launch(int tokens, int64_t width, const Launch& launch) {
 void run_cuda(const Scatter& problem, Device device, const Context& context, bool dependent_launch) {
   const gpu::Stream stream(device, context, dependent_launch);
   const auto launch = [&]<class Cut>(Cut) {
-    for_each_launch<Cut>(problem.slots.tokens, problem.x.width, [&](const TokenPieces& pieces, int blocks) {
-      const Zeroers zeroers = pieces.first_token == 0 ? Zeroers(problem.slots.groups) : Zeroers();
-      stream.launch(scatter_kernel<Cut>, {zeroers.blocks() + blocks, kThreads}, problem, pieces, zeroers);
+    for_each_launch(problem.slots.tokens, problem.x.width, Cut::kSize, [&](TokenThreads threads, int blocks) {
+      const Zeroers zeroers = threads.first_token == 0 ? Zeroers(problem.slots.groups) : Zeroers();
+      stream.launch(scatter_kernel<Cut>, {zeroers.blocks() + blocks, kThreads}, problem, threads, zeroers,
+                    Phases::of(problem.x));
     });
   };
   with_cut(launch, problem.out, {problem.x});
@@ -242,11 +267,13 @@ void run_cuda(const Scatter& problem, Device device, const Context& context, boo
 
 void run_cuda(const Gather& problem, Device device, const Context& context, bool dependent_launch) {
   const gpu::Stream stream(device, context, dependent_launch);
+  // Four loads in flight cover the memory's latency. With more slots, eight save a small batch a round trip.
   const auto launch = [&]<class Cut>(Cut) {
-    const auto kernel = problem.slots.per_token <= 2 ? gather_kernel<Cut, 2> : gather_kernel<Cut, 4>;
-    for_each_launch<Cut>(problem.slots.tokens, problem.y.width, [&](const TokenPieces& pieces, int blocks) {
-      stream.launch(kernel, {blocks, kThreads}, problem, pieces);
-    });
+    if constexpr (Cut::kHasWholeAccesses) {
+      if (problem.slots.per_token <= 2) return launch_gather<Cut, 2, 2>(problem, stream);
+      if (problem.slots.per_token > 4) return launch_gather<Cut, 8, 1>(problem, stream);
+    }
+    launch_gather<Cut, 4, 1>(problem, stream);
   };
   with_cut(launch, problem.out, {problem.y});
 }
@@ -258,7 +285,7 @@ void run_cuda(const GatherBackward& problem, Device device, const Context& conte
   const auto launch = [&]<class Cut>(Cut) {
     const auto warps = static_cast<int>(ceil_div(problem.y.width, kWarpSize * kBackwardDepth * Cut::kSize));
     const gpu::Grid grid{zeroers.blocks() + int64_t{slots.tokens} * slots.per_token,
-                         std::clamp(warps * kWarpSize, kWarpSize, kThreads)};
+                         std::clamp(warps * kWarpSize, kWarpSize, kMostBackwardThreads)};
     stream.launch(gather_backward_kernel<Cut>, grid, problem, Divisor(std::max(slots.per_token, 1)), zeroers);
   };
   with_cut(launch, problem.grad_y, {problem.y, problem.grad_out});

@@ -56,7 +56,7 @@ def test_random_routings_match_a_stable_sort(device, tokens, k, experts, pad_to,
 @pytest.mark.parametrize("experts", [1, 128, 1024, 1400, 8192])
 def test_slot_counts_around_each_cut(device, experts):
     ids = random_ids((2**17 + 1, 1), experts, torch.Generator(device).manual_seed(0))
-    for edge in (32, 512, 2048, 4096, 2**14, 2**17):
+    for edge in (32, 512, 1024, 4096, 2**14, 2**17):
         for slots in (edge - 1, edge, edge + 1):
             assert_planned(ids[:slots], experts, pad_to=8)
 

@@ -71,8 +71,9 @@ def moe_plan(expert_ids: Tensor, num_experts: int, *, pad_to: int = 1) -> MoePla
 
 def rows_needed(slots: int, num_experts: int, pad_to: int) -> int:
     """C++'s `moe_num_rows`, for sizes that may be symbolic."""
-    padded_experts: int = torch.sym_min(num_experts, slots)  # type: ignore[no-untyped-call,unused-ignore]
-    return (slots + padded_experts * (pad_to - 1)) // pad_to * pad_to
+    padded_experts: Any = torch.sym_min(num_experts, slots)  # type: ignore[no-untyped-call,unused-ignore]
+    rows: int = (slots + padded_experts * (pad_to - 1)) // pad_to * pad_to
+    return rows
 
 
 def require_plan(op: str, plan: MoePlan, /, **matrices: Tensor) -> None:

@@ -43,7 +43,7 @@ def _call(function, device, dtype=torch.bfloat16, *, rows=(3, 5), k=3, width=72,
 
 _op = partial(
     Op,
-    tile_edges={"rows": (11, 171), "k": (2, 4, 8), "width": (8, 1024, 8192), "experts": (2, 512, 1024)},
+    tile_edges={"rows": (11, 171, 341), "k": (2, 4, 8), "width": (8, 512, 4096), "experts": (2, 128, 512, 1024)},
     size_steps={"width": (1, 8)},
     # With one expert, the last token has the last rows whether or not it is alone.
     huge={"rows": (2**19 + 1,), "k": 2, "width": 4096, "experts": 1, "skipped": 0},
