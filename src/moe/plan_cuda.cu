@@ -47,13 +47,17 @@ struct Run {
 struct Counters {
   static constexpr int kRowsBesideRuns = 2;
 
+  [[nodiscard]] ARCWELD_DEVICE int* row(int index) const {
+    const int first = index * experts;
+    return &gpu::dynamic_shared<int>() + first;
+  }
   // The slots of all blocks, and of those before this one.
-  [[nodiscard]] ARCWELD_DEVICE int* total() const { return &gpu::dynamic_shared<int>(); }
-  [[nodiscard]] ARCWELD_DEVICE int* earlier() const { return total() + experts; }
-  [[nodiscard]] ARCWELD_DEVICE int* of_run(int run) const { return total() + (kRowsBesideRuns + run) * experts; }
+  [[nodiscard]] ARCWELD_DEVICE int* total() const { return row(0); }
+  [[nodiscard]] ARCWELD_DEVICE int* earlier() const { return row(1); }
+  [[nodiscard]] ARCWELD_DEVICE int* of_run(int run) const { return row(kRowsBesideRuns + run); }
 
   ARCWELD_DEVICE void clear(int rows) const {
-    for (int i = gpu::thread_index(); i < rows * experts; i += kThreads) total()[i] = 0;
+    for (int i = gpu::thread_index(); i < rows * experts; i += kThreads) row(0)[i] = 0;
     __syncthreads();
   }
 

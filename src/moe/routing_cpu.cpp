@@ -69,9 +69,9 @@ struct Term {
 template <int kLanes>
 ARCWELD_INLINE void sum_columns(std::span<const Term> terms, int64_t first, float* out) {
   std::array<float, kLanes> sums{};
-  for (const auto& [values, weight] : terms) {
+  for (const Term& term : terms) {
 #pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += weight * values[first + lane];
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += term.weight * term.values[first + lane];
   }
   std::ranges::copy(sums, out + first);
 }

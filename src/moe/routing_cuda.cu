@@ -2,6 +2,7 @@
 //
 // Work goes by token, so a token is read or written once however many slots it has, and nothing needs an atomic.
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "core/divisor.h"
@@ -100,33 +101,68 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A thread's sums for `kDepth` pieces of a token, `step` columns apart. All but the first may lie past the end.
+template <class Cut, int kDepth>
+class Sums {
+ public:
+  using Terms = std::array<typename Cut::Piece, kDepth>;
+
+  ARCWELD_DEVICE Sums(int first_column, int step, int width)
+      : first_column_(first_column), step_(step), width_(width) {}
+
+  ARCWELD_DEVICE void load(const Rows& matrix, int row, Terms& terms) const {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (exists(d)) terms[d] = Cut::load_from_matrix(matrix, row, column(d));
+    }
+  }
+
+  ARCWELD_DEVICE void add(float weight, const Terms& terms) {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+      for (int j = 0; j < Cut::kSize; ++j) sums_[d][j] = fmaf(weight, terms[d][j], sums_[d][j]);
+    }
+  }
+
+  ARCWELD_DEVICE void store(void* matrix, int row) const {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (exists(d)) Cut::store(matrix, width_, row, column(d), Cut::Piece::rounded(sums_[d]));
+    }
+  }
+
+ private:
+  [[nodiscard]] ARCWELD_DEVICE int column(int d) const { return first_column_ + d * step_; }
+  [[nodiscard]] ARCWELD_DEVICE bool exists(int d) const { return d == 0 || column(d) < width_; }
+
+  int first_column_;
+  int step_;
+  int width_;
+  float sums_[kDepth][Cut::kSize] = {};
+};
+
 // A thread owns `kDepth` pieces of one token, and loads them from `kSlots` rows at once.
 template <class Cut, int kSlots, int kDepth>
 __global__ void __launch_bounds__(kThreads)
     gather_kernel(const __grid_constant__ Gather problem, const TokenThreads threads) {
   const auto& [slots, y, weights, out] = problem;
-  const auto width = static_cast<int>(y.width);
   const int thread = gpu::block_index() * kThreads + gpu::thread_index();
   if (thread >= threads.count) return;
   const int token = threads.first_token + threads.per_token.divide(thread);
-  const int first_piece = threads.per_token.remainder(thread);
-  const auto column = [&](int d) { return (first_piece + d * threads.per_token.value()) * Cut::kSize; };
-  const auto owns = [&](int d) { return d == 0 || column(d) < width; };
+  Sums<Cut, kDepth> sums(threads.per_token.remainder(thread) * Cut::kSize, threads.per_token.value() * Cut::kSize,
+                         static_cast<int>(y.width));
   const int64_t first_weight = weights.offset(token);
   prefetch_slots(slots, weights, thread);
   gpu::await_previous_kernel_then_release();
 
-  float sums[kDepth][Cut::kSize] = {};
   for (int first_slot = 0; first_slot < slots.per_token; first_slot += kSlots) {
     int rows[kSlots];
     load_rows(slots, token, first_slot, rows);
-    typename Cut::Piece terms[kSlots][kDepth] = {};
+    typename Sums<Cut, kDepth>::Terms terms[kSlots] = {};
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) {
-        if (slots.has_row(rows[i]) && owns(d)) terms[i][d] = Cut::load_from_matrix(y, rows[i], column(d));
-      }
+      if (slots.has_row(rows[i])) sums.load(y, rows[i], terms[i]);
     }
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
@@ -136,21 +172,29 @@ __global__ void __launch_bounds__(kThreads)
         const int64_t at = first_weight + (first_slot + i) * weights.column_stride;
         weight = slots.has_row(rows[i]) ? gpu::load_float(weights.data, weights.dtype, at) : kNaN;
       }
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) {
-#pragma unroll
-        for (int j = 0; j < Cut::kSize; ++j) sums[d][j] = fmaf(weight, terms[i][d][j], sums[d][j]);
-      }
+      sums.add(weight, terms[i]);
     }
   }
-#pragma unroll
-  for (int d = 0; d < kDepth; ++d) {
-    if (owns(d)) Cut::store(out, width, token, column(d), Cut::Piece::rounded(sums[d]));
-  }
+  sums.store(out, token);
 }
 
 constexpr int kMostBackwardThreads = 256;
 constexpr int kBackwardDepth = 2;
+
+template <class Cut, class Piece>
+ARCWELD_DEVICE Piece scaled(float weight, const Piece& piece) {
+  float values[Cut::kSize];
+#pragma unroll
+  for (int j = 0; j < Cut::kSize; ++j) values[j] = weight * piece[j];
+  return Piece::rounded(values);
+}
+
+template <class Cut, class Piece>
+ARCWELD_DEVICE float add_dot(const Piece& first, const Piece& second, float sum) {
+#pragma unroll
+  for (int j = 0; j < Cut::kSize; ++j) sum = fmaf(first[j], second[j], sum);
+  return sum;
+}
 
 // Only thread 0 gets the sum.
 ARCWELD_DEVICE float sum_over_block(float value) {
@@ -205,13 +249,8 @@ __global__ void __launch_bounds__(kMostBackwardThreads)
 #pragma unroll
     for (int d = 0; d < kBackwardDepth; ++d) {
       const int column = first + d * step;
-      float scaled[Cut::kSize];
-#pragma unroll
-      for (int j = 0; j < Cut::kSize; ++j) {
-        scaled[j] = weight * grads[d][j];
-        dot = fmaf(grads[d][j], values[d][j], dot);
-      }
-      if (column < end && grad_y != nullptr) Cut::store(grad_y, width, row, column, Cut::Piece::rounded(scaled));
+      dot = add_dot<Cut>(grads[d], values[d], dot);
+      if (column < end && grad_y != nullptr) Cut::store(grad_y, width, row, column, scaled<Cut>(weight, grads[d]));
     }
   }
   if (grad_weights == nullptr) return;
