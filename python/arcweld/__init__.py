@@ -1,6 +1,6 @@
 """Fused kernels for training and serving language models."""
 
-from arcweld import nn, reference
+from arcweld import integrations, nn, reference
 from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
@@ -40,6 +40,7 @@ __all__ = [
     "gated_delta_rule",
     "gdn_decode",
     "grpo_loss",
+    "integrations",
     "layer_norm",
     "linear_cross_entropy",
     "linear_logp",
