@@ -1,3 +1,5 @@
 """Arcweld's kernels inside other libraries, with one call. Each module imports its host only when it is called."""
 
-__all__: list[str] = []
+from arcweld.integrations import transformers
+
+__all__ = ["transformers"]

@@ -1,0 +1,1 @@
+"""The parts of `arcweld.integrations.transformers`. Unlike it, they import transformers."""

@@ -1,0 +1,120 @@
+"""`token_logps` against the softmax of a model's own logits."""
+
+import pytest
+import torch
+
+from arcweld.integrations.transformers import apply, token_logps
+from harness.models import VOCAB, OpCounter, assert_same, batch, gradients, relative_error, tiny_model
+
+MODELS = {
+    "qwen3": {},
+    "gemma2": {},
+    "mixtral": {},
+    # Its config has a soft cap, which its forward doesn't apply.
+    "gemma3": {"final_logit_softcapping": 2.0},
+    # None of these is a family of `apply`.
+    "gpt2": {},
+    "phi": {},
+    "cohere": {"logit_scale": 0.3},
+    "granite": {"logits_scaling": 4.0},
+}
+
+
+def from_logits(model, input_ids, attention_mask, labels, temperature=1.0):
+    log_p = (model(input_ids, attention_mask=attention_mask).logits[:, :-1].float() / temperature).log_softmax(-1)
+    target = labels[:, 1:]
+    is_live = (target != -100) & attention_mask[:, :-1].bool() & attention_mask[:, 1:].bool()
+    logp, entropy = log_p.gather(-1, target.clamp(min=0)[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+    return logp * is_live, entropy * is_live, log_p.argmax(-1).where(is_live, -1)
+
+
+def with_gradients(model, logp, entropy):
+    model.zero_grad()
+    (logp.sum() + 0.5 * entropy.sum()).backward()
+    flat = torch.cat([each.flatten() for each in gradients(model).values()])
+    return {"logp": logp, "entropy": entropy, "gradients": flat}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_any_causal_lm(family, device):
+    model, inputs = tiny_model(family, device, **MODELS[family]).eval(), batch(device)
+    logp, entropy, argmax = from_logits(model, **inputs, temperature=0.7)
+    with OpCounter() as counter:
+        stats = token_logps(model, **inputs, temperature=0.7, argmax=True)
+    assert_same(with_gradients(model, stats.logp, stats.entropy), with_gradients(model, logp, entropy))
+    assert torch.equal(stats.argmax, argmax)
+    assert not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes
+    assert model(inputs["input_ids"]).logits.shape == (3, 12, VOCAB)
+
+
+def wrap_in_lora(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda model: model, wrap_in_lora, lambda model: torch.compile(model, backend="aot_eager")],
+    ids=["bare", "lora", "compiled"],
+)
+def test_a_patched_and_wrapped_model_scores_its_own_inputs(wrap):
+    torch.compiler.reset()
+    model, inputs = tiny_model("llama", num_hidden_layers=1), batch()
+    apply(model)
+    model = wrap(model)
+    for _ in range(2):
+        logp, entropy, _ = from_logits(model, inputs["input_ids"], inputs["attention_mask"], inputs["input_ids"])
+        stats = token_logps(model, inputs["input_ids"], inputs["attention_mask"])
+        assert_same(with_gradients(model, stats.logp, stats.entropy), with_gradients(model, logp, entropy))
+
+
+def test_the_head_follows_an_autocast_that_wraps_the_forward():
+    model, tokens = tiny_model("llama"), batch()["input_ids"]
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = token_logps(model, tokens, entropy=False)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    assert torch.equal(token_logps(model, tokens).logp, expected.logp)
+    assert expected.entropy is None
+
+
+def test_other_inputs_reach_the_model():
+    model, tokens, positions = tiny_model("llama"), batch()["input_ids"][:1], torch.arange(12)[None] * 3
+    expected = model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss
+    assert relative_error(-token_logps(model, tokens, position_ids=positions).logp.mean(), expected) < 1e-5
+
+
+def test_one_token_has_nothing_to_score():
+    assert token_logps(tiny_model("llama"), torch.tensor([[5]])).logp.shape == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda z: z + 1, "a sum"), (lambda z: z[..., :9], "indexing"), (torch.sigmoid, "sigmoid")],
+)
+def test_a_model_that_does_more_to_its_logits_is_refused_and_restored(change, cause):
+    model, tokens = tiny_model("llama"), batch()["input_ids"]
+    own_forward = model.forward
+
+    def forward(*args, **kwargs):
+        output = own_forward(*args, **kwargs)
+        output.logits = change(output.logits)
+        return output
+
+    model.forward = forward
+    with pytest.raises(ValueError, match=f"this model's go through {cause}"):
+        token_logps(model, tokens)
+    assert model.forward is forward
+    assert isinstance(model.lm_head, torch.nn.Linear)
+
+
+def test_bad_arguments():
+    model, tokens = tiny_model("llama"), batch()["input_ids"]
+    with pytest.raises(ValueError, match=r"input_ids must have shape \[B, S\], but has shape \[12\]"):
+        token_logps(model, tokens[0])
+    with pytest.raises(ValueError, match=r"labels must have shape \[3, 12\] like input_ids, but has shape \[3, 11\]"):
+        token_logps(model, tokens, labels=tokens[:, 1:])
+    with pytest.raises(ValueError, match=r"gives logits for \[3, 2\] tokens, not \[3, 12\]"):
+        token_logps(model, tokens, logits_to_keep=2)
+    with pytest.raises(ValueError, match="must be a causal LM with a head, but is a LlamaModel"):
+        token_logps(model.model, tokens)

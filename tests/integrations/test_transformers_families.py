@@ -1,0 +1,134 @@
+"""Every family, patched, against its unpatched twin."""
+
+import pytest
+import torch
+
+from arcweld.integrations.transformers import apply
+from harness.models import (
+    FAMILIES,
+    VOCAB,
+    WITH_VISION,
+    OpCounter,
+    assert_same,
+    batch,
+    relative_error,
+    tiny_model,
+    train_once,
+)
+
+OPS = {
+    "loss": "linear_cross_entropy",
+    "norm": "rms_norm",
+    "residual": "add_rms_norm",
+    "activation": "gated_activation",
+    "rotary": "rotary",
+}
+every_family = pytest.mark.parametrize("family", [*FAMILIES, *WITH_VISION])
+
+
+def is_hybrid(family):
+    return family.startswith(("qwen3_next", "qwen3_5"))
+
+
+def has_experts(family):
+    return "moe" in family or family in ("mixtral", "qwen3_next")
+
+
+@every_family
+def test_loss_and_every_gradient_match(family, device):
+    model, inputs = tiny_model(family, device), batch(device)
+    expected = train_once(model, inputs)
+    report = apply(model)
+    with OpCounter() as counter:
+        actual = train_once(model, inputs)
+    assert_same(actual, expected)
+
+    parts = {"loss", "norm", "rotary", "delta_rule" if is_hybrid(family) else "residual"}
+    parts |= {"experts"} if has_experts(family) else set()
+    parts |= {"activation"} if family != "mixtral" else set()
+    assert (report.replaced.keys(), report.skipped) == (parts, {})
+    assert {OPS[part] for part in parts & OPS.keys()} <= counter.calls.keys()
+    assert any(name.startswith("moe") for name in counter.calls) == has_experts(family)
+    assert not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes
+
+
+@every_family
+def test_greedy_generation_matches(family, device):
+    model, inputs = tiny_model(family, device).eval(), batch(device)
+    model.config.get_text_config().output_router_logits = False
+    del inputs["labels"]
+    options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**inputs, **options)
+    apply(model)
+    with OpCounter() as counter:
+        actual = model.generate(**inputs, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
+    assert counter.calls["gated_delta_rule"] == (5 if is_hybrid(family) else 0)
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "qwen3_5_text"])
+def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
+    # With every expert chosen, no rounding can change a token's route.
+    options = {"num_experts_per_tok": 4} if has_experts(family) else {}
+    model, inputs = tiny_model(family, device, **options).bfloat16().float(), batch(device)
+
+    def flat_gradient():
+        return torch.cat([each.flatten() for name, each in train_once(model, inputs).items() if name != "loss"])
+
+    truth = flat_gradient()
+    model.to(torch.float32 if autocast else torch.bfloat16)
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        plain = flat_gradient()
+        apply(model)
+        patched = flat_gradient()
+    assert patched.dtype == plain.dtype
+    assert relative_error(patched, truth) < 1.5 * relative_error(plain, truth)
+
+
+def test_gradients_reach_the_vision_tower(device):
+    model, inputs = tiny_model("gemma3", device), batch(device)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
+    inputs["input_ids"][2, 1:5] = VOCAB - 1
+    inputs["token_type_ids"] = (inputs["input_ids"] == VOCAB - 1).long()
+    inputs["pixel_values"] = torch.randn(1, 3, 8, 8, device=device)
+
+    def tower_gradients():
+        return {name: each for name, each in train_once(model, inputs).items() if "patch_embedding" in name}
+
+    expected = tower_gradients()
+    apply(model)
+    assert_same(tower_gradients(), expected, 1e-3 if device.type == "cuda" else 1e-4)  # cuDNN convolves in TF32.
+
+
+@pytest.mark.parametrize(
+    "name", ["silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu", "relu2", "sigmoid", "mish"]
+)
+def test_each_activation_is_matched_or_skipped(name):
+    model = tiny_model("qwen3_moe", hidden_act=name)
+    expected = train_once(model, batch())
+    report = apply(model)
+    assert_same(train_once(model, batch()), expected)
+    modules = ["model.layers.0.mlp", "model.layers.1.mlp.experts"] if name == "mish" else []
+    assert report.skipped == dict.fromkeys(modules, "Arcweld has no MishActivation")
+
+
+def test_scaled_rotary_tables_and_each_sequences_own_positions():
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+    model = tiny_model("llama", rope_parameters=yarn)
+    inputs = batch() | {"position_ids": torch.arange(12) * torch.tensor([[1], [2], [7]])}
+    expected = train_once(model, inputs)
+    apply(model)
+    assert_same(train_once(model, inputs), expected)
+
+
+def test_a_decode_step_that_needs_a_gradient_is_left_to_transformers():
+    model, tokens = tiny_model("qwen3_5_text"), batch()["input_ids"][:1]
+    apply(model)
+    with torch.no_grad():
+        _, cache = model(tokens[:, :-1], use_cache=True, return_dict=False)
+    with OpCounter() as counter:
+        logits = model(tokens[:, -1:], None, None, cache).logits
+    assert "gated_delta_rule" not in counter.calls
+    assert relative_error(logits, model(tokens).logits[:, -1:]) < 1e-4

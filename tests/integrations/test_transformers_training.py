@@ -1,0 +1,182 @@
+"""A patched model under the tools that people train with."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from arcweld.integrations.transformers import apply
+from harness.models import OpCounter, assert_same, batch, relative_error, tiny_model, train_once
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_trainer_with_gradient_accumulation(tmp_path, device):
+    batches = [batch(seed=seed) for seed in range(3)]
+    examples = [{name: tensor[row] for name, tensor in each.items()} for each in batches for row in range(3)]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=3,
+        num_train_epochs=1,
+        optim="sgd",
+        learning_rate=0.1,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=device.type == "cpu",
+    )
+
+    def train(model):
+        trainer = transformers.Trainer(model, arguments, train_dataset=examples)
+        trainer.train()
+        logs = [[log["loss"], log["grad_norm"]] for log in trainer.state.log_history[:3]]
+        predictions = torch.from_numpy(trainer.predict(examples).predictions)
+        return {"logs": torch.tensor(logs), "predictions": predictions, **model.state_dict()}
+
+    expected, model = train(tiny_model("qwen3")), tiny_model("qwen3")
+    apply(model)
+    with OpCounter() as counter:
+        assert_same(train(model), expected)
+    assert counter.calls["linear_cross_entropy"] == len(examples)
+
+
+def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    defaults = {"r": 3, "lora_alpha": 5, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | options))
+
+
+@pytest.mark.parametrize("is_applied_first", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["lm_head"], "lora_bias": True},
+        {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "post_attention_layernorm"]},
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ],
+    ids=["layers", "head", "bias", "saved", "experts"],
+)
+def test_lora(options, is_applied_first, device):
+    plain, patched, inputs = tiny_model("qwen3_moe", device), tiny_model("qwen3_moe", device), batch(device)
+    if is_applied_first:
+        apply(patched)
+    plain, patched = with_lora(plain, **options), with_lora(patched, **options)
+    if not is_applied_first:
+        apply(patched)
+    for model in (plain, patched):
+        with torch.no_grad():
+            for parameter in (each for each in model.parameters() if each.requires_grad):
+                parameter *= 0.7  # So that a saved module differs from its original.
+    with OpCounter() as counter:
+        actual = train_once(patched, inputs)
+    assert_same(actual, train_once(plain, inputs))
+    assert counter.calls["linear_cross_entropy"] == 1
+    with plain.disable_adapter(), patched.disable_adapter():
+        assert relative_error(patched(**inputs).loss, plain(**inputs).loss) < 1e-5
+
+
+def test_lora_on_the_head_with_dropout_and_merged():
+    model = with_lora(tiny_model("llama"), target_modules=["lm_head"], lora_dropout=0.5)
+    torch.manual_seed(1)
+    expected = train_once(model, batch())
+    expected_merged = model.eval()(**batch()).loss
+    apply(model, keep_logits=False)
+    torch.manual_seed(1)
+    assert_same(train_once(model.train(), batch()), expected)
+    model.merge_adapter()
+    assert relative_error(model(**batch()).loss, expected_merged) < 1e-5
+
+
+def test_dora_on_the_head_is_refused_even_after_apply():
+    model = tiny_model("llama")
+    apply(model)
+    model = with_lora(model, target_modules=["lm_head"], use_dora=True)
+    with pytest.raises(ValueError, match="DoRA: call apply with keep_logits=True"):
+        model(**batch())
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_next"])
+def test_gradient_checkpointing(family, use_reentrant, device):
+    model, inputs = tiny_model(family, device), batch(device)
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    expected = train_once(model, inputs)
+    report = apply(model)
+    with OpCounter() as counter:
+        assert_same(train_once(model, inputs), expected)
+    assert counter.calls["rotary"] == 2 * counter.calls["rotary_backward"] == 4 * len(report.replaced["rotary"])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+def test_compiles_to_one_graph(family, device):
+    # Inductor takes over a minute to build a model's C++.
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    torch.compiler.reset()
+    model, inputs = tiny_model(family, device), batch(device) | {"use_cache": False}
+    expected = train_once(model, inputs)
+    apply(model)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    assert_same(train_once(compiled, inputs), expected)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert compiled(**inputs).logits is None
+    assert {"arcweld::rotary", "arcweld::linear_cross_entropy"} <= {event.name for event in profile.events()}
+
+
+@pytest.mark.download
+def test_a_pretrained_model(device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).to(device)
+    tokens = tokenizer("An arc welder joins two pieces of steel by", return_tensors="pt").input_ids.to(device)
+
+    def run():
+        text = tokenizer.decode(model.eval().generate(tokens, max_new_tokens=8, do_sample=False)[0])
+        return text, train_once(model.train(), {"input_ids": tokens, "labels": tokens})
+
+    def worst_error(results):
+        return max(relative_error(results[name], expected) for name, expected in truth.items())
+
+    exact = copy.deepcopy(model).double().train()
+    # transformers' own loss would round the logits to fp32.
+    exact.loss_function = lambda logits, **_: torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:])
+    truth = train_once(exact, {"input_ids": tokens, "labels": tokens})
+    plain_text, plain = run()
+    apply(model)
+    patched_text, patched = run()
+    assert patched_text == plain_text
+    assert worst_error(patched) < 2 * worst_error(plain) < 1e-3
+
+
+def markov_batches(steps, vocab, seed):
+    """Each token has four possible successors, so the loss can fall from log(vocab) to log(4)."""
+    generator = torch.Generator().manual_seed(seed)
+    successors = torch.randint(1, vocab, (vocab, 4), generator=generator)
+    columns = [torch.randint(1, vocab, (steps, 16), generator=generator)]
+    for _ in range(127):
+        columns.append(successors[columns[-1], torch.randint(4, (steps, 16), generator=generator)])
+    return torch.stack(columns, -1).cuda()
+
+
+def loss_curve(model, batches):
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True), []
+    for tokens in batches:
+        losses.append(train_once(model, {"input_ids": tokens, "labels": tokens})["loss"])
+        optimizer.step()
+    return torch.stack(losses)
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_200_steps_in_bf16_stay_as_close_to_fp32_as_without_the_patch():
+    sizes = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
+    start = tiny_model("qwen3", "cuda", **sizes, initializer_range=0.02, use_cache=False).bfloat16()
+    batches, patched = markov_batches(200, 4096, seed=0), copy.deepcopy(start)
+    apply(patched)
+    truth = loss_curve(copy.deepcopy(start).float(), batches)
+    plain_gap, patched_gap = ((loss_curve(model, batches) - truth).abs().mean().item() for model in (start, patched))
+    print(f"fp32 loss {truth[0]:.3f} to {truth[-1]:.3f}; mean gap {plain_gap:.5f} plain, {patched_gap:.5f} patched")
+    assert truth[-1] < truth[0] / 2
+    assert patched_gap < 1.25 * plain_gap
