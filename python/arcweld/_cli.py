@@ -14,7 +14,7 @@ from arcweld.bench._errors import UsageError
 from arcweld.bench._files import check_writable
 from arcweld.bench._printer import Printer, Section
 from arcweld.bench._results import Report, Settings
-from arcweld.bench._suite import Suite, all_variants
+from arcweld.bench._suite import AnySuite, all_variants
 from arcweld.bench._tables import report_sections
 
 _EXIT_FAILED = 1
@@ -53,7 +53,7 @@ def _plot(results: Report, folder: Path | None) -> None:
         write_plots(results, folder)
 
 
-def _describe_suite(suite: Suite, device: torch.device) -> Section:
+def _describe_suite(suite: AnySuite, device: torch.device) -> Section:
     shapes = [",".join(map(str, shape)) for shape in _selection.default_shapes(suite, device)]
     notes = [f"--shape {','.join(suite.dims)}: {'  '.join(shapes)}"] if suite.dims else []
     return Section(suite.name, notes=[*notes, f"--variant: {', '.join(each.name for each in all_variants(suite))}"])

@@ -10,7 +10,7 @@ from arcweld.bench._selection import find_suites
 from arcweld.bench._suites import head, loss
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("bench_*.py"))
-SOURCES = [*(suite.name for suite in find_suites([])), *map(str, EXAMPLES)]
+SOURCES = [*(suite.name for suite in find_suites([]) if isinstance(suite, Suite)), *map(str, EXAMPLES)]
 CPU = {"dtype": torch.float32, "device": torch.device("cpu")}
 
 

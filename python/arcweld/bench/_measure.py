@@ -19,11 +19,11 @@ from arcweld.bench._results import CaseResult, Ceilings, Estimate, PassResult, R
 from arcweld.bench._schedule import Contest, interleave, warm_up
 from arcweld.bench._suite import REFERENCE, Case, Suite, Variant, Work
 
-_SEED = 0
+SEED = 0
 _PEER_BUDGET_SHARE = 0.5
 
 
-def _failed_row(variant: Variant, error: Exception, context: str = "") -> Row:
+def failed_row(variant: Variant, error: Exception, context: str = "") -> Row:
     # PyTorch's CPU allocator raises a plain RuntimeError.
     out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
     status: Status = "out of memory" if out_of_memory else "error"
@@ -66,12 +66,12 @@ class Runner:
         label = "×".join(map(str, shape))
         # Past its limit of recompilations, torch.compile would silently run eagerly.
         torch.compiler.reset()
-        torch.manual_seed(_SEED)
+        torch.manual_seed(SEED)
         try:
             case = suite.case(*shape, dtype=self.dtype, device=self.clock.device)
             label = case.label or label
         except Exception as error:
-            rows = [_failed_row(variant, error, "making the case: ") for variant in variants]
+            rows = [failed_row(variant, error, "making the case: ") for variant in variants]
             passes = [PassResult(name="forward", work=Work(), rows=rows)]
         else:
             variants = [self._compiled(variant) for variant in variants]
@@ -108,7 +108,7 @@ class _Pass:
         try:
             judge = self._judge()
         except Exception as error:
-            self._result.rows = [_failed_row(variant, error, "the float64 reference: ") for variant in variants]
+            self._result.rows = [failed_row(variant, error, "the float64 reference: ") for variant in variants]
             return
 
         batches = {}
@@ -128,7 +128,7 @@ class _Pass:
         try:
             yield
         except Exception as error:
-            self._rows[variant.name] = _failed_row(variant, error)
+            self._rows[variant.name] = failed_row(variant, error)
 
     def _survivors(self, variants: Sequence[Variant]) -> list[Variant]:
         return [variant for variant in variants if variant.name not in self._rows]

@@ -70,7 +70,7 @@ def _draw_pass(panels: Sequence[Axes], points: Points, variants: Sequence[str], 
     time.yaxis.set_minor_formatter(NullFormatter())
 
     _draw_variants(memory, points, variants, lambda row, _: (row.peak_bytes or 0) / 2**20)
-    memory.set(title=f"{name}: peak extra memory", ylabel="MiB")
+    memory.set(title=f"{name}: peak {'memory' if points[0][1].tokens else 'extra memory'}", ylabel="MiB")
     memory.set_ylim(bottom=-0.03 * memory.get_ylim()[1])
 
     ceilings = report.ceilings

@@ -24,7 +24,7 @@ FORMAT_VERSION: Final = 1
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Status = Literal["ok", "wrong", "error", "out of memory"]
-PassName = Literal["forward", "forward + backward"]
+PassName = Literal["forward", "forward + backward", "training step"]
 
 
 class _Record(BaseModel):
@@ -109,6 +109,7 @@ class Row(_Record):
 class PassResult(_Record):
     name: PassName
     work: Work
+    tokens: PositiveInt | None = None
     floor: str | None = None
     floor_failure: str | None = None
     rows: list[Row]

@@ -17,6 +17,8 @@ from arcweld.bench._measure import Runner
 from arcweld.bench._printer import Printer
 from arcweld.bench._results import Report, Settings
 from arcweld.bench._selection import Selection, dtype_name
+from arcweld.bench._steps import StepRunner
+from arcweld.bench._suite import StepSuite
 from arcweld.bench._tables import case_sections, header_section
 
 
@@ -64,7 +66,10 @@ def run(
     runner = Runner(clock, dtype, settings, report.ceilings)
     for done, job in enumerate(jobs):
         with _progress_bar(f"{job.suite.name} {'×'.join(map(str, job.shape))}", done, len(jobs)) as announce:
-            case = runner.run_case(job.suite, job.shape, job.variants, announce)
+            if isinstance(job.suite, StepSuite):
+                case = StepRunner(clock, dtype, settings).run_case(job.suite, job.shape, job.variants, announce)
+            else:
+                case = runner.run_case(job.suite, job.shape, job.variants, announce)
         report.cases.append(case)
         report.complete = len(report.cases) == len(jobs)
         try:

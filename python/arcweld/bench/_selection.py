@@ -13,14 +13,14 @@ import torch
 
 from arcweld.bench import _suites
 from arcweld.bench._errors import UsageError, one_line
-from arcweld.bench._suite import Suite, Variant, all_variants
+from arcweld.bench._suite import AnySuite, Variant, all_variants
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
 class Job:
-    suite: Suite
+    suite: AnySuite
     shape: tuple[int, ...]
     variants: Sequence[Variant]
 
@@ -31,17 +31,17 @@ class Selection:
     left_out: list[str] = field(default_factory=list)
 
 
-def _suites_among(values: Iterable[object]) -> list[Suite]:
-    return [value for value in values if isinstance(value, Suite)]
+def _suites_among(values: Iterable[object]) -> list[AnySuite]:
+    return [value for value in values if isinstance(value, AnySuite)]
 
 
-def _families() -> dict[str, list[Suite]]:
+def _families() -> dict[str, list[AnySuite]]:
     names = [module.name for module in pkgutil.iter_modules(_suites.__path__)]
     modules = {name: importlib.import_module(f"{_suites.__name__}.{name}") for name in names}
     return {name: _suites_among(vars(module).values()) for name, module in modules.items()}
 
 
-def _load_file(path: Path) -> list[Suite]:
+def _load_file(path: Path) -> list[AnySuite]:
     if not path.is_file():
         raise UsageError(f"no suite file {path}")
     # As for a script, the modules beside it can be imported.
@@ -55,12 +55,12 @@ def _load_file(path: Path) -> list[Suite]:
     return suites
 
 
-def find_suites(names: Sequence[str]) -> list[Suite]:
+def find_suites(names: Sequence[str]) -> list[AnySuite]:
     """Each name is a suite, a family of suites or a Python file. No names mean every built-in suite."""
     families = _families()
     built_in = [suite for family in families.values() for suite in family]
     known = families | {suite.name: [suite] for suite in built_in}
-    found: dict[str, Suite] = {}
+    found: dict[str, AnySuite] = {}
     for name in dict.fromkeys(names):
         if not name.endswith(".py") and name not in known:
             raise UsageError(f"unknown suite {name!r}: expected a .py file or one of {', '.join(sorted(known))}")
@@ -83,7 +83,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def parse_shape(text: str, suite: Suite) -> tuple[int, ...]:
+def parse_shape(text: str, suite: AnySuite) -> tuple[int, ...]:
     sizes = [size.strip() for size in re.split("[,x×]", text)]
     if len(sizes) != len(suite.dims) or not all(re.fullmatch("[1-9][0-9]{0,17}", size) for size in sizes):
         expected = f"{','.join(suite.dims)} as positive integers" if suite.dims else "none"
@@ -91,7 +91,7 @@ def parse_shape(text: str, suite: Suite) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def default_shapes(suite: Suite, device: torch.device) -> list[tuple[int, ...]]:
+def default_shapes(suite: AnySuite, device: torch.device) -> list[tuple[int, ...]]:
     return [tuple(shape) for shape in (suite.cpu_shapes if device.type == "cpu" and suite.cpu_shapes else suite.shapes)]
 
 
@@ -112,7 +112,12 @@ def _obstacle(variant: Variant, device: torch.device, *, in_a_hurry: bool) -> st
 
 
 def select(
-    suites: Sequence[Suite], shapes: Sequence[str], variant_names: Sequence[str], device: torch.device, *, quick: bool
+    suites: Sequence[AnySuite],
+    shapes: Sequence[str],
+    variant_names: Sequence[str],
+    device: torch.device,
+    *,
+    quick: bool,
 ) -> Selection:
     known = dict.fromkeys(variant.name for suite in suites for variant in all_variants(suite))
     for name in variant_names:

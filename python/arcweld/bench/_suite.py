@@ -132,5 +132,42 @@ class Suite:
                 raise ValueError(f"{self.name}: expected shapes of the form {','.join(self.dims)}, got {shape}")
 
 
-def all_variants(suite: Suite) -> list[Variant]:
+@dataclass(frozen=True, kw_only=True)
+class StepCase:
+    """One training step of a causal LM.
+
+    Attributes:
+        make_model: Makes the model anew. The runner seeds PyTorch first, so that the weights are the same each time.
+        in_float64: Turns that model into the one that gives the truth.
+        tokens: `[B, S]`: the inputs and the labels.
+        work: The least work of a step.
+        checked: The parameters whose gradients are checked, by their names in reports.
+    """
+
+    make_model: Callable[[], Any]
+    in_float64: Callable[[Any], Any]
+    tokens: Tensor
+    work: Work
+    checked: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class StepSuite:
+    """A `Suite` whose `case` makes a `StepCase`. A variant's `forward(model)` is the context that the steps run in."""
+
+    name: str
+    _: KW_ONLY
+    dims: Sequence[str]
+    shapes: Sequence[Sequence[int]]
+    cpu_shapes: Sequence[Sequence[int]]
+    case: Callable[..., StepCase]
+    variants: Sequence[Variant]
+
+
+AnySuite = Suite | StepSuite
+
+
+def all_variants(suite: AnySuite) -> list[Variant]:
+    if isinstance(suite, StepSuite):
+        return list(suite.variants)
     return [*suite.variants, Variant(REFERENCE, suite.reference, peer=True)]

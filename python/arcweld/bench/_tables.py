@@ -61,9 +61,13 @@ def _rate_cells(amount: int, seconds: float, unit: float, ceiling: float, datash
     return [figure(rate / unit), f"{share} ({100 * rate / datasheet:.0f})" if datasheet else share]
 
 
+def _failure_cells(row: Row, blanks: int) -> list[str]:
+    return [row.variant, "OOM" if row.status == "out of memory" else row.status.upper(), *[_BLANK] * blanks]
+
+
 def _speed_cells(row: Row, result: PassResult, report: Report) -> list[str]:
     if row.timing is None:
-        return [row.variant, "OOM" if row.status == "out of memory" else row.status.upper(), *[_BLANK] * 8]
+        return _failure_cells(row, 8)
     work, sheet = result.work, report.hardware.datasheet
     seconds, ratio, gain = row.timing.seconds, row.timing.floor_ratio, speed_up(row, result)
     bandwidth, flops = bandwidth_ceiling(work, report.ceilings), report.ceilings.sustained_flops
@@ -77,6 +81,35 @@ def _speed_cells(row: Row, result: PassResult, report: Report) -> list[str]:
         *_rate_cells(work.flops, seconds.median, _TERA, flops, sheet.flops if sheet else None),
         _BLANK if row.peak_bytes is None else mebibytes(row.peak_bytes),
     ]
+
+
+def _speed_table(result: PassResult, report: Report) -> tuple[list[str], list[list[str]]]:
+    columns = ["variant", "time", "±%", "× floor", "speed-up", "GB/s", "%", "TFLOP/s", "%", "MiB"]
+    return columns, [_speed_cells(row, result, report) for row in result.rows]
+
+
+def _step_table(result: PassResult, report: Report) -> tuple[list[str], list[list[str]]]:
+    peers = {row.variant: row.timing.seconds.median for row in result.rows if row.peer and row.timing}
+    columns = ["variant", "time", "±%", "tokens/s", *(f"× {name}" for name in peers), "TFLOP/s", "%", "GiB"]
+    sheet = report.hardware.datasheet
+
+    def cells(row: Row) -> list[str]:
+        if row.timing is None:
+            return _failure_cells(row, len(columns) - 2)
+        seconds = row.timing.seconds.median
+        return [
+            row.variant,
+            duration(seconds),
+            f"{100 * row.timing.seconds.spread:.1f}",
+            "WRONG" if row.status == "wrong" else figure((result.tokens or 0) / seconds),
+            *(f"{peer_seconds / seconds:.2f}" for peer_seconds in peers.values()),
+            *_rate_cells(
+                result.work.flops, seconds, _TERA, report.ceilings.sustained_flops, sheet.flops if sheet else None
+            ),
+            figure((row.peak_bytes or 0) / 2**30),
+        ]
+
+    return columns, [cells(row) for row in result.rows]
 
 
 def _span(low: str, high: str) -> str:
@@ -131,12 +164,10 @@ def _accuracy_section(case: CaseResult) -> Section | None:
 
 
 def case_sections(case: CaseResult, report: Report) -> list[Section]:
-    columns = ["variant", "time", "±%", "× floor", "speed-up", "GB/s", "%", "TFLOP/s", "%", "MiB"]
     sections = [
         Section(
             f"{case_title(case)}: {result.name}",
-            columns,
-            [_speed_cells(row, result, report) for row in result.rows],
+            *(_step_table if result.name == "training step" else _speed_table)(result, report),
             list(_speed_notes(result, report)),
         )
         for result in case.passes
