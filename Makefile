@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 export PATH := $(BIN):$(PATH)
 
-CXX_FILES = $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_FILES = $(shell find include src bindings examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 SANITIZER_TOOL ?= memcheck
 
 .PHONY: demo test lint format sanitize build clean
@@ -15,7 +15,7 @@ demo: build
 	$(BIN)/arcweld bench linear_logp --quick
 
 test: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
-test: .venv/test.installed build
+test: .venv/test.installed .venv/verl.installed build
 	$(BUILD)/tests/cpp/arcweld_tests --gtest_brief=1
 	$(BIN)/python -m pytest
 
@@ -33,7 +33,7 @@ format: .venv/lint.installed
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 # Without PyTorch's caching allocator, every tensor has bounds of its own. Graph capture needs that allocator.
-sanitize: .venv/test.installed build
+sanitize: .venv/test.installed .venv/verl.installed build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(SANITIZER_TOOL) --error-exitcode 1 \
 		--kernel-name kns=arcweld $(BIN)/python -m pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
 
@@ -46,6 +46,8 @@ clean:
 
 # The linters' programs must be in .venv even if PYTHON has them.
 .venv/lint.installed: PIP_OPTIONS = --ignore-installed
+# verl's own bounds on transformers and Python exclude those that the other tests use. Its fused head needs neither.
+.venv/verl.installed: PIP_OPTIONS = --no-deps --ignore-requires-python verl==0.9.1
 
 .venv/%.installed: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python tools/requirements.py $* > .venv/$*.txt
