@@ -1,5 +1,5 @@
 """Arcweld's kernels inside other libraries, with one call. Each module imports its host only when it is called."""
 
-from arcweld.integrations import transformers
+from arcweld.integrations import transformers, trl, verl
 
-__all__ = ["transformers"]
+__all__ = ["transformers", "trl", "verl"]
