@@ -1,0 +1,99 @@
+"""The programs in `examples/`, at small sizes."""
+
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+from importlib import metadata
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.models import tiny_model
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.unsanitized])]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(output, name):
+    return [float(figure) for figure in re.findall(rf"\b{name} (\S+)", output)]
+
+
+def assert_learns_from_a_flat_start(losses, vocab):
+    assert losses[0] == pytest.approx(math.log(vocab), abs=2e-4)
+    assert all(later < earlier for earlier, later in pairwise(losses))
+    assert losses[-1] < losses[0] - 1
+
+
+@pytest.mark.download
+def test_grpo(run):
+    output = run("grpo.py", "--device cpu --steps 2 --questions 1 --group 4")
+    assert [0 <= reward <= 1 for reward in figures(output, "reward")] == [True, True]
+    assert all(entropy > 0 for entropy in figures(output, "entropy"))
+
+
+def test_a_grpo_step_favours_the_rewarded_answer():
+    model = tiny_model("llama")
+    tokens = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 6, 7, 8]])
+
+    def answer_logps():
+        return model(tokens).logits[:, 1:-1].log_softmax(-1).gather(-1, tokens[:, 2:, None]).sum((1, 2))
+
+    before = answer_logps()
+    train_step = runpy.run_path(str(EXAMPLES / "grpo.py"))["train_step"]
+    train_step(model, torch.optim.SGD(model.parameters(), 0.01), tokens, tokens[:, 2:], torch.tensor([[0.0, 1.0]]))
+    assert (answer_logps() - before).sign().tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_decode_graph(run, device):
+    output = run("decode_graph.py", f"--device {device} --layers 2 --heads 2 --vocab 1000 --steps 8")
+    decoded = dict(re.findall(r"(\w+): .* tokens \[(.*)\]", output))
+    assert list(decoded) == (["eager", "graph"] if device == "cuda" else ["eager"])
+    assert len(set(decoded.values())) == 1
+    assert len(set(decoded["eager"].split(", "))) > 4
+
+
+def vocab_parallel_losses(device, ranks):
+    torchrun = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
+    sizes = f"--device {device} --vocab 1001 --width 128 --tokens 64 --steps 6"
+    command = [sys.executable, *torchrun.split(), EXAMPLES / "vocab_parallel.py", *sizes.split()]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return figures(subprocess.check_output(command, env=loopback, text=True, timeout=180), "loss")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_vocab_parallel(device):
+    losses = vocab_parallel_losses(device, 1)
+    assert_learns_from_a_flat_start(losses, vocab=1001)
+    if device == "cpu" or torch.cuda.device_count() > 1:
+        assert vocab_parallel_losses(device, 2) == pytest.approx(losses, abs=2e-4 if device == "cpu" else 2e-2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_cpp_project_uses_the_installed_package(device, tmp_path):
+    package = metadata.distribution("arcweld").locate_file("arcweld")
+    options = [f"-DCMAKE_PREFIX_PATH={package}", f"-DWITH_CUDA={device == 'cuda'}", "-DCMAKE_CXX_FLAGS=-Wall -Werror"]
+    subprocess.run(["cmake", "-S", EXAMPLES / "cpp", "-B", tmp_path, *options], check=True)
+    subprocess.run(["cmake", "--build", tmp_path], check=True)
+
+    output = subprocess.check_output([tmp_path / "train_head"], text=True)
+    assert f"on {device}" in output
+    assert_learns_from_a_flat_start(figures(output, "loss"), vocab=1000)
+    libraries = re.findall(r"^\s*(\S+)", subprocess.check_output(["ldd", tmp_path / "train_head"], text=True), re.M)
+    assert "libarcweld.so" in libraries
+    assert not [name for name in libraries if re.search("python|torch|tvm", name)]
