@@ -123,6 +123,24 @@ def test_scaled_rotary_tables_and_each_sequences_own_positions():
     assert_same(train_once(model, inputs), expected)
 
 
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"cache_implementation": "static"}], ids="+".join)
+def test_the_decode_step_with_other_caches(options):
+    model, tokens = tiny_model("qwen3_5_text").eval(), batch()["input_ids"][:1]
+    expected = model.generate(tokens, max_new_tokens=6, **options)
+    apply(model)
+    with torch.inference_mode():
+        assert torch.equal(model.generate(tokens, max_new_tokens=6, **options), expected)
+
+
+def test_a_layer_called_by_hand():
+    model, hidden = tiny_model("qwen3").model, torch.randn(1, 5, 32)
+    angles = model.rotary_emb(hidden, torch.arange(5)[None])
+    expected = model.layers[0](hidden, position_embeddings=angles)
+    apply(model)
+    assert relative_error(model.layers[0](hidden, position_embeddings=angles), expected) < 1e-5
+    assert relative_error(model.layers[0](hidden, None, position_embeddings=angles), expected) < 1e-5
+
+
 def test_a_decode_step_that_needs_a_gradient_is_left_to_transformers():
     model, tokens = tiny_model("qwen3_5_text"), batch()["input_ids"][:1]
     apply(model)

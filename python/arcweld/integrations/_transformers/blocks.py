@@ -131,12 +131,16 @@ def _can_absorb(norm: Any) -> bool:
     return is_patched(norm) and not is_hooked(norm)
 
 
+def _attend(layer: Any, stream: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    return layer.self_attn(hidden_states=layer.input_layernorm(stream), attention_mask=attention_mask, **kwargs)[0]
+
+
 def _layer(host: Forward) -> Forward:
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         norm = self.post_attention_layernorm
         if args or not _can_absorb(norm):
             return host(self, hidden_states, *args, **kwargs)
-        attended, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)
+        attended = _attend(self, hidden_states, **kwargs)
         dtype = torch.promote_types(hidden_states.dtype, norm.weight.dtype)
         normed, stream = arcweld.add_rms_norm(
             attended, hidden_states, norm.weight, norm.variance_epsilon, out_dtype=dtype
@@ -151,8 +155,7 @@ def _gemma_layer(host: Forward) -> Forward:
         norm = self.pre_feedforward_layernorm
         if args or not _can_absorb(norm):
             return host(self, hidden_states, *args, **kwargs)
-        attended, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)
-        attended = self.post_attention_layernorm(attended)
+        attended = self.post_attention_layernorm(_attend(self, hidden_states, **kwargs))
         normed, stream = arcweld.add_rms_norm(
             attended, hidden_states, norm.weight, norm.eps, zero_centered=True, out_dtype=hidden_states.dtype
         )
