@@ -15,7 +15,7 @@ from arcweld.bench._ceilings import same_bytes_floor
 from arcweld.bench._clock import Clock
 from arcweld.bench._errors import one_line
 from arcweld.bench._metrics import byte_seconds, flop_seconds
-from arcweld.bench._results import CaseResult, Ceilings, Estimate, PassResult, Row, Settings, Status, Timing
+from arcweld.bench._results import Accuracy, CaseResult, Ceilings, Estimate, PassResult, Row, Settings, Status, Timing
 from arcweld.bench._schedule import Contest, interleave, warm_up
 from arcweld.bench._suite import REFERENCE, Case, Suite, Variant, Work
 
@@ -28,6 +28,19 @@ def failed_row(variant: Variant, error: Exception, context: str = "") -> Row:
     out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
     status: Status = "out of memory" if out_of_memory else "error"
     return Row(variant=variant.name, peer=variant.peer, status=status, reason=context + one_line(error))
+
+
+def timed_row(variant: Variant, timing: Timing, peak_bytes: int | None, accuracy: dict[str, Accuracy]) -> Row:
+    reason = fault(accuracy)
+    return Row(
+        variant=variant.name,
+        peer=variant.peer,
+        status="wrong" if reason else "ok",
+        reason=reason,
+        timing=timing,
+        peak_bytes=peak_bytes,
+        accuracy=accuracy,
+    )
 
 
 def _timing(contest: Contest) -> Timing:
@@ -194,13 +207,4 @@ class _Pass:
     def _row(self, variant: Variant, contest: Contest, judge: Judge) -> Row:
         results = contest.batch.results(self._suite.outputs)
         accuracy = judge.check(results, {} if variant.peer else self._case.max_abs_error)
-        reason = fault(accuracy)
-        return Row(
-            variant=variant.name,
-            peer=variant.peer,
-            status="wrong" if reason else "ok",
-            reason=reason,
-            timing=_timing(contest),
-            peak_bytes=contest.batch.peak_bytes,
-            accuracy=accuracy,
-        )
+        return timed_row(variant, _timing(contest), contest.batch.peak_bytes, accuracy)

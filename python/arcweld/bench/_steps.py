@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld.bench._accuracy import Judge, fault
+from arcweld.bench._accuracy import Judge
 from arcweld.bench._call import storage_bytes
 from arcweld.bench._clock import Clock
-from arcweld.bench._measure import SEED, failed_row
+from arcweld.bench._measure import SEED, failed_row, timed_row
 from arcweld.bench._results import CaseResult, Estimate, PassResult, Row, Settings, Timing
 from arcweld.bench._suite import StepCase, StepSuite, Variant, Work
 
@@ -86,17 +86,7 @@ class StepRunner:
                 step()
             held = sum(map(len, storage_bytes([*model.parameters(), *optimizer.state.values()])))
             peak = held + self.clock.peak_bytes(step)
-            timing = self._time(step)
-        reason = fault(accuracy)
-        return Row(
-            variant=variant.name,
-            peer=variant.peer,
-            status="wrong" if reason else "ok",
-            reason=reason,
-            timing=timing,
-            peak_bytes=peak,
-            accuracy=accuracy,
-        )
+            return timed_row(variant, self._time(step), peak, accuracy)
 
     def _time(self, step: Callable[[], None]) -> Timing:
         seconds: list[float] = []

@@ -62,18 +62,19 @@ def make_case(
 ) -> StepCase:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"num_hidden_layers": layers, "vocab_size": vocab} | ({"num_experts": experts} if experts else {})
-    make_config = partial(AutoConfig.for_model, **(architecture | sizes), use_cache=False)
+    settings: dict[str, Any] = {**architecture, "num_hidden_layers": layers, "vocab_size": vocab, "use_cache": False}
+    if experts:
+        settings["num_experts"] = experts
 
     def make_model() -> Any:
         with device:
-            return AutoModelForCausalLM.from_config(make_config(), dtype=dtype).train()
+            return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype).train()
 
     return StepCase(
         make_model=make_model,
         in_float64=in_float64,
         tokens=torch.randint(vocab, (batch, length), device=device),
-        work=Work(flops=step_flops(make_config(), batch, length)),
+        work=Work(flops=step_flops(AutoConfig.for_model(**settings), batch, length)),
         checked={"first_norm": "model.layers.0.input_layernorm.weight", "last_norm": "model.norm.weight"},
     )
 
