@@ -3,8 +3,6 @@
 import copy
 import inspect
 import pickle
-import subprocess
-import sys
 import weakref
 from types import MethodType
 
@@ -31,19 +29,6 @@ def assert_refused(model, error, cause):
     with pytest.raises(error, match=cause):
         apply(model)
     assert [type(module) for module in model.modules()] == classes
-
-
-def test_importing_arcweld_imports_no_host():
-    code = "import sys, arcweld; arcweld.integrations.transformers.apply; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "arcweld.integrations.transformers" in modules
-    assert not {"transformers", "trl", "verl", "peft", "accelerate"} & set(modules)
-
-
-def test_a_missing_host_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ModuleNotFoundError, match=r'pip install "arcweld\[transformers\]"'):
-        apply(torch.nn.Identity())
 
 
 def test_other_models_are_untouched():

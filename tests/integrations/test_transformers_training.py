@@ -160,23 +160,34 @@ def markov_batches(steps, vocab, seed):
     return torch.stack(columns, -1).cuda()
 
 
-def loss_curve(model, batches):
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True), []
+def loss_curve(model, batches, master_dtype):
+    """The optimiser updates copies of the weights in `master_dtype`."""
+    weights, losses = list(model.parameters()), []
+    masters = [weight.detach().to(master_dtype, copy=True) for weight in weights]
+    optimizer = torch.optim.AdamW(masters, lr=1e-3, fused=True)
     for tokens in batches:
         losses.append(train_once(model, {"input_ids": tokens, "labels": tokens})["loss"])
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad = weight.grad.to(master_dtype)
         optimizer.step()
+        with torch.no_grad():
+            torch._foreach_copy_(weights, masters)
     return torch.stack(losses)
 
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-def test_200_steps_in_bf16_stay_as_close_to_fp32_as_without_the_patch():
+@pytest.mark.parametrize("master_dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32_masters"])
+def test_200_steps_in_bf16_stay_as_close_to_fp32_as_without_the_patch(master_dtype):
+    """In pure bf16 the rounding of the updates makes most of the gap. With fp32 masters, only the ops' does."""
     sizes = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
-    start = tiny_model("qwen3", "cuda", **sizes, initializer_range=0.02, use_cache=False).bfloat16()
-    batches, patched = markov_batches(200, 4096, seed=0), copy.deepcopy(start)
+    plain = tiny_model("qwen3", "cuda", **sizes, initializer_range=0.02, use_cache=False).bfloat16()
+    batches, patched = markov_batches(200, 4096, seed=0), copy.deepcopy(plain)
     apply(patched)
-    truth = loss_curve(copy.deepcopy(start).float(), batches)
-    plain_gap, patched_gap = ((loss_curve(model, batches) - truth).abs().mean().item() for model in (start, patched))
+    truth = loss_curve(copy.deepcopy(plain).float(), batches, torch.float32)
+    plain_gap, patched_gap = (
+        (loss_curve(each, batches, master_dtype) - truth).abs().mean() for each in (plain, patched)
+    )
     print(f"fp32 loss {truth[0]:.3f} to {truth[-1]:.3f}; mean gap {plain_gap:.5f} plain, {patched_gap:.5f} patched")
     assert truth[-1] < truth[0] / 2
     assert patched_gap < 1.25 * plain_gap
