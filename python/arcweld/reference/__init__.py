@@ -3,6 +3,7 @@
 They compute in their inputs' dtype, so float64 inputs give the truth. No op falls back to them.
 """
 
+from arcweld.reference._experts import grouped_linear, moe_mlp
 from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
@@ -11,6 +12,7 @@ from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_
 from arcweld.reference._pointwise import activation, add, copy_, fill_, gated_activation
 from arcweld.reference._policy import policy_loss
 from arcweld.reference._rotary import rotary, rotary_
+from arcweld.reference._routing import moe_combine, moe_dispatch, moe_plan
 from arcweld.reference._topk import block_topk, block_topk_pages
 
 __all__ = [
@@ -26,11 +28,16 @@ __all__ = [
     "gated_activation",
     "gated_delta_rule",
     "gdn_decode",
+    "grouped_linear",
     "grpo_loss",
     "layer_norm",
     "linear_cross_entropy",
     "linear_logp",
     "linear_token_stats",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_mlp",
+    "moe_plan",
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "policy_loss",
