@@ -71,7 +71,7 @@ def moe_plan(expert_ids: Tensor, num_experts: int, *, pad_to: int = 1) -> MoePla
 
 def rows_needed(slots: int, num_experts: int, pad_to: int) -> int:
     """C++'s `moe_num_rows`, for sizes that may be symbolic."""
-    padded_experts: int = torch.sym_min(num_experts, slots)  # type: ignore[no-untyped-call,unused-ignore]
+    padded_experts = min(num_experts, slots)
     return (slots + padded_experts * (pad_to - 1)) // pad_to * pad_to
 
 
