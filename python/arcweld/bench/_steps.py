@@ -15,7 +15,7 @@ from arcweld.bench._measure import SEED, failed_row, timed_row
 from arcweld.bench._results import CaseResult, Estimate, PassResult, Row, Settings, Timing
 from arcweld.bench._suite import StepCase, StepSuite, Variant, Work
 
-# The first compiles kernels and makes the optimiser's state. The second is the first to hold all of the memory.
+# The first makes the optimiser's state. The second is the first to hold all of the memory.
 _WARM_UP_STEPS = 2
 _CHECKED_TOKENS = 256
 
@@ -75,12 +75,18 @@ class StepRunner:
         model = case.make_model()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
-        def step() -> None:
+        def differentiate() -> None:
             model(input_ids=case.tokens, labels=case.tokens).loss.backward()
+
+        def step() -> None:
+            differentiate()
             optimizer.step()
             optimizer.zero_grad()
 
         with variant.forward(model):
+            # A kernel that tunes itself in its first call must meet the whole batch there, and not the check's.
+            differentiate()
+            optimizer.zero_grad()
             accuracy = judge.check(_checked_gradients(case, model), {})
             for _ in range(_WARM_UP_STEPS):
                 step()
