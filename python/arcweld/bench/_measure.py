@@ -15,19 +15,32 @@ from arcweld.bench._ceilings import same_bytes_floor
 from arcweld.bench._clock import Clock
 from arcweld.bench._errors import one_line
 from arcweld.bench._metrics import byte_seconds, flop_seconds
-from arcweld.bench._results import CaseResult, Ceilings, Estimate, PassResult, Row, Settings, Status, Timing
+from arcweld.bench._results import Accuracy, CaseResult, Ceilings, Estimate, PassResult, Row, Settings, Status, Timing
 from arcweld.bench._schedule import Contest, interleave, warm_up
 from arcweld.bench._suite import REFERENCE, Case, Suite, Variant, Work
 
-_SEED = 0
+SEED = 0
 _PEER_BUDGET_SHARE = 0.5
 
 
-def _failed_row(variant: Variant, error: Exception, context: str = "") -> Row:
+def failed_row(variant: Variant, error: Exception, context: str = "") -> Row:
     # PyTorch's CPU allocator raises a plain RuntimeError.
     out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
     status: Status = "out of memory" if out_of_memory else "error"
     return Row(variant=variant.name, peer=variant.peer, status=status, reason=context + one_line(error))
+
+
+def timed_row(variant: Variant, timing: Timing, peak_bytes: int | None, accuracy: dict[str, Accuracy]) -> Row:
+    reason = fault(accuracy)
+    return Row(
+        variant=variant.name,
+        peer=variant.peer,
+        status="wrong" if reason else "ok",
+        reason=reason,
+        timing=timing,
+        peak_bytes=peak_bytes,
+        accuracy=accuracy,
+    )
 
 
 def _timing(contest: Contest) -> Timing:
@@ -66,12 +79,12 @@ class Runner:
         label = "×".join(map(str, shape))
         # Past its limit of recompilations, torch.compile would silently run eagerly.
         torch.compiler.reset()
-        torch.manual_seed(_SEED)
+        torch.manual_seed(SEED)
         try:
             case = suite.case(*shape, dtype=self.dtype, device=self.clock.device)
             label = case.label or label
         except Exception as error:
-            rows = [_failed_row(variant, error, "making the case: ") for variant in variants]
+            rows = [failed_row(variant, error, "making the case: ") for variant in variants]
             passes = [PassResult(name="forward", work=Work(), rows=rows)]
         else:
             variants = [self._compiled(variant) for variant in variants]
@@ -108,7 +121,7 @@ class _Pass:
         try:
             judge = self._judge()
         except Exception as error:
-            self._result.rows = [_failed_row(variant, error, "the float64 reference: ") for variant in variants]
+            self._result.rows = [failed_row(variant, error, "the float64 reference: ") for variant in variants]
             return
 
         batches = {}
@@ -128,7 +141,7 @@ class _Pass:
         try:
             yield
         except Exception as error:
-            self._rows[variant.name] = _failed_row(variant, error)
+            self._rows[variant.name] = failed_row(variant, error)
 
     def _survivors(self, variants: Sequence[Variant]) -> list[Variant]:
         return [variant for variant in variants if variant.name not in self._rows]
@@ -194,13 +207,4 @@ class _Pass:
     def _row(self, variant: Variant, contest: Contest, judge: Judge) -> Row:
         results = contest.batch.results(self._suite.outputs)
         accuracy = judge.check(results, {} if variant.peer else self._case.max_abs_error)
-        reason = fault(accuracy)
-        return Row(
-            variant=variant.name,
-            peer=variant.peer,
-            status="wrong" if reason else "ok",
-            reason=reason,
-            timing=_timing(contest),
-            peak_bytes=contest.batch.peak_bytes,
-            accuracy=accuracy,
-        )
+        return timed_row(variant, _timing(contest), contest.batch.peak_bytes, accuracy)
