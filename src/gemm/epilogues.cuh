@@ -26,7 +26,7 @@ struct ScaleAndStore {
   }
 };
 
-// totals += sums, in fp32. `totals` has an even width and stride.
+// The group's rows of totals += sums, in fp32. `totals` has an even width and stride.
 //
 // The adds are atomic only so that no thread waits for a load. One launch adds once to each element, so the bits are
 // always the same.
@@ -63,7 +63,7 @@ struct Accumulate {
     for (int r = 0; r < Fragment::kOwnRows; ++r) {
       const int row = tile.row + Fragment::row(r);
       if (row >= tile.row_end) continue;
-      float* first = totals.data + row * totals.row_stride + first_col;
+      float* first = totals.data + (tile.group.begin + row) * totals.row_stride + first_col;
 #pragma unroll
       for (int c = 0; c < Fragment::kOwnCols; c += 2) {
         if (Fragment::col_step(c) >= totals.cols - first_col) continue;

@@ -139,8 +139,9 @@ ARCWELD_DEVICE void multiply(const Product& product, const Tile& tile, Sums& sum
     gpu::await_copies<kStages - 2>();
     __syncthreads();
     if (const int ahead = step + kStages - 1; ahead < steps) {
-      stages[ahead % kStages].a.load(part(product.a, tile.group), tile.row, ahead * kStepDepth<T>);
-      stages[ahead % kStages].b.load(part(product.b, tile.group), tile.col, ahead * kStepDepth<T>);
+      const int depth = tile.depth_start + ahead * kStepDepth<T>;
+      stages[ahead % kStages].a.load(part(product.a, tile.group), tile.row, depth);
+      stages[ahead % kStages].b.load(part(product.b, tile.group), tile.col, depth);
     }
     gpu::commit_copies();
     if (step < 0) continue;

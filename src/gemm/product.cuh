@@ -2,7 +2,7 @@
 //
 // - A main loop (sm90_mainloop.cuh, sm90_streaming_loop.cuh, portable_mainloop.cuh) moves operands and sums one tile
 //   into a Fragment.
-// - A scheduler (dense_scheduler.cuh, grouped_schedulers.cuh) numbers the jobs, which workers take in order. It has
+// - A scheduler (dense_scheduler.cuh and its neighbours) numbers the jobs, which workers take in order. It has
 //     most_jobs()                                         on the host, a bound on their number
 //     resolve()                                           on the device, reads the sizes and gives an object with
 //                                                         count() and for_each_tile(job, visit)
@@ -87,6 +87,7 @@ struct Tile {
   int col;
   int row_end;  // Rows from here on hold nothing of use.
   int depth;
+  int depth_start;  // Where the sum starts. 0 if it is empty.
   // A chain is a run of tiles along a row that one thread sees in order, so that it can reduce them in registers.
   int chain;
   bool opens_chain;

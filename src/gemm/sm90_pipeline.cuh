@@ -40,8 +40,9 @@ class Pipeline {
       gpu::Barrier& full = full_[cursor.stage];
       empty_[cursor.stage].wait(cursor.parity);
       full.arrive_expecting(sizeof(StageA) + cols * StageB::kRowBytes);
-      a_[cursor.stage].load(maps.a, tile.group, tile.row, kRows, depth, 0, full);
-      b_[cursor.stage].load(maps.b, tile.group, tile.col, cols, depth, kSharers > 1 ? gpu::rank_in_cluster() : 0, full);
+      a_[cursor.stage].load(maps.a, tile.group, tile.row, kRows, tile.depth_start + depth, 0, full);
+      b_[cursor.stage].load(maps.b, tile.group, tile.col, cols, tile.depth_start + depth,
+                            kSharers > 1 ? gpu::rank_in_cluster() : 0, full);
     }
   }
 

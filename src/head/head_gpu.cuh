@@ -68,14 +68,15 @@ void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
 
 inline constexpr int kSlabPitchStep = 64;  // So that the rows of dz start on cache lines.
 
-// The widest slab within the memory bound, trimmed so that the weight's gradient fills whole waves of workers.
+// The widest slab within what `taken_bytes` leave of the memory bound, trimmed so that the weight's gradient fills
+// whole waves of workers.
 template <class Loop, class T>
-int slab_width(const Problem& problem) {
+int slab_width(const Problem& problem, int64_t taken_bytes) {
   constexpr int64_t kBytesPerToken = (16 << 10) - 96;  // The rest of 16 KiB, and of 160 MiB, is per-token data.
   const int64_t tokens = std::max(problem.tokens, 1);
   const int64_t bias_rows = problem.bias.data != nullptr ? LiveTokens::bias_term_rows(problem.tokens) : 0;
   const int64_t column_bytes = tokens * int64_t{sizeof(T)} + bias_rows * int64_t{sizeof(float)};
-  const int64_t widest = std::max(159 * kMiB, tokens * kBytesPerToken) / column_bytes;
+  const int64_t widest = (std::max(159 * kMiB, tokens * kBytesPerToken) - taken_bytes) / column_bytes;
   if (widest >= round_up(problem.vocab, kSlabPitchStep)) return problem.vocab;
 
   const int64_t workers = Loop::workers(problem.device);
@@ -95,12 +96,18 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
   const Problem& problem = pass.problem;
   const int tokens = problem.tokens;
   const int width = problem.width;
-  const LiveTokens live(problem, arena);
-  const int slab_cols = slab_width<Loop, T>(problem);
+  LiveTokens live(problem, arena);
+  // Few tokens make few tiles of the hidden states' gradient, each as deep as a slab. Their parts take from its memory.
+  constexpr int64_t kMostSpareBytes = 48 * kMiB;
+  const int64_t row_bytes = int64_t{sizeof(float)} * std::max(live.pitch, 1);
+  const auto& split = live.hidden_split =
+      gemm::DepthSplit::plan<Loop>(problem.device, tokens, width, slab_width<Loop, T>(problem, 0),
+                                   pass.grad_hidden != nullptr ? static_cast<int>(kMostSpareBytes / row_bytes) : 0);
+  const int slab_cols = slab_width<Loop, T>(problem, (split.stacked_rows - tokens) * row_bytes);
   const int slab_pitch = round_up(slab_cols, kSlabPitchStep);
   const auto slab = Matrix<T>::take(arena, tokens, slab_pitch);
   const auto hidden_totals =
-      pass.grad_hidden != nullptr ? Matrix<float>::take(arena, tokens, live.pitch) : Matrix<float>{};
+      pass.grad_hidden != nullptr ? Matrix<float>::take(arena, split.stacked_rows, live.pitch) : Matrix<float>{};
   const auto bias_terms = pass.grad_bias != nullptr
                               ? Matrix<float>::take(arena, LiveTokens::bias_term_rows(tokens), slab_pitch)
                               : Matrix<float>{};
@@ -127,7 +134,7 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
     }
     if (pass.grad_hidden != nullptr) {
       Loop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kOuter>{dz, weight},
-                   DenseScheduler<Loop>(live.extent(), width, {cols}),
+                   gemm::SplitScheduler<Loop>{split, live.extent(), {split.most_parts, &live.summary->parts}, cols},
                    gemm::Accumulate{.totals = hidden_totals, .overwrite = first == 0});
     }
     if (pass.grad_weight != nullptr) {

@@ -85,7 +85,10 @@ __global__ void __launch_bounds__(kNumberingThreads)
   if (end < live.capacity || gpu::thread_index() > 0) return;
   *live.job_claims = 0;
   const float scale = dz_scale_for(total.largest);
-  *live.summary = {.count = total.count, .dz_scale = scale, .gradient_factor = 1 / scale};
+  *live.summary = {.count = total.count,
+                   .parts = live.hidden_split.parts(total.count),
+                   .dz_scale = scale,
+                   .gradient_factor = 1 / scale};
 }
 
 // Warp i copies token i to its row, and zeroes row i if that is padding. `Piece` is what a lane moves at once.
@@ -127,11 +130,13 @@ template <class T>
 __global__ void __launch_bounds__(kRowThreads) unpack_gradient(LiveTokens live, Matrix<float> totals, T* gradient) {
   gpu::await_previous_kernel();
   const int row = live.row_of_token[gpu::block_index()];
-  const float factor = live.summary->gradient_factor;
+  const LiveSummary summary = *live.summary;
   T* destination = gradient + int64_t{gpu::block_index()} * live.width;
 #pragma unroll 4
   for (int col = gpu::thread_index(); col < live.width; col += kRowThreads) {
-    destination[col] = row >= 0 ? factor * *totals.at(row, col) : 0.0F;
+    float total = row >= 0 ? *totals.at(row, col) : 0.0F;
+    for (int part = 1; row >= 0 && part < summary.parts; ++part) total += *totals.at(part * summary.count + row, col);
+    destination[col] = summary.gradient_factor * total;
   }
 }
 

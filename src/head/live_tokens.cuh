@@ -3,13 +3,14 @@
 #pragma once
 
 #include "cuda/runtime.cuh"
-#include "gemm/product.cuh"
+#include "gemm/split_scheduler.cuh"
 #include "head/head.h"
 
 namespace arcweld::head {
 
 struct LiveSummary {
   int count;
+  int parts;  // That `hidden_split` cuts the vocabulary into, for that many rows.
   // dz is stored times a power of two that brings its bound near the top of fp16's range.
   // Without it, the gradient of a mean over a large batch would underflow.
   float dz_scale;
@@ -36,7 +37,7 @@ struct LiveTokens {
   // Packs those of them that a gradient reaches.
   void pack(const gpu::Stream& stream, const Backward& pass) const;
 
-  // grad_hidden[token] = gradient_factor * totals[its row], or 0.
+  // grad_hidden[token] = gradient_factor * the sum of its row in each part of `totals`, or 0.
   void unpack_hidden_gradient(const gpu::Stream& stream, const Backward& pass, const Matrix<float>& totals) const;
 
   [[nodiscard]] gemm::Extent extent() const { return {capacity, summary == nullptr ? nullptr : &summary->count}; }
@@ -55,6 +56,7 @@ struct LiveTokens {
   int* token_of_row;
   TokenSlopes* rows;  // Forward sets only the target and the factor.
   void* packed_hidden;
+  gemm::DepthSplit hidden_split{.tile_rows = 1};  // Of the product for the hidden states' gradient.
 };
 
 }  // namespace arcweld::head

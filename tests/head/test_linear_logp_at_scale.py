@@ -26,6 +26,19 @@ def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, options):
     assert_same_bits(call.run(), results)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "live", "vocab"), [(1, 1, 40_000), (130, 100, 33_800), (700, 500, 20_011), (9000, 3, 30_000)], ids=str
+)
+def test_few_live_tokens_share_out_the_vocabulary(gpu, recompute, tokens, live, vocab):
+    """The hidden states' gradient is then summed in parts. At 33,800 the last parts are empty."""
+    call = head_call(gpu, rows=(tokens,), width=200, vocab=vocab).with_options(recompute=recompute)
+    call.tensors["target"][:live] = torch.arange(live) * 37 % vocab
+    call.tensors["target"][live:] = -100
+    results = call.run()
+    assert_accurate(call, results)
+    assert_same_bits(call.run(), results)
+
+
 @pytest.mark.parametrize("options", [{}, {"softcap": 30.0}], ids=str)
 def test_a_token_has_the_same_bits_in_any_batch(gpu, dtype, options):
     call = head_call(gpu, dtype, rows=(8192,), width=512, vocab=100_003).with_options(**options)
