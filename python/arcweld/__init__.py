@@ -11,14 +11,14 @@ from arcweld._layer.norm import add_rms_norm, layer_norm, rms_norm
 from arcweld._layer.pointwise import add, copy_, fill_
 from arcweld._layer.rotary import rotary, rotary_
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
+from arcweld._loss.policy import PolicyLoss, policy_loss
 from arcweld._loss.stats import token_stats
 from arcweld._modes import checked, force_portable
 from arcweld._moe.experts import grouped_linear, moe_mlp
 from arcweld._moe.plan import MoePlan, moe_plan
 from arcweld._moe.routing import moe_combine, moe_dispatch
-from arcweld._policy import PolicyLoss, policy_loss
-from arcweld._shard import VocabShard
-from arcweld._softmax import TokenStats
+from arcweld._softmax.shard import VocabShard
+from arcweld._softmax.tokens import TokenStats
 
 __version__ = build_info().version
 __all__ = [

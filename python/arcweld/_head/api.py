@@ -15,9 +15,9 @@ from arcweld._arguments import (
 )
 from arcweld._head.calls import Problem
 from arcweld._head.ops import cross_entropy_op, token_stats_op
-from arcweld._reduction import reduction_arguments
-from arcweld._shard import VocabShard, local_tensor, shard_arguments
-from arcweld._softmax import TokenStats, split_temperature
+from arcweld._softmax.reduction import reduction_arguments
+from arcweld._softmax.shard import VocabShard, local_tensor, shard_arguments
+from arcweld._softmax.tokens import TokenStats, split_temperature
 
 
 def linear_logp(

@@ -19,7 +19,7 @@ from arcweld._head.calls import (
     split_problem,
 )
 from arcweld._library import define_op, restore_arguments, save_arguments
-from arcweld._reduction import REDUCTION_SCHEMA, allocate_loss
+from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss
 
 _LOSS_SCHEMA = f"float label_smoothing, float z_loss, {REDUCTION_SCHEMA}"
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from arcweld._arguments import INTEGER, NUMBER, OPTIONAL_NUMBER, SCHEMA_KINDS, TENSOR, require
 from arcweld._loss.launch import define_logit_op, last_arguments, loss_backward
-from arcweld._policy import POLICY_SCHEMA, PolicyLoss, policy_arguments
-from arcweld._reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
-from arcweld._shard import VocabShard, local_tensor
-from arcweld._softmax import split_temperature
+from arcweld._loss.policy import POLICY_SCHEMA, PolicyLoss, policy_arguments
+from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
+from arcweld._softmax.shard import VocabShard, local_tensor
+from arcweld._softmax.tokens import split_temperature
 
 
 def cross_entropy(

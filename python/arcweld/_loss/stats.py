@@ -7,8 +7,8 @@ from torch import Tensor
 
 from arcweld._arguments import INTEGER, NUMBER, OPTIONAL_NUMBER, SCHEMA_KINDS, TENSOR, require
 from arcweld._loss.launch import define_logit_op, last_arguments, token_stats_backward
-from arcweld._shard import VocabShard, local_tensor
-from arcweld._softmax import TokenStats, split_temperature
+from arcweld._softmax.shard import VocabShard, local_tensor
+from arcweld._softmax.tokens import TokenStats, split_temperature
 
 
 def token_stats(

@@ -1,0 +1,1 @@
+"""Mixture of experts: the routing plan, dispatch and combine, and the experts' products."""

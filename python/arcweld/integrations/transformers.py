@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
-from arcweld._softmax import TokenStats
+from arcweld._softmax.tokens import TokenStats
 from arcweld.integrations._hosts import import_host
 
 __all__ = ["Report", "apply", "token_logps"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from arcweld._head.api import linear_token_stats
-from arcweld._shard import VocabShard
+from arcweld._softmax.shard import VocabShard
 from arcweld.integrations._hooks import require_function
 from arcweld.integrations._hosts import unknown_release
 

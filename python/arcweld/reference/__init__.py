@@ -3,17 +3,17 @@
 They compute in their inputs' dtype, so float64 inputs give the truth. No op falls back to them.
 """
 
-from arcweld.reference._experts import grouped_linear, moe_mlp
-from arcweld.reference._gated_delta import gated_delta_rule, gdn_decode
+from arcweld.reference._decode.gated_delta import gated_delta_rule, gdn_decode
+from arcweld.reference._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
+from arcweld.reference._decode.topk import block_topk, block_topk_pages
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
-from arcweld.reference._loss import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
-from arcweld.reference._norm import add_rms_norm, layer_norm, rms_norm
-from arcweld.reference._nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
-from arcweld.reference._pointwise import activation, add, copy_, fill_, gated_activation
-from arcweld.reference._policy import policy_loss
-from arcweld.reference._rotary import rotary, rotary_
-from arcweld.reference._routing import moe_combine, moe_dispatch, moe_plan
-from arcweld.reference._topk import block_topk, block_topk_pages
+from arcweld.reference._layer.norm import add_rms_norm, layer_norm, rms_norm
+from arcweld.reference._layer.pointwise import activation, add, copy_, fill_, gated_activation
+from arcweld.reference._layer.rotary import rotary, rotary_
+from arcweld.reference._loss.logits import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
+from arcweld.reference._loss.policy import policy_loss
+from arcweld.reference._moe.experts import grouped_linear, moe_mlp
+from arcweld.reference._moe.routing import moe_combine, moe_dispatch, moe_plan
 
 __all__ = [
     "activation",

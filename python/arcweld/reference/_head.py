@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from arcweld._softmax import TokenStats
-from arcweld.reference._loss import cross_entropy, token_stats, widen
+from arcweld._softmax.tokens import TokenStats
+from arcweld.reference._loss.logits import cross_entropy, token_stats, widen
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, ignored: Tensor) -> Tensor:

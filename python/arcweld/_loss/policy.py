@@ -9,7 +9,7 @@ from torch.utils import _pytree
 
 from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
 from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
-from arcweld._reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
+from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
 
 # What `policy_arguments` returns, as part of an op's schema.
 POLICY_SCHEMA = (

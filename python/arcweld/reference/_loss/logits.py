@@ -3,10 +3,10 @@ import math
 import torch
 from torch import Tensor
 
-from arcweld._policy import PolicyLoss
-from arcweld._softmax import TokenStats
-from arcweld.reference._policy import policy_loss
-from arcweld.reference._reduction import reduce_rows
+from arcweld._loss.policy import PolicyLoss
+from arcweld._softmax.tokens import TokenStats
+from arcweld.reference._loss.policy import policy_loss
+from arcweld.reference._loss.reduction import reduce_rows
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from arcweld._policy import PolicyLoss
-from arcweld.reference._reduction import reduce_rows
+from arcweld._loss.policy import PolicyLoss
+from arcweld.reference._loss.reduction import reduce_rows
 
 
 def policy_loss(

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from arcweld._moe.plan import MoePlan
-from arcweld.reference._pointwise import gated_activation
-from arcweld.reference._routing import moe_combine, moe_dispatch, moe_plan
+from arcweld.reference._layer.pointwise import gated_activation
+from arcweld.reference._moe.routing import moe_combine, moe_dispatch, moe_plan
 
 
 def grouped_linear(x: Tensor, weight: Tensor, plan: MoePlan, bias: Tensor | None = None) -> Tensor:

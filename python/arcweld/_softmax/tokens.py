@@ -1,4 +1,4 @@
-"""What the head and the losses share: their result, and their per-token arguments."""
+"""Each token's statistics, and the arguments that each token has of its own."""
 
 from dataclasses import dataclass
 
