@@ -1,6 +1,7 @@
 """What `apply` changes and leaves alone, its options, and what it refuses."""
 
 import copy
+import functools
 import inspect
 import pickle
 import weakref
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from transformers.models.llama import modeling_llama
+from transformers.models.mixtral import modeling_mixtral
 
 import arcweld
 from arcweld.integrations.transformers import apply
@@ -159,6 +161,46 @@ def test_a_hook_on_a_norm_still_runs(family, name):
     expected = train_once(model, batch())
     apply(model)
     assert_same(train_once(model, batch()), expected)
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp", "model.layers.1.mlp.experts"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.act_fn.register_forward_hook(lambda _module, _inputs, output: 2 * output),
+        lambda module: setattr(module, "act_fn", torch.nn.Mish()),
+    ],
+    ids=["hooked", "swapped"],
+)
+def test_an_activation_that_changes_after_apply(name, change):
+    plain, patched = tiny_model("qwen3_moe"), tiny_model("qwen3_moe")
+    apply(patched)
+    for model in (plain, patched):
+        change(model.get_submodule(name))
+    assert_same(train_once(patched, batch()), train_once(plain, batch()))
+
+
+def test_a_rotation_or_a_gate_of_the_users_own_is_skipped(monkeypatch):
+    rotate = modeling_mixtral.apply_rotary_pos_emb
+    backwards = functools.wraps(rotate)(lambda q, k, cos, sin: rotate(q, k, cos, -sin))
+    monkeypatch.setattr(modeling_mixtral, "apply_rotary_pos_emb", backwards)
+    model = tiny_model("mixtral", num_hidden_layers=1)
+    model.model.layers[0].mlp.experts._apply_gate = lambda gate_up: torch.mul(*gate_up.chunk(2, -1))
+    expected = train_once(model, batch())
+    report = apply(model)
+    assert_same(train_once(model, batch()), expected)
+    assert report.skipped == {
+        "model.layers.0.self_attn": "something has replaced apply_rotary_pos_emb",
+        "model.layers.0.mlp.experts": "it has an _apply_gate of its own",
+    }
+
+
+def test_a_loss_of_the_users_own_is_not_reported_as_replaced():
+    model = tiny_model("llama")
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    report = apply(model, keep_logits=True)
+    assert "loss" not in report.replaced
+    assert report.skipped == {"": "it has a loss_function of its own"}
 
 
 def test_a_hook_that_changes_the_logits_is_refused():

@@ -28,7 +28,8 @@ class Report:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{part} × {len(names)}" for part, names in self.replaced.items())
-        return "\n".join([f"Replaced {counts}", *(f"Skipped {name}: {why}" for name, why in self.skipped.items())])
+        skipped = (f"Skipped {name or 'the loss'}: {why}" for name, why in self.skipped.items())
+        return "\n".join([f"Replaced {counts}", *skipped])
 
 
 def apply(model: nn.Module, *, keep_logits: bool | None = None, recompute: bool = True) -> Report:
@@ -53,7 +54,7 @@ def apply(model: nn.Module, *, keep_logits: bool | None = None, recompute: bool 
     for name, module, patch in families.match_modules(families.unwrap("apply", model)):
         if patch == loss.LOSS and not keep_logits:
             loss.require_logit_free(module)
-        if obstacle := patch.obstacle(module):
+        if not patching.is_patched(module) and (obstacle := patch.obstacle(module)):
             skipped[name] = obstacle
         else:
             replaced[patch.part] = (*replaced.get(patch.part, ()), name)

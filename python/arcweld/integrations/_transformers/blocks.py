@@ -39,6 +39,11 @@ def _activation_obstacle(module: Any) -> str | None:
     return None if name in _KINDS else f"Arcweld has no {name}"
 
 
+def _can_fuse_activation(module: Any) -> bool:
+    """Asked at each call, since the activation may be swapped or hooked after `apply`."""
+    return _activation_obstacle(module) is None and not is_hooked(module.act_fn)
+
+
 def _norm(_host: Forward) -> Forward:
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
@@ -66,15 +71,19 @@ def _gated_norm_obstacle(norm: Any) -> str | None:
     return None if norm.activation in ("silu", "swish") else f"its gate is {norm.activation}, not SiLU"
 
 
-def _mlp(_host: Forward) -> Forward:
+def _mlp(host: Forward) -> Forward:
     def forward(self: Any, x: Tensor) -> Any:
+        if not _can_fuse_activation(self):
+            return host(self, x)
         return self.down_proj(arcweld.gated_activation(self.gate_proj(x), self.up_proj(x), _kind(self)))
 
     return forward
 
 
-def _experts(_host: Forward) -> Forward:
-    def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _experts(host: Forward) -> Forward:
+    def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if not _can_fuse_activation(self):
+            return host(self, hidden_states, top_k_index, top_k_weights)
         gate_up, down = self.gate_up_proj, self.down_proj
         out = arcweld.moe_mlp(hidden_states, top_k_index, top_k_weights, gate_up, down, kind=_kind(self))
         return out.to(hidden_states.dtype)
@@ -86,6 +95,8 @@ def _experts_obstacle(experts: Any) -> str | None:
     for name, expected in _EXPERT_LAYOUT.items():
         if getattr(experts, name, expected) != expected:
             return f"{name} is {not expected}"
+    if getattr(experts._apply_gate, "__name__", None) != "_default_apply_gate":
+        return "it has an _apply_gate of its own"
     return _activation_obstacle(experts)
 
 
@@ -98,6 +109,13 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int =
 
 def _attention(host: Forward) -> Forward:
     return with_global(host, "apply_rotary_pos_emb", _rotate)
+
+
+def _attention_obstacle(attention: Any) -> str | None:
+    """A replacement may rotate in another way. The `kernels` package only wraps transformers' function in a module."""
+    rotate = inspect.unwrap(type(attention).forward).__globals__["apply_rotary_pos_emb"]
+    source = rotate.__globals__["__name__"] if inspect.isfunction(rotate) else type(rotate).__module__
+    return None if source.startswith(("transformers.", "kernels.")) else "something has replaced apply_rotary_pos_emb"
 
 
 def _decode_step(host_step: Forward, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
@@ -178,7 +196,7 @@ MLP = Patch(
 EXPERTS = Patch(
     "experts", _experts, attributes=("gate_up_proj", "down_proj", "act_fn", "num_experts"), obstacle=_experts_obstacle
 )
-ATTENTION = Patch("rotary", _attention, hooks=("apply_rotary_pos_emb",))
+ATTENTION = Patch("rotary", _attention, hooks=("apply_rotary_pos_emb",), obstacle=_attention_obstacle)
 DELTA_NET = Patch("delta_rule", _delta_net, hooks=("torch_recurrent_gated_delta_rule",), obstacle=_delta_net_obstacle)
 LAYER = Patch("residual", _layer, attributes=_CHILDREN)
 GEMMA_LAYER = Patch("residual", _gemma_layer, attributes=_GEMMA_CHILDREN)

@@ -17,10 +17,13 @@ def configure(model: Any, *, keep_logits: bool | None, recompute: bool) -> None:
     model._arcweld_keep_logits, model._arcweld_recompute = keep_logits, recompute
 
 
+def _loss_obstacle(model: Any) -> str | None:
+    return None if model.loss_function is ForCausalLMLoss else "it has a loss_function of its own"
+
+
 def require_logit_free(model: Any) -> None:
     """Asked again at each call, since PEFT or the user may change the model after `apply`."""
-    has_own_loss = model.loss_function is not ForCausalLMLoss
-    if obstacle := "it has a loss_function of its own" if has_own_loss else head_obstacle(model.lm_head):
+    if obstacle := _loss_obstacle(model) or head_obstacle(model.lm_head):
         raise ValueError(
             f"Arcweld can't compute the loss of this {type(model).__name__} without logits, because {obstacle}: "
             "call apply with keep_logits=True"
@@ -68,7 +71,7 @@ def _causal_lm(host: Forward) -> Forward:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         keeps_logits = not self.training if self._arcweld_keep_logits is None else self._arcweld_keep_logits
-        if labels is None or (keeps_logits and self.loss_function is not ForCausalLMLoss):
+        if labels is None or (keeps_logits and _loss_obstacle(self)):
             return host(self, *args, **kwargs)
         if keeps_logits:
             return host(Overlay(self, loss_function=partial(_loss, self)), *args, **kwargs)
@@ -79,4 +82,4 @@ def _causal_lm(host: Forward) -> Forward:
     return forward
 
 
-LOSS = Patch("loss", _causal_lm, hooks=("lm_head", "loss_function"))
+LOSS = Patch("loss", _causal_lm, hooks=("lm_head", "loss_function"), obstacle=_loss_obstacle)
