@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import arcweld
+from arcweld.integrations.transformers import token_logps
 
 IGNORE = -100
 MAX_ANSWER_TOKENS = 14
@@ -27,7 +28,9 @@ def sample(model: Any, tokenizer: Any, questions: list[str]) -> tuple[Tensor, Te
     chats = [[{"role": "system", "content": ""}, {"role": "user", "content": question}] for question in questions]
     # The questions have equally many tokens, so no prompt needs padding.
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_tensors="pt").to(model.device)
-    tokens = model.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=MAX_ANSWER_TOKENS)
+    # A model's own settings may reshape its distribution, and then the answers wouldn't be the policy's.
+    unshaped = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+    tokens = model.generate(**prompts, **unshaped, do_sample=True, max_new_tokens=MAX_ANSWER_TOKENS)
     answers = tokens[:, prompts.input_ids.shape[1] :]
     is_end = answers == tokenizer.eos_token_id
     return tokens, answers.masked_fill(is_end.cumsum(1) > is_end.int(), IGNORE)
@@ -36,10 +39,10 @@ def sample(model: Any, tokenizer: Any, questions: list[str]) -> tuple[Tensor, Te
 def train_step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor, target: Tensor, rewards: Tensor) -> float:
     """`rewards` is `[questions, group]`. Returns the answers' mean entropy."""
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-    mask = target != IGNORE
+    labels = torch.nn.functional.pad(target, (tokens.shape[1] - target.shape[1], 0), value=IGNORE)
+    mask = labels[:, 1:] != IGNORE
 
-    hidden = model.base_model(tokens[:, :-1], use_cache=False).last_hidden_state[:, -target.shape[1] :]
-    stats = arcweld.linear_token_stats(hidden, model.get_output_embeddings().weight, target)
+    stats = token_logps(model, tokens, labels=labels)
     # Each batch gets one update, so the policy that sampled it is this one.
     arcweld.policy_loss(stats.logp, stats.logp.detach(), advantages.view(-1, 1), mask).loss.backward()
 

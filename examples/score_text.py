@@ -10,23 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import arcweld
+from arcweld.integrations.transformers import token_logps
 
 
 @torch.no_grad()
-def next_token_logps(model: Any, token_ids: torch.Tensor) -> torch.Tensor:
-    """The log-prob of each token but the first, given those before it."""
-    hidden = model.base_model(token_ids, use_cache=False).last_hidden_state
-    head = model.get_output_embeddings()
-    return arcweld.linear_logp(
-        hidden[:, :-1],
-        head.weight,
-        token_ids[:, 1:],
-        head.bias,
-        logit_scale=getattr(model.config, "logit_scale", 1.0),
-        softcap=getattr(model.config, "final_logit_softcapping", None),
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Scores a text under a pretrained language model.")
     parser.add_argument("text")
@@ -44,7 +31,7 @@ def main() -> None:
     if length > model.config.max_position_embeddings:
         parser.error(f"the model takes {model.config.max_position_embeddings} tokens, but the text has {length}")
 
-    logps = next_token_logps(model.to(args.device), token_ids)[0]
+    logps = token_logps(model.to(args.device), token_ids, entropy=False).logp[0]
     for token_id, logp in zip(token_ids[0, 1:].tolist(), logps.tolist(), strict=True):
         print(f"{logp:9.4f}  {tokenizer.decode(token_id)!r}")
     print(f"perplexity {(-logps.mean()).exp():.4f} over {len(logps)} tokens")

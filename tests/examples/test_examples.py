@@ -46,16 +46,19 @@ def test_grpo(run):
     assert all(entropy > 0 for entropy in figures(output, "entropy"))
 
 
-def test_a_grpo_step_favours_the_rewarded_answer():
-    model = tiny_model("llama")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_grpo_step_favours_the_rewarded_answer(family):
+    model = tiny_model(family)
     tokens = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 6, 7, 8]])
 
     def answer_logps():
         return model(tokens).logits[:, 1:-1].log_softmax(-1).gather(-1, tokens[:, 2:, None]).sum((1, 2))
 
     before = answer_logps()
+    entropy = torch.distributions.Categorical(logits=model(tokens).logits[:, 1:-1]).entropy().mean().item()
     train_step = runpy.run_path(str(EXAMPLES / "grpo.py"))["train_step"]
-    train_step(model, torch.optim.SGD(model.parameters(), 0.01), tokens, tokens[:, 2:], torch.tensor([[0.0, 1.0]]))
+    optimizer, rewards = torch.optim.SGD(model.parameters(), 0.01), torch.tensor([[0.0, 1.0]])
+    assert train_step(model, optimizer, tokens, tokens[:, 2:], rewards) == pytest.approx(entropy, abs=1e-4)
     assert (answer_logps() - before).sign().tolist() == [-1, 1]
 
 
