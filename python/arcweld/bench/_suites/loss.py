@@ -17,6 +17,7 @@ from arcweld.bench._suites.head import LOGIT_DEVIATION
 
 CLIP = 0.2
 KL_COEF = 0.04
+SOFTCAP = 30.0
 
 
 def draw_logits(tokens: int, vocab: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -168,6 +169,13 @@ cross_entropy = loss_suite(
     plain=reference.cross_entropy,
     eager=eager_cross_entropy,
     peers=[liger_variant(liger_cross_entropy)],
+)
+cross_entropy_softcap = loss_suite(
+    "cross_entropy_softcap",
+    labelled_case,
+    ours=partial(arcweld.cross_entropy, softcap=SOFTCAP),
+    plain=partial(reference.cross_entropy, softcap=SOFTCAP),
+    eager=lambda logits, target: eager_cross_entropy(SOFTCAP * (logits.float() / SOFTCAP).tanh(), target),
 )
 distill_cross_entropy = distill_suite("cross_entropy")
 distill_forward_kl = distill_suite("forward_kl")

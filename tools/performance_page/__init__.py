@@ -1,0 +1,1 @@
+"""Makes docs/performance.md and its plots from `page.md.jinja` and the result files in docs/results/."""
