@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from arcweld._library import prepare_call
-from arcweld._softmax.shard import gather_summaries, new_summaries, sum_over_ranks_
+from arcweld._softmax.collectives import gather_summaries, new_summaries, sum_over_ranks_
 from arcweld._softmax.tokens import check_tokens
 
 Tensors = tuple[Tensor | None, ...]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from arcweld._library import call_native, define_op, prepare_call
-from arcweld._softmax.shard import SHARD_SCHEMA, VocabShard, gather_summaries, new_summaries, shard_arguments
+from arcweld._softmax.collectives import gather_summaries, new_summaries
+from arcweld._softmax.shard import SHARD_SCHEMA, VocabShard, shard_arguments
 from arcweld._softmax.tokens import check_tokens
 
 _SAVED_FLOATS = 12

@@ -1,4 +1,4 @@
-"""Vocabulary parallelism: which rows of the vocabulary a rank holds, and the collectives between the ranks."""
+"""Vocabulary parallelism: which rows of the vocabulary a rank holds."""
 
 from typing import TYPE_CHECKING, Final, NamedTuple
 
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 # What `shard_arguments` returns, as part of an op's schema. A group goes by its name, which a compiled graph can hold.
 SHARD_SCHEMA = "str? group, int vocab_start, int? vocab_size"
-SUMMARY_FLOATS = 8
 
 
 class VocabShard:
@@ -156,28 +155,3 @@ def local_tensor(op: str, name: str, tensor: Tensor, shard: VocabShard | None, d
             f"{op} inside the forward of the module that owns it instead"
         )
     return tensor.to_local()
-
-
-def new_summaries(like: Tensor, tokens: int) -> Tensor:
-    """Room for what this rank's columns add to each token's statistics."""
-    return like.new_empty((tokens, SUMMARY_FLOATS), dtype=torch.float32)
-
-
-def gather_summaries(own: Tensor, group_name: str) -> Tensor:
-    """Every rank's `own`, as `[ranks, *own.shape]`. For use inside a registered op."""
-    group = _find_group(group_name)
-    gathered = own.new_empty((group.size(), *own.shape))
-    if own.numel() > 0:
-        dist.all_gather_into_tensor(gathered.flatten(0, 1), own, group)
-    return gathered
-
-
-def sum_over_ranks_(tensor: Tensor, group_name: str) -> None:
-    """Sums a contiguous tensor over the ranks, in place. For use inside a registered op."""
-    if tensor.numel() > 0:
-        dist.all_reduce(tensor, group=_find_group(group_name))
-
-
-def _find_group(name: str) -> "ProcessGroup":
-    c10d = dist.distributed_c10d
-    return c10d._resolve_process_group(c10d.GroupName(name))  # type: ignore[attr-defined]

@@ -1,3 +1,5 @@
+"""The head, through its whole logits."""
+
 from torch import Tensor
 
 from arcweld._softmax.tokens import TokenStats

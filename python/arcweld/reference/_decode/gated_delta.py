@@ -1,3 +1,5 @@
+"""The gated delta rule."""
+
 from typing import Any, Literal
 
 import torch

@@ -1,3 +1,5 @@
+"""NVFP4: quantising, decoding and the layout of the scales."""
+
 import math
 
 import torch

@@ -1,3 +1,5 @@
+"""Block top-k."""
+
 import math
 
 import torch

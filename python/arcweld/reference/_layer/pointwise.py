@@ -1,3 +1,5 @@
+"""The activations and the pointwise ops."""
+
 from collections.abc import Callable
 from functools import partial
 

@@ -1,3 +1,5 @@
+"""Rotary embeddings."""
+
 import torch
 from torch import Tensor
 

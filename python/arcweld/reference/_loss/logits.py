@@ -1,3 +1,5 @@
+"""The statistics and the losses on logits."""
+
 import math
 
 import torch

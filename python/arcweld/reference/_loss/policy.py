@@ -1,3 +1,5 @@
+"""The clipped policy-gradient loss on log-probs."""
+
 import torch
 from torch import Tensor
 

@@ -1,3 +1,5 @@
+"""How every loss reduces its rows."""
+
 import torch
 from torch import Tensor
 
