@@ -34,11 +34,14 @@ def _shape(case: Case) -> str:
     return _times(case.source.shape) + cells.setup(case)
 
 
+def _suite_columns(cases: Sequence[Case]) -> tuple[list[str], list[list[str]]]:
+    return ["Suite", "Shape"], [[f"`{case.suite}`, {_times(case.source.dims)}", _shape(case)] for case in cases]
+
+
 def _shape_columns(cases: Sequence[Case]) -> tuple[list[str], list[list[str]]]:
     """The headings and cells that name each case. One suite's constant sizes go to the heading."""
     if len({case.suite for case in cases}) != 1:
-        names = [[f"`{case.suite}`, {_times(case.source.dims)}", _shape(case)] for case in cases]
-        return ["Suite", "Shape"], names
+        return _suite_columns(cases)
     dims = cases[0].source.dims
     sizes = [{case.source.shape[index] for case in cases} for index in range(len(dims))]
     varying = [index for index, each in enumerate(sizes) if len(each) > 1] or list(range(len(dims)))
@@ -115,7 +118,7 @@ def logp_errors(cases: Sequence[Case]) -> str:
 
 
 def steps(cases: Sequence[Case]) -> str:
-    headings, names = _shape_columns(cases)
+    headings, names = _suite_columns(cases)
     peers = [name for name in _variants(cases) if not any(name in case.ours for case in cases)]
     rows = [
         [
@@ -133,7 +136,7 @@ def steps(cases: Sequence[Case]) -> str:
 
 def on_the_cpu(cases: Sequence[Case]) -> str:
     """The suites' peers are too various to have a column each."""
-    headings, names = _shape_columns(cases)
+    headings, names = _suite_columns(cases)
     rows = []
     for name, case in zip(names, cases, strict=True):
         ours, peers = _default(case), _peers(case)

@@ -71,7 +71,8 @@ def _draw_pass(panels: Sequence[Axes], points: Points, variants: Sequence[str], 
 
     _draw_variants(memory, points, variants, lambda row, _: (row.peak_bytes or 0) / 2**20)
     memory.set(title=f"{name}: peak {'memory' if points[0][1].tokens else 'extra memory'}", ylabel="MiB")
-    memory.set_ylim(bottom=-0.03 * memory.get_ylim()[1])
+    most = memory.get_ylim()[1]
+    memory.set_ylim(-0.03 * most, 1.03 * most)
 
     ceilings = report.ceilings
     _draw_variants(share, points, variants, lambda row, of: 100 * least_seconds(of.work, ceilings) / _seconds(row))
