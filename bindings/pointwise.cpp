@@ -1,4 +1,4 @@
-#include "arcweld/layer/pointwise.h"
+#include "arcweld/detail/pointwise.h"
 
 #include "activation.h"
 #include "convert.h"
@@ -41,6 +41,16 @@ void gated_activation_backward(int threads, bool force_portable, Tensor gate, Op
                                      make_context(input.device(), threads, force_portable));
 }
 
+void gated_activation_both_ways(int threads, bool force_portable, Tensor gate, Tensor up, const String& kind,
+                                Tensor grad_out, Tensor grad_gate, Tensor grad_up, Tensor out) {
+  const Arguments args("gated_activation_backward");
+  const TensorView input = args.view("gate", gate);
+  detail::gated_activation_both_ways(input, args.view("up", up), to_activation(args, "kind", kind),
+                                     args.view("grad_out", grad_out), args.view("grad_gate", grad_gate),
+                                     args.view("grad_up", grad_up), args.view("out", out),
+                                     make_context(input.device(), threads, force_portable));
+}
+
 // NOLINTBEGIN(readability-identifier-naming): these are the ops' names in Python.
 void copy_(int threads, bool force_portable, Tensor out, Tensor x) {
   const Arguments args("copy_");
@@ -68,6 +78,7 @@ ARCWELD_BIND(activation)
 ARCWELD_BIND(activation_backward)
 ARCWELD_BIND(gated_activation)
 ARCWELD_BIND(gated_activation_backward)
+ARCWELD_BIND(gated_activation_both_ways)
 ARCWELD_BIND(copy_)
 ARCWELD_BIND(fill_)
 ARCWELD_BIND(add)

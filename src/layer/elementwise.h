@@ -11,7 +11,7 @@
 
 namespace arcweld::elementwise {
 
-inline constexpr int kMostOperands = 5;
+inline constexpr int kMostOperands = 6;
 
 struct Operand {
   std::byte* data = nullptr;  // Null for one of two outputs that isn't wanted.

@@ -16,6 +16,7 @@ enum class Operation : std::uint8_t {
   kActivateBackward,  // x, grad_out -> grad_x
   kGate,              // gate, up -> out
   kGateBackward,      // gate, up, grad_out -> grad_gate, grad_up
+  kGateBothWays,      // gate, up, grad_out -> grad_gate, grad_up, out
 };
 
 struct Formula {
@@ -30,10 +31,14 @@ constexpr int input_count(Operation operation) {
   using enum Operation;
   if (operation == kFill) return 0;
   if (operation == kCopy || operation == kActivate) return 1;
-  return operation == kGateBackward ? 3 : 2;
+  return operation >= kGateBackward ? 3 : 2;
 }
 
-constexpr int output_count(Operation operation) { return operation == Operation::kGateBackward ? 2 : 1; }
+constexpr int output_count(Operation operation) {
+  if (operation == Operation::kGateBothWays) return 3;
+  return operation == Operation::kGateBackward ? 2 : 1;
+}
+
 constexpr int operand_count(Operation operation) { return input_count(operation) + output_count(operation); }
 
 template <Operation kOperation, Activation kKind>
@@ -52,8 +57,11 @@ ARCWELD_INLINE std::array<float, output_count(kOperation)> evaluate(
     return {activation_slope<kKind>(x[0]) * x[1]};
   } else if constexpr (kOperation == kGate) {
     return {activate<kKind>(x[0]) * x[1]};
-  } else {
+  } else if constexpr (kOperation == kGateBackward) {
     return {activation_slope<kKind>(x[0]) * x[1] * x[2], activate<kKind>(x[0]) * x[2]};
+  } else {
+    const auto [grad_gate, grad_up] = evaluate<kGateBackward, kKind>(x, constant);
+    return {grad_gate, grad_up, activate<kKind>(x[0]) * x[1]};
   }
 }
 
@@ -79,7 +87,8 @@ inline __attribute__((always_inline)) void with_operation(Operation operation, c
   if (operation == kActivate) return visit(OperationTag<kActivate>{});
   if (operation == kActivateBackward) return visit(OperationTag<kActivateBackward>{});
   if (operation == kGate) return visit(OperationTag<kGate>{});
-  return visit(OperationTag<kGateBackward>{});
+  if (operation == kGateBackward) return visit(OperationTag<kGateBackward>{});
+  return visit(OperationTag<kGateBothWays>{});
 }
 
 }  // namespace arcweld::elementwise

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "arcweld/detail/pointwise.h"
 #include "core/activation_check.h"
 #include "core/overlap.h"
 #include "layer/elementwise.h"
@@ -116,6 +117,19 @@ void gated_activation_backward(const TensorView& gate, const std::optional<Tenso
                    {&gates, grad_gates ? &ups : &grad_out, &grad_out, grad_gates ? &*grad_gates : nullptr,
                     grad_ups ? &*grad_ups : nullptr},
                    context);
+}
+
+void detail::gated_activation_both_ways(const TensorView& gate, const TensorView& up, Activation kind,
+                                        const TensorView& grad_out, const MutableTensorView& grad_gate,
+                                        const MutableTensorView& grad_up, const MutableTensorView& out,
+                                        const Context& context) {
+  Checks check("gated_activation_backward");
+  check_gated(check, gate, up, kind);
+  check.tensor("grad_out", grad_out).dtype_of("gate", gate).shape({"..."});
+  for (const Named& result : {Named{"grad_gate", grad_gate}, Named{"grad_up", grad_up}, Named{"out", out}}) {
+    check_gradient(check, result, {"gate", gate});
+  }
+  elementwise::run({Operation::kGateBothWays, kind}, {&gate, &up, &grad_out, &grad_gate, &grad_up, &out}, context);
 }
 
 void copy(const TensorView& x, const MutableTensorView& out, const Context& context) {

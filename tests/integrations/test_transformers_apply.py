@@ -153,9 +153,16 @@ def test_a_model_without_an_lm_head():
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [("llama", "post_attention_layernorm"), ("gemma2", "pre_feedforward_layernorm")]
+    ("family", "name"),
+    [
+        ("llama", "post_attention_layernorm"),
+        ("gemma2", "pre_feedforward_layernorm"),
+        ("qwen3", "self_attn.k_proj"),
+        ("qwen3", "mlp.up_proj"),
+        ("qwen3", "mlp.down_proj"),
+    ],
 )
-def test_a_hook_on_a_norm_still_runs(family, name):
+def test_a_hook_on_a_norm_or_a_linear_layer_still_runs(family, name):
     model = tiny_model(family)
     model.model.layers[0].get_submodule(name).register_forward_hook(lambda _module, _inputs, output: 2 * output)
     expected = train_once(model, batch())

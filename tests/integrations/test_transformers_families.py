@@ -48,6 +48,7 @@ def test_loss_and_every_gradient_match(family, device):
     parts |= {"activation"} if family != "mixtral" else set()
     assert (report.replaced.keys(), report.skipped) == (parts, {})
     assert {OPS[part] for part in parts & OPS.keys()} <= counter.calls.keys()
+    assert counter.calls["gated_activation_both_ways"] > 0 or family == "mixtral"
     assert any(name.startswith("moe") for name in counter.calls) == has_experts(family)
     assert not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes
 

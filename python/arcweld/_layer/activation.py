@@ -90,3 +90,9 @@ _gated_backward = define_op(
     allocate=_allocate_gradients,
     run=lambda gradients, *args: call_native("gated_activation_backward", *args[:-2], *gradients),
 )
+gated_activation_both_ways = define_op(
+    "gated_activation_both_ways(Tensor gate, Tensor up, str kind, Tensor grad_out) "
+    "-> (Tensor grad_gate, Tensor grad_up, Tensor out)",
+    allocate=lambda gate, *_: tuple(_allocate_like(gate) for _ in range(3)),
+    run=lambda results, *args: call_native("gated_activation_both_ways", *args, *results),
+)

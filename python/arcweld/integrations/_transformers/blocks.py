@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import arcweld
-from arcweld.integrations._transformers.patching import Forward, Patch, is_hooked, is_patched, with_global
+from arcweld._layer.projections import project_gated, project_together
+from arcweld.integrations._transformers.patching import Forward, Overlay, Patch, is_hooked, is_patched, with_global
 
 _KINDS = {
     "SiLU": "silu",
@@ -27,6 +28,7 @@ _EXPERT_LAYOUT = {
     "has_bias": False,
     "has_post_expert_norm": False,
 }
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _LARGEST_KEY, _LARGEST_VALUE = 256, 1024
 
 
@@ -71,10 +73,21 @@ def _gated_norm_obstacle(norm: Any) -> str | None:
     return None if norm.activation in ("silu", "swish") else f"its gate is {norm.activation}, not SiLU"
 
 
+def _can_multiply(x: Tensor, *layers: Any) -> bool:
+    """Whether backward will pass through these layers, and they are bare products that needn't be called."""
+    return _needs_gradient(x) and all(
+        type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor) and not is_hooked(layer)
+        for layer in layers
+    )
+
+
 def _mlp(host: Forward) -> Forward:
     def forward(self: Any, x: Tensor) -> Any:
         if not _can_fuse_activation(self):
             return host(self, x)
+        if _can_multiply(x, self.gate_proj, self.up_proj, self.down_proj):
+            gate, up = project_together(x, (self.gate_proj, self.up_proj))
+            return project_gated(gate, up, _kind(self), self.down_proj)
         return self.down_proj(arcweld.gated_activation(self.gate_proj(x), self.up_proj(x), _kind(self)))
 
     return forward
@@ -108,7 +121,20 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int =
 
 
 def _attention(host: Forward) -> Forward:
-    return with_global(host, "apply_rotary_pos_emb", _rotate)
+    rotating = with_global(host, "apply_rotary_pos_emb", _rotate)
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        layers = [getattr(self, name) for name in _PROJECTIONS]
+        if _can_multiply(hidden_states, *layers):
+            results = zip(_PROJECTIONS, layers, project_together(hidden_states, layers), strict=True)
+            self = Overlay(self, **{name: _knowing(layer, hidden_states, out) for name, layer, out in results})
+        return rotating(self, hidden_states, *args, **kwargs)
+
+    return forward
+
+
+def _knowing(layer: Forward, known: Tensor, result: Tensor) -> Forward:
+    return lambda x: result if x is known else layer(x)
 
 
 def _attention_obstacle(attention: Any) -> str | None:
@@ -196,7 +222,7 @@ MLP = Patch(
 EXPERTS = Patch(
     "experts", _experts, attributes=("gate_up_proj", "down_proj", "act_fn", "num_experts"), obstacle=_experts_obstacle
 )
-ATTENTION = Patch("rotary", _attention, hooks=("apply_rotary_pos_emb",), obstacle=_attention_obstacle)
+ATTENTION = Patch("rotary", _attention, hooks=("apply_rotary_pos_emb", *_PROJECTIONS), obstacle=_attention_obstacle)
 DELTA_NET = Patch("delta_rule", _delta_net, hooks=("torch_recurrent_gated_delta_rule",), obstacle=_delta_net_obstacle)
 LAYER = Patch("residual", _layer, attributes=_CHILDREN)
 GEMMA_LAYER = Patch("residual", _gemma_layer, attributes=_GEMMA_CHILDREN)
