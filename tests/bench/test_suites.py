@@ -6,7 +6,7 @@ import torch
 
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work, _chunks, _results
-from arcweld.bench._selection import find_suites
+from arcweld.bench._selection import find_suites, parse_shape
 from arcweld.bench._suites import head, loss
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("bench_*.py"))
@@ -86,3 +86,9 @@ def test_bad_suite_is_refused(change, cause):
 def test_backward_needs_an_upstream_gradient():
     with pytest.raises(ValueError, match="both forward_backward and upstream"):
         Case(inputs={}, forward=Work(), forward_backward=Work())
+
+
+def test_every_listed_shape_can_be_asked_for():
+    for suite in find_suites([]):
+        for shape in filter(None, suite.shapes):
+            assert parse_shape(",".join(map(str, shape)), suite) == tuple(shape)

@@ -85,7 +85,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def parse_shape(text: str, suite: AnySuite) -> tuple[int, ...]:
     sizes = [size.strip() for size in re.split("[,x×]", text)]
-    if len(sizes) != len(suite.dims) or not all(re.fullmatch("[1-9][0-9]{0,17}", size) for size in sizes):
+    # A dimension such as a skew may be 0 if it is so in one of the suite's own shapes.
+    zeros = {index for shape in suite.shapes for index, size in enumerate(shape) if size == 0}
+    patterns = ("[1-9][0-9]{0,17}" + ("|0" if index in zeros else "") for index in range(len(sizes)))
+    if len(sizes) != len(suite.dims) or not all(map(re.fullmatch, patterns, sizes)):
         expected = f"{','.join(suite.dims)} as positive integers" if suite.dims else "none"
         raise UsageError(f"bad shape {text!r}: {suite.name} takes {expected}")
     return tuple(map(int, sizes))
