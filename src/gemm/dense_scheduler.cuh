@@ -19,6 +19,7 @@ class DenseScheduler {
   DenseScheduler(Extent rows, int cols, Extent depth, int most_chains = 0)
       : rows_(rows),
         depth_(depth),
+        cols_(cols),
         col_tiles_(ceil_div(cols, Loop::kCols)),
         run_tiles_(most_chains == 0 ? 1 : kInterleave * std::max(1, ceil_div(col_tiles_, most_chains))),
         runs_(ceil_div(col_tiles_, run_tiles_)),
@@ -40,24 +41,28 @@ class DenseScheduler {
     template <class Visit>
     ARCWELD_DEVICE void for_each_tile(int job, const Visit& visit) const {
       const GridPlace place = place_in_bands(job, ceil_div(rows, Loop::kRows), plan.runs_, plan.band_);
-      const int run = place.col;
-      const int length = min(plan.run_tiles_, plan.col_tiles_ - run * plan.run_tiles_);
-      for (int i = 0; i < length; ++i) {
-        visit(Tile{.row = place.row * Loop::kRows,
-                   .col = (run * plan.run_tiles_ + i) * Loop::kCols,
-                   .row_end = rows,
-                   .depth = depth,
-                   .chain = run * kInterleave + i % kInterleave,
-                   .opens_chain = i < kInterleave,
-                   .closes_chain = i + kInterleave >= length});
-      }
+      const int length = plan.length(place.col);
+      for (int i = 0; i < length; ++i) visit(plan.tile(place.row, place.col, i, length, rows, depth));
     }
   };
 
   [[nodiscard]] ARCWELD_DEVICE Jobs resolve() const { return {*this, rows_.get(), depth_.get()}; }
 
- private:
+ protected:
   static constexpr int kInterleave = Loop::kInterleave;
+
+  [[nodiscard]] ARCWELD_DEVICE int length(int run) const { return min(run_tiles_, col_tiles_ - run * run_tiles_); }
+
+  [[nodiscard]] ARCWELD_DEVICE Tile tile(int row, int run, int index, int length, int row_end, int depth) const {
+    return {.row = row * Loop::kRows,
+            .col = (run * run_tiles_ + index) * Loop::kCols,
+            .row_end = row_end,
+            .col_end = cols_,
+            .depth = depth,
+            .chain = run * kInterleave + index % kInterleave,
+            .opens_chain = index < kInterleave,
+            .closes_chain = index + kInterleave >= length};
+  }
 
   // As many rows of tiles as stay in L2.
   static int band_for(int depth) {
@@ -68,6 +73,7 @@ class DenseScheduler {
 
   Extent rows_;
   Extent depth_;
+  int cols_;
   int col_tiles_;
   int run_tiles_;
   int runs_;

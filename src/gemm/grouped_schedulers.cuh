@@ -31,6 +31,7 @@ struct ProjectionScheduler {
   Extent slice_count;
   int feature_tiles;
   int depth;
+  unsigned* finished_jobs = nullptr;  // A word that holds 0, if the loop should keep the jobs in lockstep.
 
   ProjectionScheduler(const Slice* slices, Extent slice_count, int features, int depth)
       : slices(slices), slice_count(slice_count), feature_tiles(ceil_div(features, Loop::kRows)), depth(depth) {}

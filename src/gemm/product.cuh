@@ -81,18 +81,21 @@ struct Extent {
 };
 
 inline constexpr int kDepthGranule = 64;
+inline constexpr int kLiveGranule = 64;
 
 struct Tile {
   int row;
   int col;
-  int row_end;  // Rows from here on hold nothing of use.
+  int row_end;  // Of a dense product. From the next multiple of kLiveGranule on, the sums may be anything.
+  int col_end;  // Likewise, if its B is outer-major.
   int depth;
   int depth_start;  // Where the sum starts. 0 if it is empty.
   // A chain is a run of tiles along a row that one thread sees in order, so that it can reduce them in registers.
   int chain;
   bool opens_chain;
   bool closes_chain;
-  Group group;  // The others count from the start of its parts.
+  bool is_folded;  // Whether it is one block's alone, and not a cluster's.
+  Group group;     // The others count from the start of its parts.
 };
 
 struct NoCarry {};

@@ -11,6 +11,7 @@
 
 #include "gemm/sm90_deferred_store.cuh"
 #include "gemm/sm90_job_queue.cuh"
+#include "gemm/sm90_lockstep.cuh"
 #include "gemm/sm90_pipeline.cuh"
 
 namespace arcweld::gemm {
@@ -18,6 +19,9 @@ namespace sm90 {
 
 inline constexpr int kBlockRows = 128;
 inline constexpr int kThreads = (1 + kConsumers) * gpu::kWarpgroupSize;
+// A thread starts with 168 registers, and the producers give up what the consumers take.
+inline constexpr int kConsumerRegisters = 232;
+inline constexpr int kProducerRegisters = 168 - kConsumers * (kConsumerRegisters - 168);
 
 template <class Loop, class Product>
 class Block {
@@ -39,7 +43,14 @@ class Block {
   template <class Scheduler>
   ARCWELD_DEVICE void produce(const TensorMaps<Product>& maps, const Scheduler& scheduler) {
     Cursor cursor = Stages::kProducerStart;
-    for_each_tile<false>(scheduler, [&](const Tile& tile) { stages_.load(maps, tile, cursor); });
+    const auto jobs = scheduler.resolve();
+    Lockstep lockstep(nullptr);
+    if constexpr (requires { scheduler.finished_jobs; }) lockstep = Lockstep(scheduler.finished_jobs);
+    queue_.template for_each_job<false>(jobs.count(), [&](int job) {
+      lockstep.await_wave(job);
+      jobs.for_each_tile(job, [&](const Tile& tile) { stages_.load(maps, own_part(tile), cursor); });
+      lockstep.finish_job();
+    });
     stages_.drain(cursor);
   }
 
@@ -54,7 +65,7 @@ class Block {
     Cursor cursor;
     int owner = 0;
     typename Epilogue::Carry carry;
-    for_each_tile<true>(scheduler, [&](const Tile& tile) {
+    for_each_tile(scheduler, [&](const Tile& tile) {
       const int steps = Stages::steps(tile);
       if (owner != consumer) {
         // Besides ordering the products, this keeps us from running a lap ahead, where a parity would mislead.
@@ -83,7 +94,7 @@ class Block {
     Cursor cursor;
     typename Epilogue::Carry carry;
     DeferredStore<Product, Loop::kCols, Epilogue> store(staging_, consumer, maps.out, epilogue);
-    for_each_tile<true>(scheduler, [&](Tile tile) __attribute__((always_inline)) {
+    for_each_tile(scheduler, [&](Tile tile) __attribute__((always_inline)) {
       tile.row += first_row;
       with_narrowest_sums<Loop::kCols>(tile, [&](auto& sums) __attribute__((always_inline)) {
         stages_.multiply(sums, Stages::steps(tile), first_row, cursor, store, [] {});
@@ -109,15 +120,17 @@ class Block {
     compute(sums);
   }
 
-  template <bool kWholeWarp, class Scheduler, class Visit>
+  ARCWELD_DEVICE static Tile own_part(Tile tile) {
+    if (!tile.is_folded) tile.row += gpu::rank_in_cluster() * kBlockRows;
+    return tile;
+  }
+
+  // For a whole warp.
+  template <class Scheduler, class Visit>
   ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
     const auto jobs = scheduler.resolve();
-    queue_.template for_each_job<kWholeWarp>(jobs.count(), [&](int job) {
-      jobs.for_each_tile(job, [&](Tile tile) {
-        tile.row += gpu::rank_in_cluster() * kBlockRows;
-        visit(tile);
-      });
-    });
+    queue_.template for_each_job<true>(
+        jobs.count(), [&](int job) { jobs.for_each_tile(job, [&](const Tile& tile) { visit(own_part(tile)); }); });
   }
 
   Stages stages_;
@@ -140,24 +153,21 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
 
   const int warp = gpu::uniform_warp_index();
   if (warp < kWarpsPerConsumer) {
-    gpu::shrink_registers<Loop::kProducerRegisters>();
+    gpu::shrink_registers<kProducerRegisters>();
     if (warp == 0 && gpu::elect_one()) block.produce(maps, scheduler);
     if (warp == 1 && gpu::elect_one()) block.dispatch(scheduler, job_claims);
   } else {
-    gpu::grow_registers<Loop::kConsumerRegisters>();
+    gpu::grow_registers<kConsumerRegisters>();
     block.consume(warp / kWarpsPerConsumer - 1, maps, scheduler, epilogue);
   }
 }
 
-template <int kColCount, int kStageCount, int kInterleaveCount, int kConsumerRegisterCount>
+template <int kColCount, int kStageCount, int kInterleaveCount>
 struct Loop {
   static constexpr int kRows = kClusterBlocks * kBlockRows;
   static constexpr int kCols = kColCount;
   static constexpr int kStages = kStageCount;
   static constexpr int kInterleave = kInterleaveCount;
-  // A thread starts with 168 registers, and the producers give up what the consumers take.
-  static constexpr int kConsumerRegisters = kConsumerRegisterCount;
-  static constexpr int kProducerRegisters = 168 - kConsumers * (kConsumerRegisters - 168);
 
   // How many run at once.
   static int workers(Device device) { return gpu::multiprocessor_count(device) / kClusterBlocks; }
@@ -180,9 +190,9 @@ struct Loop {
 }  // namespace sm90
 
 // The consumers split each 128x256 tile by rows. It moves the fewest bytes, and hides the store but not the epilogue.
-using CooperativeLoop = sm90::Loop<256, 4, 1, 232>;
+using CooperativeLoop = sm90::Loop<256, 4, 1>;
 
 // The consumers take whole 128x192 tiles in turn, so that one's epilogue runs during the other's products.
-using PingPongLoop = sm90::Loop<192, 5, 2, 240>;
+using PingPongLoop = sm90::Loop<192, 5, 2>;
 
 }  // namespace arcweld::gemm

@@ -17,8 +17,10 @@ struct NoChore {
 template <class Product, int kRows, int kCols, int kStages, int kSharers>
 class Pipeline {
  public:
-  using StageA = OperandStage<decltype(Product::a), kRows, Product::kMajorA, 1,
-                              kIsInterleaved<decltype(Product::a)> ? kInterleavedRows : kRows>;
+  static constexpr bool kIsDense = std::is_same_v<decltype(Product::a), Matrix<const typename Product::Element>>;
+  static constexpr int kRowsPerBox =
+      kIsDense ? kLiveGranule : (kIsInterleaved<decltype(Product::a)> ? kInterleavedRows : kRows);
+  using StageA = OperandStage<decltype(Product::a), kRows, Product::kMajorA, 1, kRowsPerBox>;
   using StageB = OperandStage<decltype(Product::b), kCols, Product::kMajorB, kSharers,
                               Product::kIsTransposed ? kWidthGranule : kCols / kSharers>;
   using Cursor = RingCursor<kStages>;
@@ -35,14 +37,21 @@ class Pipeline {
   ARCWELD_DEVICE static int steps(const Tile& tile) { return ceil_div(tile.depth - first_depth(tile), kStepDepth); }
 
   ARCWELD_DEVICE void load(const TensorMaps<Product>& maps, const Tile& tile, Cursor& cursor) {
-    const int cols = Product::kIsTransposed ? round_up(tile.group.rows(), kWidthGranule) : kCols;
+    const int rows = kIsDense ? live_part(tile.row_end - tile.row, kRows) : kRows;
+    int cols = Product::kIsTransposed ? round_up(tile.group.rows(), kWidthGranule) : kCols;
+    if constexpr (kIsDense && StageB::kTransposed) cols = live_part(tile.col_end - tile.col, kCols);
     for (int depth = first_depth(tile); depth < tile.depth; depth += kStepDepth, cursor.advance()) {
       gpu::Barrier& full = full_[cursor.stage];
       empty_[cursor.stage].wait(cursor.parity);
-      full.arrive_expecting(sizeof(StageA) + cols * StageB::kRowBytes);
-      a_[cursor.stage].load(maps.a, tile.group, tile.row, kRows, tile.depth_start + depth, 0, full);
-      b_[cursor.stage].load(maps.b, tile.group, tile.col, cols, tile.depth_start + depth,
-                            kSharers > 1 ? gpu::rank_in_cluster() : 0, full);
+      full.arrive_expecting((rows + cols) * StageB::kRowBytes);
+      const int start = tile.depth_start + depth;
+      a_[cursor.stage].load(maps.a, tile.group, tile.row, rows, start, 0, full);
+      if (tile.is_folded) {
+        b_[cursor.stage].load_alone(maps.b, tile.group, tile.col, start, full);
+      } else {
+        b_[cursor.stage].load(maps.b, tile.group, tile.col, cols, start, kSharers > 1 ? gpu::rank_in_cluster() : 0,
+                              full);
+      }
     }
   }
 
@@ -75,6 +84,9 @@ class Pipeline {
   }
 
  private:
+  // Boxes past the end are left out. TMA takes so long to fill one with zeros that the products would wait for it.
+  ARCWELD_DEVICE static int live_part(int live, int most) { return round_up(min(max(live, 0), most), kLiveGranule); }
+
   // An empty sum takes one step outside the operands, where TMA reads zeros. Clearing the sums on a branch instead
   // makes the compiler keep two sets of them.
   ARCWELD_DEVICE static int first_depth(const Tile& tile) { return tile.depth == 0 ? -kStepDepth : 0; }

@@ -47,6 +47,15 @@ struct alignas(1024) OperandStage {
     }
   }
 
+  // Loads every part, for this block only.
+  ARCWELD_DEVICE void load_alone(const Mapped<Operand>& operand, const Group& group, int outer, int depth,
+                                 gpu::Barrier& landed) {
+#pragma unroll
+    for (int first = 0; first < kOuter; first += kOuterPerBox) {
+      gpu::tma_load(bytes + first * kRowBytes, box_at<kTransposed>(operand, group, outer + first, depth), landed);
+    }
+  }
+
   [[nodiscard]] ARCWELD_DEVICE uint64_t descriptor() const {
     return gpu::describe_operand(gpu::shared_address(bytes), kPanelBytes);
   }

@@ -20,8 +20,10 @@ bool suits_hopper(const Problem& problem) {
   return !is_empty && size_of(weight.dtype) == 2 && problem.width % 8 == 0 && weight.is_vectorizable() &&
          weight.offset(1) >= weight.width;
 }
-bool suits_hopper(const Forward& pass) { return suits_hopper(pass.problem); }
-bool suits_hopper(const Backward& pass) { return suits_hopper(pass.problem) && is_aligned(pass.grad_weight, 16); }
+[[maybe_unused]] bool suits_hopper(const Forward& pass) { return suits_hopper(pass.problem); }
+[[maybe_unused]] bool suits_hopper(const Backward& pass) {
+  return suits_hopper(pass.problem) && is_aligned(pass.grad_weight, 16);
+}
 
 // What a reduced loss needs, whichever back end runs.
 void take_sum_buffers(Forward& pass, Arena& arena) {

@@ -7,6 +7,7 @@ namespace {
 
 struct PortableKernels {
   using ScoreLoop = gemm::PortableLoop;
+  using ScoreScheduler = DenseScheduler<ScoreLoop>;
   using FewRowsLoop = gemm::PortableLoop;
   using GradientLoop = gemm::PortableLoop;
   static constexpr bool kDependentLaunch = false;

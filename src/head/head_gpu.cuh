@@ -1,7 +1,8 @@
-// The head's launches, for both CUDA back ends. `Kernels` names the main loops:
+// The head's launches, for both CUDA back ends. `Kernels` names what differs:
 //
 //   ScoreLoop          for hidden . weight^T, whose epilogues are heavy
-//   FewRowsLoop        the same with the same bits, for a forward pass of up to kFewRows tokens
+//   ScoreScheduler     its scheduler
+//   FewRowsLoop        that product with the same bits, for a forward pass of up to kFewRows tokens
 //   GradientLoop       for the two products of dz
 //   kDependentLaunch   whether a kernel may start while the one before it drains
 #pragma once
@@ -19,7 +20,7 @@ using gemm::DenseScheduler;
 using gemm::Major;
 using gemm::Product;
 
-inline constexpr int kFewRows = 128;
+inline constexpr int kFewRows = 64;
 
 template <class T>
 Matrix<const T> weight_matrix(const Problem& problem) {
@@ -29,12 +30,12 @@ Matrix<const T> weight_matrix(const Problem& problem) {
 
 // Each row's vocabulary is summed in chains that depend on V alone and are merged in a fixed order, so a token's result
 // doesn't depend on the rest of the batch.
-template <class Kernels, class Loop, class T, bool kKeeps>
+template <class Kernels, class Loop, class Scheduler, class T, bool kKeeps>
 void summarize(const Forward& pass, Arena& arena, const Context& context) {
   const Problem& problem = pass.problem;
   const Kept kept(problem, pass.kept);
   LiveTokens live(problem, arena);
-  const DenseScheduler<Loop> tiles(live.extent(), problem.vocab, {problem.width}, ChainSummaries::kMost);
+  const Scheduler tiles(live.extent(), problem.vocab, {problem.width}, ChainSummaries::kMost);
   ChainSummaries chains(pass, tiles.chains_per_row(), arena);
   if (arena.is_measuring()) return;
 
@@ -55,15 +56,17 @@ void summarize(const Forward& pass, Arena& arena, const Context& context) {
 template <class Kernels, class T>
 void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
   using ScoreLoop = Kernels::ScoreLoop;
+  using Scheduler = Kernels::ScoreScheduler;
+  using FewRowsLoop = Kernels::FewRowsLoop;
   if (pass.exchange.only_merges()) {
     if (!arena.is_measuring()) finish_sharded_forward({pass.problem.device, context, Kernels::kDependentLaunch}, pass);
     return;
   }
   if constexpr (sizeof(T) == 2) {
-    if (pass.kept.notes != nullptr) return summarize<Kernels, ScoreLoop, T, true>(pass, arena, context);
+    if (pass.kept.notes != nullptr) return summarize<Kernels, ScoreLoop, Scheduler, T, true>(pass, arena, context);
   }
-  if (pass.problem.tokens > kFewRows) return summarize<Kernels, ScoreLoop, T, false>(pass, arena, context);
-  summarize<Kernels, typename Kernels::FewRowsLoop, T, false>(pass, arena, context);
+  if (pass.problem.tokens > kFewRows) return summarize<Kernels, ScoreLoop, Scheduler, T, false>(pass, arena, context);
+  summarize<Kernels, FewRowsLoop, DenseScheduler<FewRowsLoop>, T, false>(pass, arena, context);
 }
 
 inline constexpr int kSlabPitchStep = 64;  // So that the rows of dz start on cache lines.
@@ -97,7 +100,7 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
   const int tokens = problem.tokens;
   const int width = problem.width;
   LiveTokens live(problem, arena);
-  // Few tokens make few tiles of the hidden states' gradient, each as deep as a slab. Their parts take from its memory.
+  // The hidden states' gradient has few tiles, each as deep as a slab. The parts of the last take from its memory.
   constexpr int64_t kMostSpareBytes = 48 * kMiB;
   const int64_t row_bytes = int64_t{sizeof(float)} * std::max(live.pitch, 1);
   const auto& split = live.hidden_split =
@@ -129,12 +132,12 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
       restore_dz(stream, pass, live, {columns, slab.data, slab_pitch, bias_terms});
     } else {
       ScoreLoop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kDepth>{live.hidden<T>(), weight, dz},
-                        DenseScheduler<ScoreLoop>(live.extent(), cols, {width}),
+                        typename Kernels::ScoreScheduler(live.extent(), cols, {width}),
                         MakeDz{columns, pass.is_plain(), live.rows, live.summary, bias_terms});
     }
     if (pass.grad_hidden != nullptr) {
       Loop::launch(stream, live.job_claims, Product<T, Major::kDepth, Major::kOuter>{dz, weight},
-                   gemm::SplitScheduler<Loop>{split, live.extent(), {split.most_parts, &live.summary->parts}, cols},
+                   gemm::SplitScheduler<Loop>{split, live.extent(), &live.summary->cut, width, cols},
                    gemm::Accumulate{.totals = hidden_totals, .overwrite = first == 0});
     }
     if (pass.grad_weight != nullptr) {

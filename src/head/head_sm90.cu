@@ -1,4 +1,5 @@
 // The head on Hopper's main loops.
+#include "gemm/sm90_folding_scheduler.cuh"
 #include "gemm/sm90_streaming_loop.cuh"
 #include "head/head_gpu.cuh"
 
@@ -7,6 +8,7 @@ namespace {
 
 struct HopperKernels {
   using ScoreLoop = gemm::PingPongLoop;
+  using ScoreScheduler = gemm::sm90::FoldingScheduler<ScoreLoop>;
   using FewRowsLoop = gemm::StreamingLoop;
   using GradientLoop = gemm::CooperativeLoop;
   static constexpr bool kDependentLaunch = true;

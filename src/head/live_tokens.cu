@@ -85,10 +85,8 @@ __global__ void __launch_bounds__(kNumberingThreads)
   if (end < live.capacity || gpu::thread_index() > 0) return;
   *live.job_claims = 0;
   const float scale = dz_scale_for(total.largest);
-  *live.summary = {.count = total.count,
-                   .parts = live.hidden_split.parts(total.count),
-                   .dz_scale = scale,
-                   .gradient_factor = 1 / scale};
+  *live.summary = {
+      .count = total.count, .cut = live.hidden_split.cut(total.count), .dz_scale = scale, .gradient_factor = 1 / scale};
 }
 
 // Warp i copies token i to its row, and zeroes row i if that is padding. `Piece` is what a lane moves at once.
@@ -131,11 +129,13 @@ __global__ void __launch_bounds__(kRowThreads) unpack_gradient(LiveTokens live, 
   gpu::await_previous_kernel();
   const int row = live.row_of_token[gpu::block_index()];
   const LiveSummary summary = *live.summary;
+  const int parts = row < 0 ? 0 : row < summary.cut.whole_rows ? 1 : summary.cut.parts;
+  const int64_t part_stride = (summary.count - summary.cut.whole_rows) * totals.row_stride;
   T* destination = gradient + int64_t{gpu::block_index()} * live.width;
 #pragma unroll 4
   for (int col = gpu::thread_index(); col < live.width; col += kRowThreads) {
-    float total = row >= 0 ? *totals.at(row, col) : 0.0F;
-    for (int part = 1; row >= 0 && part < summary.parts; ++part) total += *totals.at(part * summary.count + row, col);
+    float total = parts > 0 ? *totals.at(row, col) : 0.0F;
+    for (int part = 1; part < parts; ++part) total += totals.at(row, col)[part * part_stride];
     destination[col] = summary.gradient_factor * total;
   }
 }

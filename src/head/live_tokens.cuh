@@ -10,7 +10,7 @@ namespace arcweld::head {
 
 struct LiveSummary {
   int count;
-  int parts;  // That `hidden_split` cuts the vocabulary into, for that many rows.
+  gemm::DepthCut cut;  // `hidden_split`'s, for that many rows.
   // dz is stored times a power of two that brings its bound near the top of fp16's range.
   // Without it, the gradient of a mean over a large batch would underflow.
   float dz_scale;
@@ -56,7 +56,7 @@ struct LiveTokens {
   int* token_of_row;
   TokenSlopes* rows;  // Forward sets only the target and the factor.
   void* packed_hidden;
-  gemm::DepthSplit hidden_split{.tile_rows = 1};  // Of the product for the hidden states' gradient.
+  gemm::DepthSplit hidden_split{};  // Of the product for the hidden states' gradient.
 };
 
 }  // namespace arcweld::head

@@ -38,12 +38,13 @@ struct MakeDz {
     const int peer = gpu::lane_index() / Fragment::kLanesPerRow;
     const int own_col = tile.col + Fragment::col(peer);
     float* out = bias_terms.at(LiveTokens::bias_term_rows(tile.row) + gpu::warp_index_in_group()) + own_col;
+    const bool has_second_strip = tile.row + Fragment::kStripRows < tile.row_end;
 #pragma unroll
     for (int c = 0; c < Fragment::kOwnCols; c += kPeers) {
       float sums[kPeers];
 #pragma unroll
       for (int i = 0; i < kPeers; ++i)
-        sums[i] = (dz.at(0, c + i) + dz.at(1, c + i)) + (dz.at(2, c + i) + dz.at(3, c + i));
+        sums[i] = (dz.at(0, c + i) + dz.at(1, c + i)) + (has_second_strip ? dz.at(2, c + i) + dz.at(3, c + i) : 0);
 #pragma unroll
       for (int half = kPeers / 2; half > 0; half /= 2) {
         const bool keeps_upper = (peer & half) != 0;

@@ -101,8 +101,9 @@ struct Summarize {
     if constexpr (kKeeps) keep_max<Fragment>(tile, owns_row ? row : -1, own.max);
 
     if (tile.opens_chain) running = {};
-    running.merge(own, map);
-    if (tile.closes_chain && owns_row) chains.store(row, tile.chain, running);
+    // A folded row goes on past the last tile.
+    if (tile.col < columns.count) running.merge(own, map);
+    if (tile.closes_chain && owns_row && tile.chain < chains.per_row) chains.store(row, tile.chain, running);
   }
 
  private:

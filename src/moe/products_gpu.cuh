@@ -50,9 +50,13 @@ void launch_projection(const gpu::Stream& stream, const Site& site, const Produc
   auto* schedule = static_cast<Schedule*>(site.scratch);
   list_slices(stream, site.groups, Loop::kCols, schedule, unowned_to_zero);
   const gemm::Extent slice_count{Schedule::most_slices(site.groups, Loop::kCols), &schedule->slice_count};
-  Loop::launch(stream, &schedule->job_claims, product,
-               gemm::ProjectionScheduler<Loop>(schedule->slices(), slice_count, features, product.b.whole.cols),
-               epilogue);
+  gemm::ProjectionScheduler<Loop> tiles(schedule->slices(), slice_count, features, product.b.whole.cols);
+  // Waiting pays where slices share a weight, and drift by more than L2 holds.
+  constexpr int kLockstepDepth = 16384;
+  if (tiles.depth >= kLockstepDepth && site.groups.rows > int64_t{site.groups.count} * Loop::kCols) {
+    tiles.finished_jobs = &schedule->finished_jobs;
+  }
+  Loop::launch(stream, &schedule->job_claims, product, tiles, epilogue);
 }
 
 template <class Loop, class T>

@@ -26,7 +26,7 @@ ARCWELD_DEVICE void write_list(const Groups& groups, int slice_rows, int most_sl
     listed = min(listed + total, most_slices);
     __syncthreads();
   }
-  if (gpu::thread_index() == 0) *schedule = {.job_claims = 0, .slice_count = listed};
+  if (gpu::thread_index() == 0) *schedule = {.job_claims = 0, .finished_jobs = 0, .slice_count = listed};
 }
 
 // Each lane looks one row up, and the warp zeroes those that nobody owns. Neighbouring rows go to different warps.

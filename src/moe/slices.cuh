@@ -10,6 +10,7 @@ namespace arcweld::moe {
 // The scratch memory of the GPU's products.
 struct alignas(gemm::Slice) Schedule {
   unsigned job_claims;
+  unsigned finished_jobs;
   int slice_count;
 
   static int most_slices(const Groups& groups, int slice_rows) {
@@ -21,7 +22,7 @@ struct alignas(gemm::Slice) Schedule {
 
 inline constexpr int kLeastSliceRows = 128;
 
-// Also clears the claims. Zeroes nothing without `out`, which is contiguous.
+// Also clears the counters. Zeroes nothing without `out`, which is contiguous.
 void list_slices(const gpu::Stream& stream, const Groups& groups, int slice_rows, Schedule* schedule,
                  const MutableTensorView* out);
 

@@ -27,11 +27,19 @@ def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, options):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "live", "vocab"), [(1, 1, 40_000), (130, 100, 33_800), (700, 500, 20_011), (9000, 3, 30_000)], ids=str
+    ("tokens", "live", "width", "vocab"),
+    [
+        (1, 1, 200, 40_000),
+        (130, 100, 200, 33_800),
+        (700, 300, 200, 20_011),
+        (9000, 3, 200, 3000),
+        (2400, 2100, 2048, 4100),
+    ],
+    ids=str,
 )
-def test_few_live_tokens_share_out_the_vocabulary(gpu, recompute, tokens, live, vocab):
-    """The hidden states' gradient is then summed in parts. At 33,800 the last parts are empty."""
-    call = head_call(gpu, rows=(tokens,), width=200, vocab=vocab).with_options(recompute=recompute)
+def test_the_last_tiles_share_out_the_vocabulary(gpu, recompute, tokens, live, width, vocab):
+    """Their gradient is summed in parts, of which the last are empty at 33,800. A half-empty row of tiles is folded."""
+    call = head_call(gpu, rows=(tokens,), width=width, vocab=vocab).with_options(recompute=recompute)
     call.tensors["target"][:live] = torch.arange(live) * 37 % vocab
     call.tensors["target"][live:] = -100
     results = call.run()
@@ -43,7 +51,7 @@ def test_few_live_tokens_share_out_the_vocabulary(gpu, recompute, tokens, live, 
 def test_a_token_has_the_same_bits_in_any_batch(gpu, dtype, options):
     call = head_call(gpu, dtype, rows=(8192,), width=512, vocab=100_003).with_options(**options)
     whole = call.forward()
-    for rows in (slice(0, 1), slice(8191, None), slice(77, 141), slice(1001, 4000), slice(5, None, 3)):
+    for rows in (slice(0, 1), slice(8191, None), slice(77, 141), slice(3, 300), slice(1001, 4000), slice(5, None, 3)):
         part = call.with_tensors(hidden=call.tensors["hidden"][rows], target=call.tensors["target"][rows])
         assert torch.equal(part.forward(), whole[rows])
     assert torch.equal(call.run()["output"], whole)

@@ -125,6 +125,10 @@ def test_a_neighbours_infinity_reaches_nothing(device, dtype):
     assert torch.equal(results["output"][:5], expected["output"][:5])
 
 
+def test_deep_tiles_of_several_widths_wait_for_each_other(gpu):
+    assert_right(make_call(gpu, torch.bfloat16, [700, 30, 0, 520], depth=16_392, width=2824))
+
+
 def test_a_row_has_the_same_bits_in_any_group(gpu, dtype):
     call = make_call(gpu, dtype, [700], depth=520)
     x, weight, bias = call.tensors.values()
