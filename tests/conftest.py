@@ -14,6 +14,12 @@ settings.load_profile("seeded")
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "portable")]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweep-cases", type=int, default=5, help="random cases for each op on each back end")
+    parser.addoption("--sweep-seed", type=int, help="the first case's seed, on every back end")
+    parser.addoption("--repeats", type=int, default=100, help="times that each pipelined kernel must give its bits")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and arcweld.backend("cuda") is None:
         pytest.skip("needs a GPU")

@@ -34,7 +34,7 @@ def _odd_start(tensor):
     return _within(tensor, (tensor.numel() + 1,), lambda buffer: buffer[1:].view(tensor.shape))
 
 
-def _broadcast(axis):
+def broadcast(axis):
     """Stride 0. Unlike the others, this changes the values."""
     return lambda tensor: tensor.narrow(axis, 0, 1).expand(tensor.shape)
 
@@ -45,15 +45,34 @@ LAYOUTS = {
     "every other element": _every_other,
     "transposed": _transposed,
     "odd start": _odd_start,
-    "stride 0 first": _broadcast(0),
-    "stride 0 last": _broadcast(-1),
+    "stride 0 first": broadcast(0),
+    "stride 0 last": broadcast(-1),
 }
+
+
+def random_layout(tensor, dice, *, unit_strides=None):
+    """Dimensions in any order, each with any padding, from any start. Half the time all stay aligned to 16 bytes.
+
+    `unit_strides` has the dimensions of which one must keep a stride of 1.
+    """
+    gaps = dice.choice([(0, 0, 8, 16), (0, 1, 2, 3, 4)])
+    outwards = list(reversed(range(tensor.ndim)))
+    if dice.one_in(2):
+        outwards[1:] = dice.sample(outwards[1:], len(outwards[1:]))
+    if outwards and dice.one_in(3):
+        outwards.insert(0, outwards.pop(outwards.index(dice.choice(unit_strides or outwards))))
+    strides, span = [0] * tensor.ndim, 2 if not unit_strides and dice.one_in(8) else 1
+    for axis in outwards:
+        strides[axis] = span
+        span = span * max(tensor.shape[axis], 1) + dice.choice(gaps)
+    start = dice.choice(gaps)
+    return _within(tensor, (start + span,), lambda buffer: buffer.as_strided(tensor.shape, strides, start))
 
 
 def contiguous_copy(tensor):
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def copy_in_same_layout(tensor):
+def copy_in_same_layout(tensor, device=None):
     storage = tensor.new_empty(0).set_(tensor.untyped_storage())
-    return storage.clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return storage.to(device, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -9,7 +9,7 @@ from harness.calls import Call, Op
 from harness.ops.routing import random_ids
 
 
-def _linear(library, x, weight, bias, expert_ids):
+def _linear(library, x, weight, expert_ids, bias=None):
     plan = library.moe_plan(expert_ids, len(weight))
     return library.grouped_linear(x.flatten(0, -2), weight, plan, bias).unflatten(0, x.shape[:-1])
 

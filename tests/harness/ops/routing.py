@@ -41,6 +41,9 @@ def _call(function, device, dtype=torch.bfloat16, *, rows=(3, 5), k=3, width=72,
     return Call(*functions, tensors, tuple(floats), upstream, {"num_experts": experts})
 
 
+dispatch_call = partial(_call, _dispatch)
+combine_call = partial(_call, _combine)
+
 _op = partial(
     Op,
     tile_edges={"rows": (11, 171, 341), "k": (2, 4, 8), "width": (8, 512, 4096), "experts": (2, 128, 512, 1024)},
@@ -53,9 +56,9 @@ _op = partial(
 OPS = [
     _op(
         "moe_dispatch",
-        partial(_call, _dispatch),
+        dispatch_call,
         row_arguments=("x", "expert_ids"),
         results_not_by_row=("rows", "begins", "ends"),
     ),
-    _op("moe_combine", partial(_call, _combine), row_arguments=("y", "weights", "expert_ids")),
+    _op("moe_combine", combine_call, row_arguments=("y", "weights", "expert_ids")),
 ]

@@ -1,0 +1,48 @@
+import torch
+
+from harness.ops.head import head_call, head_loss_call, head_stats_call
+from harness.sweep import tokens
+from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.tokens import STATS
+
+
+def _draw(dice, maker, **arguments):
+    sizes = dice.sizes(
+        lambda rows, width, vocab: rows * vocab * (1 + width / 64) + width * (rows + vocab),
+        1_200_000,
+        aligned=("width",),
+        rows=(1, 16, 64, 128, 192, 256, 512, 1024, 4096),
+        width=(16, 32, 64, 128, 256, 320, 512, 2048),
+        # Past the last two, a chain has several tiles.
+        vocab=(8, 64, 128, 192, 256, 384, 2048, 240 * 128, 240 * 192),
+    )
+    sizes["rows"] = dice.leading(sizes["rows"])
+    call = dice.make(maker, deviation=tokens.deviation(dice), bias=dice.one_in(2), **sizes, **arguments)
+    if "bias" in call.tensors:
+        call = call.with_tensors(bias=call.tensors["bias"] + dice.choice((0, 0, -20, 20)))
+    call = tokens.with_banned(dice, tokens.with_ignored(dice, dice.retype(call, "bias")), "bias")
+    return call.with_options(recompute=not dice.one_in(3), **dice.options(**tokens.SCALING))
+
+
+def _judge(call, results):
+    """Plain PyTorch rounds the logits, so the rule alone would pass log-probs with a hundred times our error."""
+    truth = assert_accurate_among_neighbours(call, results)
+    for name in results.keys() & {"output", *STATS}:
+        torch.testing.assert_close(results[name].double(), truth[name], rtol=1e-5, atol=2e-4)
+
+
+def _logp(dice):
+    return tokens.with_temperature(dice, _draw(dice, head_call)), _judge
+
+
+def _stats(dice):
+    call = _draw(dice, head_stats_call, through=tokens.some_stats(dice))
+    return tokens.with_temperature(dice, tokens.with_stats(dice, call)), _judge
+
+
+def _cross_entropy(dice):
+    call = _draw(dice, head_loss_call, reduction=tokens.reduction(dice))
+    return tokens.with_divisor(dice, call.with_options(**dice.options(**tokens.SMOOTHING))), _judge
+
+
+DRAWS = {"linear_logp": _logp, "linear_token_stats": _stats, "linear_cross_entropy": _cross_entropy}

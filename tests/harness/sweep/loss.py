@@ -1,0 +1,79 @@
+from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
+from harness.ops.policy import policy_call
+from harness.sweep import tokens
+from harness.sweep.accuracy import assert_accurate_among_neighbours
+
+_CLIPS = {"eps_low": (0.05, 1.0), "eps_high": (0.05, float("inf"))}
+
+
+def _draw(dice, maker, **arguments):
+    sizes = dice.sizes(
+        lambda rows, vocab: rows * vocab,
+        250_000,
+        aligned=("vocab",),
+        rows=(1, 8, 32, 256, 1024, 8192),
+        # Tiles, then slices, then each size of cluster, up to the longest fp32 row that one holds.
+        vocab=(8, 32, 256, 512, 1024, 4096, 8192, 13312, 16384, 26624, 53248, 106496, 212992, 524288),
+    )
+    sizes["rows"] = dice.leading(sizes["rows"])
+    return dice.make(maker, deviation=tokens.deviation(dice), shift=dice.choice((0, 0, -30, 30)), **sizes, **arguments)
+
+
+def _stats(dice):
+    call = tokens.with_ignored(dice, _draw(dice, stats_call, through=tokens.some_stats(dice)))
+    call = tokens.with_banned(dice, tokens.with_stats(dice, call), "logits")
+    return tokens.with_temperature(dice, call).with_options(**dice.options(**tokens.SCALING))
+
+
+def _cross_entropy(dice):
+    call = tokens.with_ignored(dice, _draw(dice, cross_entropy_call, reduction=tokens.reduction(dice)))
+    call = tokens.with_banned(dice, tokens.with_divisor(dice, call), "logits")
+    return call.with_options(**dice.options(**tokens.SCALING, **tokens.SMOOTHING))
+
+
+def _z_loss(dice):
+    call = tokens.with_mask(dice, _draw(dice, z_loss_call, reduction=tokens.reduction(dice)))
+    return tokens.with_divisor(dice, call).with_options(**dice.options(logit_scale=(0.25, 1.5)))
+
+
+def _distill(dice):
+    teacher_format = dice.choice(("logits", "logits", "probabilities"))
+    call = _draw(
+        dice, distill_call, kind=dice.choice(KINDS), teacher_format=teacher_format, reduction=tokens.reduction(dice)
+    )
+    call = tokens.with_divisor(dice, tokens.with_mask(dice, call))
+    if teacher_format == "logits":
+        call = dice.retype(call, "teacher").with_options(**dice.options(teacher_temperature=(0.7, 2.0)))
+    return call.with_options(**dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5)))
+
+
+def _with_policy_options(dice, call):
+    call = dice.retype(dice.drop(call, "ref_logp", "weights"), "old_logp", "ref_logp", "advantages", "weights")
+    kl_coef = dice.choice((0.0, 0.1)) if "ref_logp" in call.tensors else 0.0
+    return tokens.with_divisor(dice, call).with_options(kl_coef=kl_coef, **dice.options(**_CLIPS))
+
+
+def _grpo(dice):
+    scaling = dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5))
+    call = _draw(dice, grpo_call, reduction=tokens.reduction(dice), **scaling)
+    return _with_policy_options(dice, tokens.with_ignored(dice, call))
+
+
+def _policy(dice):
+    sizes = dice.sizes(lambda rows, length: rows * length, 70_000, rows=(1, 8, 256, 2048), length=(32, 256, 512, 8192))
+    sizes["rows"] = dice.leading(sizes["rows"], 2)
+    options = {"level": dice.choice(("token", "sequence")), "reduction": tokens.reduction(dice)}
+    return _with_policy_options(dice, tokens.with_mask(dice, dice.make(policy_call, **sizes, **options)))
+
+
+DRAWS = {
+    name: lambda dice, draw=draw: (draw(dice), assert_accurate_among_neighbours)
+    for name, draw in {
+        "token_stats": _stats,
+        "cross_entropy": _cross_entropy,
+        "z_loss": _z_loss,
+        "distill_loss": _distill,
+        "grpo_loss": _grpo,
+        "policy_loss": _policy,
+    }.items()
+}

@@ -1,0 +1,160 @@
+"""Small, ragged calls that launch every kernel, for compute-sanitizer to watch.
+
+The calls are made and judged on the CPU, so a sanitizer sees little but Arcweld's kernels. The GoogleTests launch the
+one kernel that needs a shard.
+"""
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+
+from arcweld._probe import move_bytes
+from harness.layouts import LAYOUTS, copy_in_same_layout
+from harness.ops import experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.sweep.dice import FLOATS
+from harness.sweep.moe import with_counts
+
+BF16, FP16, FP32 = FLOATS
+misalign = LAYOUTS["odd start"]
+
+
+def check(call, device, judge=assert_accurate_among_neighbours):
+    results = call.map(partial(copy_in_same_layout, device=device)).run()
+    judge(call, {name: copy_in_same_layout(result, "cpu") for name, result in results.items()})
+
+
+def stored_transposed(call, *names):
+    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in names})
+
+
+def test_head(device, dtype):
+    check(head.head_call("cpu", dtype, rows=(150,)), device)
+    check(head.head_stats_call("cpu", dtype, rows=(9,), vocab=200), device)
+    check(head.head_loss_call("cpu", dtype, rows=(9,), width=21, vocab=67), device)
+
+
+@pytest.mark.reads_tma_stores
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_head_with_kept_logits(device, dtype):
+    for maker in (head.head_call, head.head_stats_call):
+        check(maker("cpu", dtype, rows=(37,), vocab=217, bias=False).with_options(recompute=False), device)
+
+
+def test_losses(device):
+    for maker, dtype in zip(loss.LOSSES.values(), FLOATS * 3, strict=False):
+        check(maker("cpu", dtype, rows=(5,), vocab=1037), device)
+    for maker in (loss.stats_call, loss.distill_call):
+        check(maker("cpu", FP32, rows=(2,), vocab=40_003, seed=1), device)  # In several slices.
+
+
+def test_losses_too_long_for_a_cluster(device):
+    check(loss.cross_entropy_call("cpu", FP32, rows=(1,), vocab=2**19 + 3), device)
+    check(loss.distill_call("cpu", FP32, rows=(1,), vocab=2**18 + 3), device)
+
+
+def test_sums_over_rows_in_several_blocks(device):
+    for maker in (loss.cross_entropy_call, loss.grpo_call):
+        check(maker("cpu", rows=(8195,), vocab=3), device)
+    for level in ("token", "sequence"):
+        check(policy.policy_call("cpu", FP32, level=level), device)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "layer_norm"])
+def test_norms(device, name):
+    for dtype, parameters in [(BF16, BF16), (BF16, FP32), (FP16, FP16), (FP16, FP32)]:
+        check(norm.norm_call(name, "cpu", dtype, dtypes={"weight": parameters, "bias": parameters}), device)
+    check(norm.norm_call(name, "cpu", FP32, width=1037), device)
+    check(norm.norm_call(name, "cpu", rows=(2,), width=20_008), device)  # In a cluster.
+    check(norm.norm_call(name, "cpu", FP32, rows=(1,), width=2**17 + 5), device)  # Through the workspace.
+
+
+# One row of 16-byte packs, then one 8-byte pack, then single elements.
+RAGGED_ROW = {"rows": (), "cols": 1024 + 4 + 3}
+
+
+def test_activations(device, dtype):
+    for maker in (pointwise.plain_call, pointwise.split_call):
+        check(maker("cpu", dtype, **RAGGED_ROW), device)
+
+
+def test_copy_fill_and_add(device):
+    for name, keys, options in [
+        ("fill_", ("out",), {"value": 0.1}),
+        ("copy_", ("x", "out"), {}),
+        ("add", ("a", "b", "out"), {}),
+    ]:
+        call = pointwise.writing_call(name, keys, "cpu", **RAGGED_ROW, **options)
+        for dtypes in product(FLOATS, repeat=len(keys)):
+            typed = {key: call.tensors[key].to(dtype) for key, dtype in zip(keys, dtypes, strict=True)}
+            check(call.with_tensors(**typed), device, pointwise.assert_exact)
+
+
+def test_rotary(device, dtype):
+    for pairs, interleaved in product((16, 6, 5), (False, True)):
+        check(rotary.rotary_call("cpu", dtype, pairs=pairs, interleaved=interleaved), device)
+    check(rotary.rotary_call("cpu", dtype, name="rotary_", table_rows=7), device)
+
+
+def test_routing(device, dtype):
+    for maker in (routing.dispatch_call, routing.combine_call):
+        for sizes in ({"k": 2}, {"k": 3}, {"k": 5}, {"width": 21}):
+            check(maker("cpu", dtype, **sizes), device)
+
+
+def test_plans_in_several_blocks(device):
+    for maker in (routing.dispatch_call, routing.combine_call):  # Their ids differ in dtype.
+        check(maker("cpu", rows=(401,), width=8), device)
+
+
+def test_grouped_linear(device, dtype):
+    call = experts.linear_call("cpu", dtype, rows=(75,), experts=3)
+    check(call, device)
+    check(stored_transposed(with_counts(call), "weight"), device)
+    check(experts.linear_call("cpu", dtype, rows=(9,), depth=21, width=13, experts=2), device)
+
+
+@pytest.mark.reads_tma_stores
+def test_moe_mlp(device, dtype):
+    call = experts.mlp_call("cpu", dtype, experts=3)
+    check(call, device)
+    check(replace(stored_transposed(call, "gate_up", "down"), differentiable=()), device)
+    check(experts.mlp_call("cpu", dtype, rows=(5,), width=21, inner=13, experts=2), device)
+
+
+@pytest.mark.parametrize("state_dtype", [FP32, BF16], ids=str)
+def test_gated_delta_rule(device, state_dtype):
+    make = partial(gated_delta.delta_call, "cpu", state_dtype=state_dtype)
+    for key_size in (40, 132):
+        call = gated_delta.slotted_call("cpu", state_dtype=state_dtype, key_size=key_size)
+        check(call.with_tensors(state=misalign(call.tensors["state"])), device)
+    for layout in ("kv", "vk"):
+        check(make(layout=layout), device)
+        check(make(layout=layout, key_size=132), device)
+        for rows in (16, 70):  # More heads take wider tiles.
+            check(make(layout=layout, rows=(rows,), tokens=1, key_size=12, value_size=132), device)
+
+
+def test_top_k(device, dtype):
+    for maker in (topk.topk_call, topk.pages_call):
+        for k in (16, 40):
+            check(maker("cpu", dtype, width=1037, k=k), device)
+
+
+def test_nvfp4(device, dtype):
+    sizes = {"rows": (37,), "cols": 80}
+    for rounding, layout in product(["nearest", "flashrt"][: 1 + (dtype == BF16)], (torch.clone, misalign)):
+        judge = nvfp4.assert_exact if rounding == "flashrt" else nvfp4.assert_exact_given_the_product
+        check(nvfp4.split_call("cpu", dtype, rounding=rounding, **sizes).map(layout), device, judge)
+        check(nvfp4.plain_call("cpu", dtype, rounding=rounding, **sizes).map(layout), device, nvfp4.assert_exact)
+    check(nvfp4.dequantize_call("cpu", dtype, **sizes), device, nvfp4.assert_exact)
+
+
+@pytest.mark.parametrize(("read", "written"), [(0, 0), (1037, 1037), (5 << 20, 21)])
+def test_the_benchmarks_floor(gpu, read, written):
+    source, destination = torch.arange(read).byte(), torch.zeros(written, dtype=torch.uint8).to(gpu)
+    move_bytes(source.to(gpu), destination, dependent_launch=True)
+    assert torch.equal(destination.cpu()[:16], source[: min(written, 16)])

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Runs the stages that are named, or all of them, on both CUDA back ends. A stage that fails doesn't stop the others.
+#
+#   tools/test_gpu.sh [suite] [huge] [sweep] [repeats] [memcheck] [racecheck] [initcheck] [synccheck]
+#
+# It builds and installs nothing. PYTHON must import arcweld, pytest, pytest-xdist and hypothesis.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+: "${PYTHON:=python3}" "${CPP_TESTS:=build/dev/tests/cpp/arcweld_tests}" "${JOBS:=$(($(nproc) * 7 / 8 + ($(nproc) < 2)))}"
+: "${SWEEP_CASES:=175}" "${REPEATS:=10000}"
+stages=(suite huge sweep repeats memcheck racecheck initcheck synccheck)
+sweep=tests/soundness/test_sweep.py
+repeats=tests/soundness/test_repeats.py
+pytest=("$PYTHON" -m pytest -q)
+export OMP_NUM_THREADS=1
+
+suite() {
+  "$CPP_TESTS" --gtest_brief=1 &&
+    "${pytest[@]}" -n "$JOBS" --dist worksteal -m "gpu and not huge" --ignore $sweep --ignore $repeats
+}
+huge() { "${pytest[@]}" -m huge; }
+sweep() { "${pytest[@]}" -n "$JOBS" --dist worksteal -m gpu $sweep --sweep-cases "$SWEEP_CASES"; }
+repeats() { "${pytest[@]}" -m gpu $repeats --repeats "$REPEATS"; }
+
+# Without PyTorch's caching allocator, every tensor has bounds of its own and starts uninitialised.
+sanitize() {
+  local sanitizer=(compute-sanitizer --error-exitcode 1 --tool "$@")
+  "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 &&
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -m gpu tests/soundness/test_every_kernel.py
+}
+memcheck() { sanitize memcheck --padding 256; }
+racecheck() { sanitize racecheck; }
+initcheck() { sanitize initcheck; }
+synccheck() { sanitize synccheck; }
+
+for stage in "$@"; do
+  [[ " ${stages[*]} " == *" $stage "* ]] || { echo "There is no stage '$stage'. Choose from: ${stages[*]}" >&2; exit 2; }
+done
+(($#)) && stages=("$@")
+"$PYTHON" -c 'import arcweld, sys; sys.exit(0 if arcweld.backend("cuda") else "This build finds no GPU to run on.")' || exit 2
+
+failed=0
+for stage in "${stages[@]}"; do
+  echo "== $stage"
+  SECONDS=0
+  if $stage; then verdict=passed; else verdict=FAILED failed=1; fi
+  summary+=("$stage $verdict in $SECONDS s")
+done
+printf '%s\n' "${summary[@]}"
+exit $failed
