@@ -70,7 +70,8 @@ ARCWELD_INLINE float fast_tanh(float x) {
   const float square = x * x;
   const float tail = -1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835)));
   const float near_zero = x + x * square * tail;
-  const float elsewhere = 1 - 2 * fast_reciprocal(fast_exp2(2 * kLog2E * x) + 1);
+  // From the magnitude, so that a small term is subtracted. A soft cap's derivative needs the last bit near -1 too.
+  const float elsewhere = copysignf(1 - 2 * fast_reciprocal(fast_exp2(2 * kLog2E * fabsf(x)) + 1), x);
   return square < 0.09F ? near_zero : elsewhere;
 }
 
