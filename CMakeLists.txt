@@ -9,6 +9,7 @@ set(ARCWELD_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to build for, such as 80,90
 option(ARCWELD_PYTHON "Build the Python binding" OFF)
 option(ARCWELD_TESTS "Build the C++ tests" OFF)
 option(ARCWELD_STRICT "Fail on a warning, or on a register spill in a Hopper kernel" OFF)
+option(ARCWELD_SANITIZE "Check the host's code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
@@ -30,6 +31,12 @@ include(cmake/Cuda.cmake)
 
 add_library(arcweld_warnings INTERFACE)
 target_compile_options(arcweld_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+
+if(ARCWELD_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
+  add_link_options(${sanitizers})
+endif()
 
 add_subdirectory(src)
 include(cmake/Install.cmake)

@@ -60,6 +60,7 @@ class Call:
     def differentiate(self, output, leaves, **options):
         """The outputs, and each gradient under its argument's name."""
         outputs, upstream = outputs_by_name(output), outputs_by_name(self.upstream)
+        upstream = {name: gradient for name, gradient in upstream.items() if outputs[name].requires_grad}
         roots, wanted = [outputs[name] for name in upstream], [leaves[name] for name in self.differentiable]
         gradients = torch.autograd.grad(roots, wanted, list(upstream.values()), **options)
         assert not outputs.keys() & self.differentiable

@@ -6,7 +6,7 @@ import pytest
 
 import arcweld
 from harness.guards import run_guarded
-from harness.sweep import DRAWS, describe, draw_case
+from harness.sweep import DRAWS, draw_case
 
 # Most kernels serve both CUDA back ends, so each back end has seeds of its own.
 FIRST_SEEDS = {"cpu": 0, "hopper": 1_000_000, "portable": 2_000_000}
@@ -30,12 +30,12 @@ def test_random_cases(op, batch, device, request):
     backend, first_seed = arcweld.backend(device), request.config.getoption("sweep_seed")
     failures = []
     for seed in ((FIRST_SEEDS[backend] if first_seed is None else first_seed) + index for index in batch):
-        call, judge = draw_case(op, seed)
+        case = draw_case(op, seed)
         try:
-            judge(call, run_guarded(call, device))
+            case.judge(case.call, run_guarded(case.call, device))
         except Exception:
             test = f"{request.node.nodeid.partition('[')[0]}[0-{backend}-{op}]"
             rerun = f"pytest '{test}' --sweep-seed {seed} --sweep-cases 1"
-            failures.append(f"{rerun}\n{describe(call)}\n{traceback.format_exc(limit=-2)}")
+            failures.append(f"{rerun}\n{case.describe()}\n{traceback.format_exc(limit=-2)}")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)

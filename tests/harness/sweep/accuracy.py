@@ -34,15 +34,15 @@ def _neighbour(call, generator):
     return call.map(nudge)
 
 
-def assert_accurate_among_neighbours(call, results):
-    """Returns the truth."""
+def assert_accurate_among_neighbours(call, results, unless=None):
+    """Judges every result but the one named `unless`, if that holds integers. Returns the truth."""
     truth, plain = call.truth(), call.run(call.reference)
     assert results.keys() == truth.keys()
     missed = {}
     for name, result in results.items():
         assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
         if not result.is_floating_point():
-            assert torch.equal(result, truth[name]), name
+            assert name == unless or torch.equal(result, truth[name]), name
         elif not relative_error(result, truth[name]) <= _limit(plain[name], truth[name]):
             missed[name] = _error(result, truth[name])
 

@@ -6,7 +6,7 @@ import torch
 from harness.ops import nvfp4
 from harness.ops.gated_delta import BY_TOKEN, delta_call
 from harness.ops.topk import pages_call, topk_call
-from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.sweep.case import Case
 
 
 def _delta(name, dice):
@@ -45,7 +45,7 @@ def _delta(name, dice):
         call = _with_written(call, step_states=state.new_ones(rows, dice.randint(1, tokens), *state.shape[1:]))
     if dice.one_in(4):
         call = _with_written(call, out=torch.ones_like(call.tensors["v"]))
-    return call, assert_accurate_among_neighbours
+    return Case(call, never_broadcast=("slots", "cu_seqlens"))
 
 
 def _with_written(call, **tensors):
@@ -68,7 +68,7 @@ def _topk(maker, dice):
         score = score.div(dice.choice((2, 20))).round()
     if dice.one_in(3):
         score = score.masked_fill(dice.share(score.shape), dice.choice((torch.nan, torch.inf, -torch.inf)))
-    return call.with_tensors(score=score, seq_lens=call.tensors["seq_lens"].long()), nvfp4.assert_exact
+    return Case(call.with_tensors(score=score, seq_lens=call.tensors["seq_lens"].long()), nvfp4.assert_exact)
 
 
 def _nvfp4_sizes(dice):
@@ -82,11 +82,11 @@ def _quantize(makers, dice):
     maker, rounding = dice.choice(makers), dice.choice(("nearest", "nearest", "flashrt"))
     call = dice.drop(dice.make(maker, rounding=rounding, **_nvfp4_sizes(dice)), "global_scale")
     is_exact = maker is nvfp4.plain_call or rounding == "flashrt"
-    return call, nvfp4.assert_exact if is_exact else nvfp4.assert_exact_given_the_product
+    return Case(call, nvfp4.assert_exact if is_exact else nvfp4.assert_exact_given_the_product)
 
 
 def _dequantize(dice):
-    return dice.drop(dice.make(nvfp4.dequantize_call, **_nvfp4_sizes(dice)), "global_scale"), nvfp4.assert_exact
+    return Case(dice.drop(dice.make(nvfp4.dequantize_call, **_nvfp4_sizes(dice)), "global_scale"), nvfp4.assert_exact)
 
 
 DRAWS = {

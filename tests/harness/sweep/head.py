@@ -1,9 +1,6 @@
-import torch
-
 from harness.ops.head import head_call, head_loss_call, head_stats_call
 from harness.sweep import tokens
-from harness.sweep.accuracy import assert_accurate_among_neighbours
-from harness.tokens import STATS
+from harness.sweep.case import Case
 
 
 def _draw(dice, maker, **arguments):
@@ -24,25 +21,18 @@ def _draw(dice, maker, **arguments):
     return call.with_options(recompute=not dice.one_in(3), **dice.options(**tokens.SCALING))
 
 
-def _judge(call, results):
-    """Plain PyTorch rounds the logits, so the rule alone would pass log-probs with a hundred times our error."""
-    truth = assert_accurate_among_neighbours(call, results)
-    for name in results.keys() & {"output", *STATS}:
-        torch.testing.assert_close(results[name].double(), truth[name], rtol=1e-5, atol=2e-4)
-
-
 def _logp(dice):
-    return tokens.with_temperature(dice, _draw(dice, head_call)), _judge
+    return Case(tokens.with_temperature(dice, _draw(dice, head_call)), tokens.judge)
 
 
 def _stats(dice):
     call = _draw(dice, head_stats_call, through=tokens.some_stats(dice))
-    return tokens.with_temperature(dice, tokens.with_stats(dice, call)), _judge
+    return Case(tokens.with_temperature(dice, tokens.with_stats(dice, call)), tokens.judge)
 
 
 def _cross_entropy(dice):
     call = _draw(dice, head_loss_call, reduction=tokens.reduction(dice))
-    return tokens.with_divisor(dice, call.with_options(**dice.options(**tokens.SMOOTHING))), _judge
+    return Case(tokens.with_divisor(dice, call.with_options(**dice.options(**tokens.SMOOTHING))), tokens.judge)
 
 
 DRAWS = {"linear_logp": _logp, "linear_token_stats": _stats, "linear_cross_entropy": _cross_entropy}

@@ -4,7 +4,7 @@ from functools import partial
 from harness.ops.norm import norm_call
 from harness.ops.pointwise import assert_exact, merged_call, plain_call, split_call, writing_call
 from harness.ops.rotary import rotary_call
-from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.sweep.case import Case
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity")
 
@@ -18,6 +18,8 @@ def _norm(name, dice):
         # Teams within a warp and within a block, then clusters, then rows that no cluster holds.
         width=(16, 32, 128, 512, 1024, 4096, 8192, 16384, 32768, 65536, 131072, 262144),
     )
+    if name == "layer_norm":  # At a width of 1 the gradient of x is 0, which has no relative error.
+        sizes["width"] = max(sizes["width"], 2)
     dtype = dice.dtype()
     dtypes = {key: dice.other_dtype(dtype) for key in ("weight", "residual")}
     dtypes["bias"] = dice.other_dtype(dtypes["weight"])
@@ -26,7 +28,7 @@ def _norm(name, dice):
     call = dice.drop(dice.make(partial(norm_call, name), dtype, dtypes=dtypes, **sizes, **options), "weight", "bias")
     if name == "add_rms_norm" and dice.one_in(4):
         call = replace(call, upstream={"normed": call.upstream["normed"]})
-    return call, assert_accurate_among_neighbours
+    return Case(call)
 
 
 def _pointwise_sizes(dice):
@@ -37,14 +39,14 @@ def _pointwise_sizes(dice):
 
 def _activation(makers, dice):
     call = dice.make(dice.choice(makers), kind=dice.choice(ACTIVATIONS), **_pointwise_sizes(dice))
-    return call, assert_accurate_among_neighbours
+    return Case(call)
 
 
 def _writing(name, keys, dice):
     options = {"value": dice.uniform(-100, 100)} if name == "fill_" else {}
     keys = keys[:-1] if name == "add" and dice.one_in(3) else keys
     call = dice.make(partial(writing_call, name, keys), **_pointwise_sizes(dice), **options)
-    return dice.retype(call, *keys), assert_exact
+    return Case(dice.retype(call, *keys), assert_exact)
 
 
 def _rotary(name, dice):
@@ -65,7 +67,7 @@ def _rotary(name, dice):
         shared = ("positions",) if "table_rows" in options else ("cos", "sin")
         index = dice.choice((0, slice(1)))
         call = call.with_tensors(**{key: call.tensors[key][index] for key in shared})
-    return call, assert_accurate_among_neighbours
+    return Case(call)
 
 
 DRAWS = {

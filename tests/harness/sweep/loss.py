@@ -1,7 +1,9 @@
+import torch
+
 from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
 from harness.ops.policy import policy_call
 from harness.sweep import tokens
-from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.sweep.case import Case
 
 _CLIPS = {"eps_low": (0.05, 1.0), "eps_high": (0.05, float("inf"))}
 
@@ -22,18 +24,18 @@ def _draw(dice, maker, **arguments):
 def _stats(dice):
     call = tokens.with_ignored(dice, _draw(dice, stats_call, through=tokens.some_stats(dice)))
     call = tokens.with_banned(dice, tokens.with_stats(dice, call), "logits")
-    return tokens.with_temperature(dice, call).with_options(**dice.options(**tokens.SCALING))
+    return Case(tokens.with_temperature(dice, call).with_options(**dice.options(**tokens.SCALING)), tokens.judge)
 
 
 def _cross_entropy(dice):
     call = tokens.with_ignored(dice, _draw(dice, cross_entropy_call, reduction=tokens.reduction(dice)))
     call = tokens.with_banned(dice, tokens.with_divisor(dice, call), "logits")
-    return call.with_options(**dice.options(**tokens.SCALING, **tokens.SMOOTHING))
+    return Case(call.with_options(**dice.options(**tokens.SCALING, **tokens.SMOOTHING)))
 
 
 def _z_loss(dice):
     call = tokens.with_mask(dice, _draw(dice, z_loss_call, reduction=tokens.reduction(dice)))
-    return tokens.with_divisor(dice, call).with_options(**dice.options(logit_scale=(0.25, 1.5)))
+    return Case(tokens.with_divisor(dice, call).with_options(**dice.options(logit_scale=(0.25, 1.5))))
 
 
 def _distill(dice):
@@ -44,7 +46,7 @@ def _distill(dice):
     call = tokens.with_divisor(dice, tokens.with_mask(dice, call))
     if teacher_format == "logits":
         call = dice.retype(call, "teacher").with_options(**dice.options(teacher_temperature=(0.7, 2.0)))
-    return call.with_options(**dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5)))
+    return Case(call.with_options(**dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5))))
 
 
 def _with_policy_options(dice, call):
@@ -55,25 +57,24 @@ def _with_policy_options(dice, call):
 
 def _grpo(dice):
     scaling = dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5))
-    call = _draw(dice, grpo_call, reduction=tokens.reduction(dice), **scaling)
-    return _with_policy_options(dice, tokens.with_ignored(dice, call))
+    call = _draw(dice, grpo_call, dtype=torch.float32, reduction=tokens.reduction(dice), **scaling)
+    call = tokens.with_ignored(dice, call.with_tensors(logits=call.tensors["logits"].to(dice.dtype())))
+    # Old log-probs that don't belong to their tokens give ratios that overflow.
+    return Case(_with_policy_options(dice, call), never_broadcast=("logits", "target", "old_logp", "ref_logp"))
 
 
 def _policy(dice):
     sizes = dice.sizes(lambda rows, length: rows * length, 70_000, rows=(1, 8, 256, 2048), length=(32, 256, 512, 8192))
     sizes["rows"] = dice.leading(sizes["rows"], 2)
     options = {"level": dice.choice(("token", "sequence")), "reduction": tokens.reduction(dice)}
-    return _with_policy_options(dice, tokens.with_mask(dice, dice.make(policy_call, **sizes, **options)))
+    return Case(_with_policy_options(dice, tokens.with_mask(dice, dice.make(policy_call, **sizes, **options))))
 
 
 DRAWS = {
-    name: lambda dice, draw=draw: (draw(dice), assert_accurate_among_neighbours)
-    for name, draw in {
-        "token_stats": _stats,
-        "cross_entropy": _cross_entropy,
-        "z_loss": _z_loss,
-        "distill_loss": _distill,
-        "grpo_loss": _grpo,
-        "policy_loss": _policy,
-    }.items()
+    "token_stats": _stats,
+    "cross_entropy": _cross_entropy,
+    "z_loss": _z_loss,
+    "distill_loss": _distill,
+    "grpo_loss": _grpo,
+    "policy_loss": _policy,
 }

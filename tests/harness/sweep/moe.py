@@ -6,7 +6,7 @@ import arcweld
 from harness.calls import Call
 from harness.ops.experts import linear_call, mlp_call
 from harness.ops.routing import combine_call, dispatch_call, random_ids
-from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.sweep.case import Case
 from harness.sweep.layer import ACTIVATIONS
 
 _SLOTS = (1, 2, 4, 8, 16)
@@ -38,9 +38,8 @@ def _plan(dice):
         (*dice.leading(sizes["rows"]), sizes["k"]), sizes["experts"], dice.generator, skipped=_skipped(dice)
     )
     options = {"num_experts": sizes["experts"], **dice.options(pad_to=(2, 7, 16, 128))}
-    return Call(
-        partial(_plan_tensors, arcweld), partial(_plan_tensors, arcweld.reference), {"expert_ids": ids}, options=options
-    )
+    functions = (partial(_plan_tensors, library) for library in (arcweld, arcweld.reference))
+    return Case(Call(*functions, {"expert_ids": ids}, options=options))
 
 
 def _routing(maker, dice):
@@ -54,7 +53,7 @@ def _routing(maker, dice):
         experts=(2, 8, 128, 1024),
     )
     sizes["rows"] = dice.leading(sizes["rows"])
-    return dice.retype(dice.make(maker, skipped=_skipped(dice), **sizes), "weights")
+    return Case(dice.retype(dice.make(maker, skipped=_skipped(dice), **sizes), "weights"))
 
 
 def _from_counts(x, weight, counts, bias=None):
@@ -87,7 +86,8 @@ def _linear(dice):
     )
     sizes["rows"] = dice.leading(sizes["rows"], 1)
     call = dice.retype(dice.make(linear_call, skipped=_skipped(dice), **sizes), "bias")
-    return dice.drop(with_counts(call) if dice.one_in(2) else call, "bias")
+    call = dice.drop(with_counts(call) if dice.one_in(2) else call, "bias")
+    return Case(call, never_broadcast=("counts",), matrix_stacks=("weight",))
 
 
 def _mlp(dice):
@@ -105,16 +105,14 @@ def _mlp(dice):
     )
     sizes["rows"] = dice.leading(sizes["rows"])
     call = dice.make(mlp_call, skipped=_skipped(dice), **sizes)
-    return dice.retype(call, "weights").with_options(kind=dice.choice(ACTIVATIONS))
+    call = dice.retype(call, "weights").with_options(kind=dice.choice(ACTIVATIONS))
+    return Case(call, matrix_stacks=("gate_up", "down"))
 
 
 DRAWS = {
-    name: lambda dice, draw=draw: (draw(dice), assert_accurate_among_neighbours)
-    for name, draw in {
-        "moe_plan": _plan,
-        "moe_dispatch": partial(_routing, dispatch_call),
-        "moe_combine": partial(_routing, combine_call),
-        "grouped_linear": _linear,
-        "moe_mlp": _mlp,
-    }.items()
+    "moe_plan": _plan,
+    "moe_dispatch": partial(_routing, dispatch_call),
+    "moe_combine": partial(_routing, combine_call),
+    "grouped_linear": _linear,
+    "moe_mlp": _mlp,
 }

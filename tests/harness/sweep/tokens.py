@@ -1,7 +1,10 @@
-"""The options that the head and the losses share."""
+"""What the head's cases share with the losses'."""
+
+from dataclasses import replace
 
 import torch
 
+from harness.sweep.accuracy import assert_accurate_among_neighbours
 from harness.tokens import IGNORED, STATS
 
 SCALING = {"logit_scale": (0.25, 1.5), "softcap": (5.0, 30.0)}
@@ -60,3 +63,22 @@ def with_divisor(dice, call):
     if call.options["reduction"] != "mean" or dice.one_in(2):
         return call
     return call.with_options(divisor=37.0) if dice.one_in(2) else call.with_tensors(divisor=torch.tensor(41))
+
+
+def judge(call, results):
+    """Plain PyTorch rounds the head's logits, so the accuracy rule alone would pass log-probs that are far off."""
+    truth = assert_accurate_among_neighbours(call, results, unless="argmax")
+    for name in results.keys() & {"output", *STATS}:
+        torch.testing.assert_close(results[name].double(), truth[name], rtol=1e-5, atol=2e-4)
+    if "argmax" in results and not torch.equal(results["argmax"], truth["argmax"]):
+        _assert_ties_in_fp32(call, results["argmax"], truth["argmax"])
+
+
+def _assert_ties_in_fp32(call, ours, true):
+    """A product's rounding, or a soft cap far into its tail, can make unequal logits equal."""
+    assert "softcap" in call.options or "hidden" in call.tensors, "argmax"
+    assert torch.equal(ours < 0, true < 0), "argmax"
+    forward = replace(call, differentiable=()).with_options(ignore_index=-1)
+    torch.testing.assert_close(
+        *(forward.with_tensors(target=t).truth()["logp"] for t in (ours, true)), rtol=0, atol=1e-5
+    )
