@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 CXX_FILES = $(shell find include src bindings examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 SANITIZER_TOOL ?= memcheck
 
-.PHONY: demo test lint format sanitize build clean
+.PHONY: demo test test-gpu test-asan sanitize lint format performance-page build clean
 
 demo: build
 	$(BIN)/arcweld info
@@ -18,6 +18,15 @@ test: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 test: .venv/test.installed .venv/verl.installed build
 	$(BUILD)/tests/cpp/arcweld_tests --gtest_brief=1
 	$(BIN)/python -m pytest
+
+test-gpu: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
+test-gpu: .venv/test.installed .venv/verl.installed build
+	PYTHON=$(BIN)/python CPP_TESTS=$(BUILD)/tests/cpp/arcweld_tests tools/test_gpu.sh $(STAGES)
+
+test-asan: .venv/base.installed .venv/test.installed
+	ARCWELD_CUDA=OFF $(BIN)/pip install --no-build-isolation --no-deps --upgrade --target build/asan/site . \
+		-Cbuild-dir=build/asan -Ccmake.define.ARCWELD_SANITIZE=ON -Ccmake.define.ARCWELD_TESTS=ON
+	PYTHON=$(BIN)/python tools/test_asan.sh build/asan
 
 lint: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 lint: .venv/test.installed .venv/lint.installed build
@@ -36,6 +45,9 @@ format: .venv/lint.installed
 sanitize: .venv/test.installed .venv/verl.installed build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(SANITIZER_TOOL) --error-exitcode 1 \
 		--kernel-name kns=arcweld $(BIN)/python -m pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
+
+performance-page: build
+	$(BIN)/python -m tools.performance_page
 
 build: .venv/base.installed
 	$(BIN)/pip install --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \

@@ -25,6 +25,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_teardown():
+    # Other processes may share the GPU.
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 def use_backend(name):
     if name == "portable":
         with arcweld.force_portable():

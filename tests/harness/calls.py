@@ -83,10 +83,19 @@ def changed(make, change, **arguments):
     return lambda *args, **sizes: change(make(*args, **sizes), **arguments)
 
 
+def _relative_error(value, truth):
+    difference = (value.double() - truth).masked_fill(value == truth, 0).norm()
+    return torch.where(difference == 0, 0, difference / truth.nan_to_num(posinf=0, neginf=0).norm())
+
+
 def relative_error(value, truth):
     """An infinity must be met exactly."""
-    difference = (value.double() - truth).masked_fill(value == truth, 0).norm()
-    return 0.0 if difference == 0 else float(difference / truth.nan_to_num(posinf=0, neginf=0).norm())
+    return float(_relative_error(value, truth))
+
+
+def _fetch(tensors):
+    """With one wait. On a GPU that several processes share, each wait costs a round of their time slices."""
+    return dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True)) if tensors else {}
 
 
 def assert_accurate(call, results=None):
@@ -94,12 +103,15 @@ def assert_accurate(call, results=None):
     results = results or call.run()
     truth, plain = call.truth(), call.run(call.reference)
     assert results.keys() == truth.keys()
+    errors = {}
     for name, result in results.items():
         assert (result.shape, result.dtype) == (plain[name].shape, plain[name].dtype), name
         if result.is_floating_point():
-            assert relative_error(result, truth[name]) <= max(1e-5, 2 * relative_error(plain[name], truth[name])), name
+            errors[name] = torch.stack([_relative_error(value, truth[name]) for value in (result, plain[name])])
         else:
             assert torch.equal(result, truth[name]), name
+    for name, (error, plain_error) in _fetch(errors).items():
+        assert error <= max(1e-5, 2 * plain_error), name
 
 
 def bits(tensor):
@@ -109,8 +121,9 @@ def bits(tensor):
 def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     for name in expected:
-        assert actual[name].shape == expected[name].shape, name
-        assert torch.equal(bits(actual[name]), bits(expected[name])), name
+        assert (actual[name].shape, actual[name].itemsize) == (expected[name].shape, expected[name].itemsize), name
+    for name, differs in _fetch({name: bits(actual[name]).ne(bits(expected[name])).any() for name in expected}).items():
+        assert not differs, name
 
 
 def run_on_threads(call, count):

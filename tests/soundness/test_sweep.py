@@ -24,7 +24,6 @@ def test_every_op_is_swept():
     assert sorted(DRAWS) == sorted(arcweld.reference.__all__)
 
 
-@pytest.mark.unsanitized
 @pytest.mark.parametrize("op", DRAWS)
 def test_random_cases(op, batch, device, request):
     backend, first_seed = arcweld.backend(device), request.config.getoption("sweep_seed")
