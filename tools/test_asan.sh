@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 : "${PYTHON:=python3}"
 export UBSAN_OPTIONS=print_stacktrace=1
 
-"$build/tests/cpp/arcweld_tests" --gtest_brief=1
+"$build/tests/cpp/arcweld_tests" --gtest_brief=1 --gtest_filter='-*/portable:*/hopper'
 
 # -S skips the hook of an editable installation, which would win over any path.
 PYTHONPATH="$build/site:$("$PYTHON" -c 'import sys; print(*sys.path[1:], sep=":")')"

@@ -1,8 +1,8 @@
 // Runs a test on each back end, with buffers on its device.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -53,7 +53,7 @@ class Buffer {
       return;
     }
 #endif
-    std::memcpy(to, from, size_ * sizeof(T));
+    std::copy_n(from, size_, to);
   }
 
   Device device_;
