@@ -34,7 +34,8 @@ target_compile_options(arcweld_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wal
 
 if(ARCWELD_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
+  # At -O1, GCC 12 warns about its own AVX-512 intrinsics.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer;-Wno-uninitialized>")
   add_link_options(${sanitizers})
 endif()
 

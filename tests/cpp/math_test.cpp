@@ -37,6 +37,14 @@ TEST(FastMath, TanhKeepsItsRelativeAccuracyNearZero) {
   EXPECT_TRUE(std::isnan(fast_tanh(kNaN)));
 }
 
+TEST(FastMath, TanhKeepsItsLastBitInBothTails) {
+  for (int step = 3'000; step < 10'000; ++step) {
+    const float x = static_cast<float>(step) / 1000;
+    ASSERT_NEAR(fast_tanh(x), std::tanh(double{x}), 0x1p-24) << x;
+    ASSERT_EQ(fast_tanh(-x), -fast_tanh(x)) << x;
+  }
+}
+
 Summary summarize(std::initializer_list<float> scores) {
   Summary total;
   int column = 0;
