@@ -12,7 +12,6 @@
 namespace arcweld {
 namespace {
 
-using delta::Indices;
 using delta::Operand;
 using delta::Problem;
 using delta::Sequences;
@@ -31,7 +30,7 @@ Operand to_operand(const TensorView& tensor) {
   operand.batch_stride = strides[0];
   operand.token_stride = strides[1];
   operand.head_stride = strides[2];
-  operand.element_stride = tensor.rank() == 4 ? strides[3] : 0;
+  operand.column_stride = tensor.rank() == 4 ? strides[3] : 0;
   return operand;
 }
 
@@ -47,10 +46,7 @@ States to_states(const MutableTensorView& tensor, StateLayout layout) {
           .value_stride = strides[is_kv ? last : last - 1]};
 }
 
-Indices to_indices(const std::optional<TensorView>& tensor) {
-  if (!tensor) return {};
-  return {.data = tensor->data(), .stride = tensor->strides()[0], .is_wide = tensor->dtype() == DType::kInt64};
-}
+Indices to_indices(const std::optional<TensorView>& tensor) { return tensor ? Indices::of(*tensor) : Indices{}; }
 
 void require_distinct_elements(const Checks& check, std::string_view name, const TensorView& tensor) {
   if (is_broadcast(tensor)) {

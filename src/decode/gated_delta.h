@@ -3,25 +3,15 @@
 
 #include "arcweld/context.h"
 #include "arcweld/decode/gated_delta.h"
+#include "core/head_vectors.h"
 #include "decode/gated_delta_math.h"
+#include "decode/indices.h"
 
 namespace arcweld::delta {
 
 inline constexpr int kMaxKeySize = 256;
 
-// A float tensor as [B, T, heads, elements]. A dimension that it lacks has stride 0.
-struct Operand {
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t batch_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-  int64_t element_stride = 0;
-
-  [[nodiscard]] ARCWELD_INLINE int64_t offset(int batch, int token, int head, int element = 0) const {
-    return batch * batch_stride + token * token_stride + head * head_stride + element * element_stride;
-  }
-};
+using Operand = HeadVectors;
 
 // States as [slots, steps, HV, K, V]. The layout is all in the strides.
 struct States {
@@ -34,20 +24,6 @@ struct States {
 
   [[nodiscard]] ARCWELD_INLINE int64_t offset(int64_t slot, int step, int head, int key, int value) const {
     return slot * slot_stride + step * step_stride + head * head_stride + key * key_stride + value * value_stride;
-  }
-};
-
-// A vector of int32 or int64.
-struct Indices {
-  const void* data = nullptr;
-  int64_t stride = 0;
-  bool is_wide = false;
-
-  ARCWELD_INLINE int64_t operator[](int64_t index) const {
-    const int64_t at = index * stride;
-    const int64_t wide = is_wide ? static_cast<const int64_t*>(data)[at] : 0;
-    const std::int32_t narrow = is_wide ? 0 : static_cast<const std::int32_t*>(data)[at];
-    return wide + narrow;
   }
 };
 

@@ -31,7 +31,7 @@ struct Line {
 };
 
 Line line_of(const Operand& operand, int batch, int token, int head, int size) {
-  return {operand.data, operand.dtype, operand.offset(batch, token, head), operand.element_stride, size};
+  return {operand.data, operand.dtype, operand.offset(batch, token, head), operand.column_stride, size};
 }
 
 ARCWELD_INLINE float dot(const float* left, const float* right, int size) {

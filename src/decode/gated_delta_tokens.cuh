@@ -28,14 +28,12 @@ class TokenReader {
     const int lane = gpu::lane_index();
     const bool is_key_sized = warp_ < kInputV;
     const Operand& operand = problem.inputs[warp_ < kGateWarp ? warp_ : kGateWarp + lane % 4];
-    const int64_t offset =
-        operand.offset(batch, 0, is_key_sized ? key_head : head, is_key_sized ? lane : first_value + lane);
-    const int element_bytes = operand.dtype == DType::kFloat32 ? 4 : 2;
+    const int first_column = is_key_sized ? lane : first_value + lane;
     const int gates = problem.has_raw_gates ? 4 : 2;
     const int others = warp_ == kInputV ? values : gates;
-    first_ = gpu::computed_here(static_cast<const char*>(operand.data) + offset * element_bytes);
-    token_bytes_ = gpu::computed_here(operand.token_stride * element_bytes);
-    round_bytes_ = gpu::computed_here(operand.element_stride * element_bytes * gpu::kWarpSize);
+    first_ = gpu::computed_here(operand.address(batch, 0, is_key_sized ? key_head : head, first_column));
+    token_bytes_ = gpu::computed_here(operand.token_stride * operand.element_bytes);
+    round_bytes_ = gpu::computed_here(operand.column_stride * operand.element_bytes * gpu::kWarpSize);
     remaining_ = (is_key_sized ? problem.key_size : others) - lane;
     dtype_ = operand.dtype;
   }
@@ -55,7 +53,7 @@ class TokenReader {
 
   // Has no branch on the type, which would wait for each load in turn. So would two loads into one register.
   ARCWELD_DEVICE void load(int index, float (&elements)[kRounds]) const {
-    const char* address = first_ + index * token_bytes_;
+    const std::byte* address = first_ + index * token_bytes_;
     const bool is_wide = dtype_ == DType::kFloat32;
     uint32_t wide[kRounds] = {};
     uint32_t narrow[kRounds] = {};
@@ -96,7 +94,7 @@ class TokenReader {
 
   const Problem& problem_;
   int warp_;
-  const char* first_;
+  const std::byte* first_;
   int64_t token_bytes_;
   int64_t round_bytes_;
   int remaining_;  // Elements from this lane's first to the vector's end.

@@ -1,8 +1,9 @@
 // NVFP4 on a GPU. Hopper runs the same kernels, with dependent launch.
 #include <bit>
 
+#include "core/divisor.h"
 #include "core/silu.h"
-#include "cuda/floats.cuh"
+#include "cuda/pack.cuh"
 #include "cuda/runtime.cuh"
 #include "decode/nvfp4.h"
 
@@ -25,11 +26,7 @@ struct Place {
 class Partition {
  public:
   Partition(int64_t rows, int64_t cols)
-      : rows(rows),
-        cols(cols),
-        tiles_across(ceil_div(cols, kTileCols)),
-        shift_(31 + std::bit_width(tiles_across - 1)),
-        inverse_(ceil_div(uint64_t{1} << shift_, tiles_across)) {}
+      : rows(rows), cols(cols), tiles_across(ceil_div(cols, kTileCols)), by_tiles_(static_cast<int>(tiles_across)) {}
 
   template <int kCols>
   [[nodiscard]] int64_t blocks() const {
@@ -41,7 +38,7 @@ class Partition {
   [[nodiscard]] ARCWELD_DEVICE Place place() const {
     constexpr int kLanes = kTileCols / kCols;
     const uint32_t piece = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
-    const uint32_t row = uint64_t{piece} * inverse_ >> shift_;
+    const uint32_t row = by_tiles_.divide(piece);
     return {row, (piece - row * tiles_across) * kTileCols + threadIdx.x % kLanes * kCols};
   }
 
@@ -55,9 +52,7 @@ class Partition {
   uint32_t tiles_across;
 
  private:
-  // Divide any number below 2^31 by `tiles_across`.
-  uint32_t shift_;
-  uint32_t inverse_;
+  Divisor by_tiles_;
 };
 
 // One thread's share of an input.
@@ -95,8 +90,8 @@ struct StridedInput {
 
 template <class T>
 ARCWELD_DEVICE float2 widen_pair(uint32_t pair) {
-  if constexpr (gpu::kIsBFloat16<T>) return {float_of(pair << 16U), float_of(pair & 0xFFFF0000U)};
-  return __half22float2(std::bit_cast<__half2_raw>(pair));
+  const auto pack = std::bit_cast<gpu::Pack<T, 2>>(pair);
+  return {pack[0], pack[1]};
 }
 
 template <class T>

@@ -28,12 +28,6 @@ void check_output(Checks& check, std::string_view name, const TensorView& tensor
   }
 }
 
-topk::Indices to_indices(const TensorView& tensor) {
-  return {.data = static_cast<const char*>(tensor.data()),
-          .byte_stride = tensor.strides()[0] * size_of(tensor.dtype()),
-          .is_int64 = tensor.dtype() == DType::kInt64};
-}
-
 Problem check_problem(Checks& check, const BlockTopkInputs& inputs) {
   const TensorView& score = inputs.score;
   check.tensor("score", score).floating().shape({"heads", "B", "S"});
@@ -50,7 +44,7 @@ Problem check_problem(Checks& check, const BlockTopkInputs& inputs) {
   check.at_most("score's width S", width, topk::kMaxWidth);
   check.at_most("S * block_size", width * block_size, kMaxSize);
   return {.score = {score.data(), score.strides()[0], score.strides()[1], width > 1 ? score.strides()[2] : 1},
-          .seq_lens = to_indices(inputs.seq_lens),
+          .seq_lens = Indices::of(inputs.seq_lens),
           .blocks = {.size = Divisor(block_size), .max_tokens = static_cast<int>(width * block_size)},
           .heads = static_cast<int>(heads),
           .batch = static_cast<int>(batch),
@@ -92,11 +86,11 @@ void detail::check_topk_indices(std::string_view op, const TensorView& seq_lens,
   check.tensor("seq_lens", seq_lens).index().shape({"B"});
   if (slot_ids) check.tensor("slot_ids", *slot_ids).index().shape({"B"});
   for (int64_t sequence = 0; sequence < seq_lens.shape()[0]; ++sequence) {
-    if (const int64_t length = to_indices(seq_lens)[sequence]; length < 0) {
+    if (const int64_t length = Indices::of(seq_lens)[sequence]; length < 0) {
       check.fail<IndexError>("seq_lens must not be negative, but is ", length, " for sequence ", sequence);
     }
     if (!slot_ids) continue;
-    if (const int64_t slot = to_indices(*slot_ids)[sequence]; slot < 0 || slot >= requests) {
+    if (const int64_t slot = Indices::of(*slot_ids)[sequence]; slot < 0 || slot >= requests) {
       check.fail<IndexError>("slot_ids must be in [0, ", requests, "), but is ", slot, " for sequence ", sequence);
     }
   }
@@ -128,7 +122,7 @@ void block_topk_pages(const BlockTopkInputs& inputs, const BlockTopkCache& cache
       .table = {integers(table), table.strides()[0], problem.heads * table.strides()[0], table.strides()[1]},
       .lengths = {integers(lengths), lengths.strides()[0]},
       .req_to_token = {static_cast<const int*>(tokens.data()), 0, tokens.strides()[0], tokens.strides()[1]},
-      .slot_ids = to_indices(cache.slot_ids),
+      .slot_ids = Indices::of(cache.slot_ids),
       .requests = requests,
       .pages = pages};
   run(problem, output, context);

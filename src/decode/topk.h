@@ -3,6 +3,7 @@
 
 #include "arcweld/context.h"
 #include "arcweld/tensor.h"
+#include "decode/indices.h"
 #include "decode/topk_math.h"
 
 namespace arcweld::topk {
@@ -36,18 +37,6 @@ struct Lines {
   [[nodiscard]] ARCWELD_INLINE Line<Element> at(int head, int64_t sequence) const {
     return {static_cast<Element*>(data) + offset(head, sequence), stride};
   }
-};
-
-struct Indices {
-  const char* data;
-  int64_t byte_stride;
-  bool is_int64;
-
-  [[nodiscard]] ARCWELD_INLINE const char* address(int64_t index) const { return data + index * byte_stride; }
-  [[nodiscard]] ARCWELD_INLINE int64_t load(const char* address) const {
-    return is_int64 ? *reinterpret_cast<const int64_t*>(address) : *reinterpret_cast<const int*>(address);
-  }
-  ARCWELD_INLINE int64_t operator[](int64_t index) const { return load(address(index)); }
 };
 
 struct Problem {

@@ -34,7 +34,7 @@ struct Job {
   int head;
   int sequence;
   Line<const T> scores;
-  const char* length;
+  const std::byte* length;
   const T* own_cache_line;
   bool has_cache_line;
 
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   selectors.pruner.reset();
   const Job<T> job(problem, prefetched_columns);
   int* ids = &gpu::dynamic_shared<int>();
-  const char* slot_address = global_here(output.slot_ids.address(job.sequence));
+  const std::byte* slot_address = global_here(output.slot_ids.address(job.sequence));
   const Line<int> table{global_here(output.table.at(job.head, job.sequence).data), output.table.stride};
   __syncthreads();
 

@@ -1,3 +1,4 @@
+#include "cuda/pack.cuh"
 #include "head/kept_logits.cuh"
 
 namespace arcweld::head {
@@ -36,12 +37,6 @@ ARCWELD_DEVICE Piece load(const Kept& kept, int row, int col) {
   return {__ldcs(reinterpret_cast<const uint4*>(kept.logits.at(row) + col)), kept.maxima.at(row)[col / Kept::kGroup]};
 }
 
-template <class T>
-ARCWELD_DEVICE void store(const float (&dz)[kOwnCols], T* destination) {
-  *reinterpret_cast<uint4*>(destination) = {gpu::pack_pair<T>(dz[0], dz[1]), gpu::pack_pair<T>(dz[2], dz[3]),
-                                            gpu::pack_pair<T>(dz[4], dz[5]), gpu::pack_pair<T>(dz[6], dz[7])};
-}
-
 template <bool kPlain>
 ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const Piece& piece, int first_col,
                                   const bool (&is_allowed)[kOwnCols], float (&dz)[kOwnCols]) {
@@ -66,6 +61,7 @@ ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const Pie
 // A block owns 32 of backward's packed rows by 1,024 columns, and a thread eight of those columns.
 template <class T, bool kPlain>
 __global__ void __launch_bounds__(kThreads, kPlain ? 5 : 4) restore_slab(LiveTokens live, Kept kept, Slab slab) {
+  using Pack = gpu::Pack<T, kOwnCols>;
   const ScoreMap& map = slab.columns.map;
   auto& rows = gpu::dynamic_shared<Row[kRows]>();
   const int blocks_across = ceil_div(slab.columns.count, kBlockCols);
@@ -103,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 5 : 4) restore_slab(LiveTok
 #pragma unroll
       for (int c = 0; c < kOwnCols; ++c) sums[c] += dz[c];
       if (const int64_t index = first_row + batch + i; index < live.capacity) {
-        store(dz, static_cast<T*>(slab.dz) + index * slab.pitch + col);
+        *reinterpret_cast<Pack*>(static_cast<T*>(slab.dz) + index * slab.pitch + col) = Pack::rounded(dz);
       }
     }
   }

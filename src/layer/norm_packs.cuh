@@ -1,7 +1,9 @@
 // Packs of eight adjacent columns, on their way between global memory, shared memory and registers.
 #pragma once
 
+#include "cuda/pack.cuh"
 #include "cuda/ptx_sm80.cuh"
+#include "cuda/with_element.cuh"
 #include "layer/norm.h"
 
 namespace arcweld::norm {
@@ -32,45 +34,30 @@ ARCWELD_INLINE int padded_width(const Problem& problem) {
 // A pack's second piece lies `step` pieces after its first.
 ARCWELD_DEVICE Pack read_pack(const uint4* pieces, int step, DType dtype) {
   Pack pack;
-  const uint4 first = pieces[0];
-  const uint32_t words[] = {first.x, first.y, first.z, first.w};
-  if (dtype == DType::kBFloat16) {
+  gpu::with_element(dtype, [&]<class T>(T) {
+    constexpr int kSize = gpu::kVectorSize<T>;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pack[2 * i] = __uint_as_float(words[i] << 16U);
-      pack[2 * i + 1] = __uint_as_float(words[i] & 0xFFFF0000U);
-    }
-  } else if (dtype == DType::kFloat16) {
+    for (int first = 0; first < kPackSize; first += kSize, pieces += step) {
+      const uint4 bits = *pieces;
+      const auto piece = std::bit_cast<gpu::Pack<T, kSize>>(bits);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pack[2 * i] = __half2float(__ushort_as_half(words[i]));
-      pack[2 * i + 1] = __half2float(__ushort_as_half(words[i] >> 16U));
+      for (int i = 0; i < kSize; ++i) pack[first + i] = piece[i];
     }
-  } else {
-    const uint4 second = pieces[step];
-    const uint32_t more[] = {second.x, second.y, second.z, second.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pack[i] = __uint_as_float(words[i]);
-      pack[4 + i] = __uint_as_float(more[i]);
-    }
-  }
+  });
   return pack;
 }
 
 ARCWELD_DEVICE void write_pack(const Pack& pack, uint4* pieces, int step, DType dtype) {
-  const auto rounded = [&]<class T>(T) {
-    return uint4{gpu::pack_pair<T>(pack[0], pack[1]), gpu::pack_pair<T>(pack[2], pack[3]),
-                 gpu::pack_pair<T>(pack[4], pack[5]), gpu::pack_pair<T>(pack[6], pack[7])};
-  };
-  if (dtype == DType::kBFloat16) {
-    pieces[0] = rounded(gpu::BFloat16{});
-  } else if (dtype == DType::kFloat16) {
-    pieces[0] = rounded(gpu::Float16{});
-  } else {
-    reinterpret_cast<float4*>(pieces)[0] = {pack[0], pack[1], pack[2], pack[3]};
-    reinterpret_cast<float4*>(pieces)[step] = {pack[4], pack[5], pack[6], pack[7]};
-  }
+  gpu::with_element(dtype, [&]<class T>(T) {
+    constexpr int kSize = gpu::kVectorSize<T>;
+#pragma unroll
+    for (int first = 0; first < kPackSize; first += kSize, pieces += step) {
+      float values[kSize];
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values[i] = pack[first + i];
+      *pieces = std::bit_cast<uint4>(gpu::Pack<T, kSize>::rounded(values));
+    }
+  });
 }
 
 // What a kernel knows of its tensors. It changes the speed, and never a bit of the results.
@@ -104,20 +91,13 @@ ARCWELD_DEVICE const std::byte* element_at(const void* data, DType dtype, int64_
 // All loads are issued before any is used.
 ARCWELD_DEVICE Pack gather_pack(const void* first, DType dtype, int64_t stride, int count) {
   Pack pack;
-  const auto gather = [&]<class T>(T zero) {
+  gpu::with_element(dtype, [&]<class T>(T zero) {
     T elements[kPackSize];
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) elements[i] = i < count ? static_cast<const T*>(first)[i * stride] : zero;
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) pack[i] = elements[i];
-  };
-  if (dtype == DType::kBFloat16) {
-    gather(gpu::BFloat16{});
-  } else if (dtype == DType::kFloat16) {
-    gather(gpu::Float16{});
-  } else {
-    gather(0.0F);
-  }
+  });
   return pack;
 }
 

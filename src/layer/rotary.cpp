@@ -37,7 +37,6 @@ constexpr int kPositionsRank = 1;  // [S]
 Operand to_operand(const TensorView& tensor, int rank) {
   return {.data = const_cast<void*>(tensor.data()),
           .dtype = tensor.dtype(),
-          .element_bytes = static_cast<int>(size_of(tensor.dtype())),
           .batch_stride = stride_from_end(tensor, rank + 1),
           .token_stride = stride_from_end(tensor, rank),
           .head_stride = rank == kHeadsRank ? stride_from_end(tensor, 2) : 0,

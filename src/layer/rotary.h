@@ -2,33 +2,15 @@
 #pragma once
 
 #include "arcweld/context.h"
-#include "arcweld/tensor.h"
-#include "core/common.h"
+#include "core/head_vectors.h"
 
 namespace arcweld::rope {
 
 inline constexpr int kMaxTokens = 1 << 30;
 inline constexpr int kMaxTokenSize = 1 << 24;  // Elements, over all heads.
 
-// A tensor as [B, S, heads, columns]. An axis that it lacks, or whose size is 1, has stride 0.
-struct Operand {
-  template <class T>
-  [[nodiscard]] ARCWELD_INLINE T* token(int64_t batch, int64_t index) const {
-    return static_cast<T*>(data) + batch * batch_stride + index * token_stride;
-  }
-  [[nodiscard]] ARCWELD_INLINE const void* address(int64_t batch, int64_t index, int64_t column) const {
-    const int64_t offset = batch * batch_stride + index * token_stride + column * column_stride;
-    return static_cast<const std::byte*>(data) + offset * element_bytes;
-  }
-
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int element_bytes = 0;
-  int64_t batch_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-  int64_t column_stride = 0;
-};
+// An axis whose size is 1 has stride 0 too.
+using Operand = HeadVectors;
 
 struct Problem {
   // The row of the tables that a token asks for, which they may not have.

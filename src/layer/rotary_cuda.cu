@@ -16,6 +16,7 @@
 #include "core/divisor.h"
 #include "cuda/pack.cuh"
 #include "cuda/runtime.cuh"
+#include "cuda/with_element.cuh"
 #include "layer/rotary.h"
 #include "layer/rotary_math.h"
 
@@ -81,11 +82,9 @@ struct AngleReader {
   static constexpr int kRun = kInterleaved ? kSize / 2 : kSize;
 
   ARCWELD_DEVICE Angles<kSize> read(bool is_pack) const {
-    if (problem.cos.dtype == DType::kFloat32) return is_pack ? read_as<float, true>() : read_as<float, false>();
-    if (problem.cos.dtype == DType::kBFloat16) {
-      return is_pack ? read_as<gpu::BFloat16, true>() : read_as<gpu::BFloat16, false>();
-    }
-    return is_pack ? read_as<gpu::Float16, true>() : read_as<gpu::Float16, false>();
+    return gpu::with_element(problem.cos.dtype, [&]<class Table>(Table) {
+      return is_pack ? read_as<Table, true>() : read_as<Table, false>();
+    });
   }
 
   template <class Table, bool kIsPack>
@@ -186,7 +185,7 @@ ARCWELD_DEVICE void spoil(const Problem& problem, const Share& share, int pieces
 // Angles by position can't be found before the kernel ahead has finished, but the position can.
 ARCWELD_DEVICE void prefetch_angles(const Problem& problem, const Share& share, int column) {
   const auto prefetch = [&](const Operand& tensor) {
-    gpu::prefetch_line(tensor.address(share.batch, share.index, column));
+    gpu::prefetch_line(tensor.address(share.batch, share.index, 0, column));
   };
   if (problem.positions.data != nullptr) return prefetch(problem.positions);
   prefetch(problem.cos);
