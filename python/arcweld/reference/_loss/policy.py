@@ -1,8 +1,10 @@
+"""The clipped policy-gradient loss on log-probs."""
+
 import torch
 from torch import Tensor
 
-from arcweld._policy import PolicyLoss
-from arcweld.reference._reduction import reduce_rows
+from arcweld._loss.policy import PolicyLoss
+from arcweld.reference._loss.reduction import reduce_rows
 
 
 def policy_loss(
