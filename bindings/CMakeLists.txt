@@ -21,8 +21,6 @@ add_library(arcweld_binding MODULE
 if(ARCWELD_HAS_CUDA)
   target_sources(arcweld_binding PRIVATE probe.cpp)
 endif()
-# Optimising tvm-ffi's unpacking of this many arguments takes a minute, and saves nothing beside the kernels' time.
-set_property(SOURCE experts.cpp loss.cpp PROPERTY COMPILE_OPTIONS -O1)
 target_link_libraries(arcweld_binding PRIVATE arcweld arcweld_warnings tvm_ffi::header tvm_ffi::shared)
 set_target_properties(arcweld_binding PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS arcweld_binding)

@@ -59,4 +59,18 @@ Context make_context(Device device, int threads, bool force_portable) {
           .force_portable = force_portable};
 }
 
+void rethrow_for_python() {
+  try {
+    throw;
+  } catch (const ValueError& error) {
+    throw tvm::ffi::Error("ValueError", error.what(), "");
+  } catch (const TypeError& error) {
+    throw tvm::ffi::Error("TypeError", error.what(), "");
+  } catch (const IndexError& error) {
+    throw tvm::ffi::Error("IndexError", error.what(), "");
+  } catch (const Error& error) {
+    throw tvm::ffi::Error("RuntimeError", error.what(), "");
+  }
+}
+
 }  // namespace arcweld::binding

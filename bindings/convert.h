@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <type_traits>
 
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/error.h>
@@ -48,23 +49,30 @@ std::int64_t measure_or_run(const OptionalTensor& workspace, Context context, Me
   return bytes.numel();
 }
 
-// Calls `kFunction`, and raises Python's exception of the same name for each of ours.
+// Out of line, so that it is compiled once for each type. tvm-ffi's own unpacking inlines an error message for every
+// argument of every function, which takes most of a minute to optimise.
+template <class T>
+[[gnu::noinline]] T unpack(tvm::ffi::AnyView argument) {
+  return argument.cast<T>();
+}
+
+// Rethrows the `Error` that is being handled as Python's exception of the same name.
+[[noreturn]] void rethrow_for_python();
+
+template <class Param>
+using Packed = tvm::ffi::AnyView;
+
+// Calls `kFunction` with its arguments unpacked.
 template <auto kFunction>
 struct Translated;
 
 template <class Result, class... Params, Result (*kFunction)(Params...)>
 struct Translated<kFunction> {
-  static Result call(Params... params) {
+  static Result call(Packed<Params>... arguments) {
     try {
-      return kFunction(params...);
-    } catch (const ValueError& error) {
-      throw tvm::ffi::Error("ValueError", error.what(), "");
-    } catch (const TypeError& error) {
-      throw tvm::ffi::Error("TypeError", error.what(), "");
-    } catch (const IndexError& error) {
-      throw tvm::ffi::Error("IndexError", error.what(), "");
-    } catch (const Error& error) {
-      throw tvm::ffi::Error("RuntimeError", error.what(), "");
+      return kFunction(unpack<std::remove_cvref_t<Params>>(arguments)...);
+    } catch (const Error&) {
+      rethrow_for_python();
     }
   }
 };

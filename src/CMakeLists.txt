@@ -9,14 +9,17 @@ target_include_directories(arcweld_internal SYSTEM INTERFACE ${ARCWELD_EIGEN_DIR
 target_link_libraries(arcweld_internal INTERFACE arcweld_warnings)
 target_compile_definitions(arcweld_internal INTERFACE
   ARCWELD_HAS_CUDA=${ARCWELD_HAS_CUDA} ARCWELD_HAS_HOPPER=${ARCWELD_HAS_HOPPER} EIGEN_DONT_PARALLELIZE)
-# Without -fno-trapping-math, GCC won't vectorise a loop that selects between floats. It changes no result.
+# GCC vectorises a loop that selects between floats only if nothing traps, if its passes leave the selections whole, and
+# if it hoists those that don't depend on the element.
 target_compile_options(arcweld_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math -ffp-contract=fast>
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-thread-jumps -fno-tree-pre --param=max-unswitch-insns=200>
   $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 
 add_library(arcweld SHARED
   core/checks.cpp
   core/cpu.cpp
+  core/cpu_convert.cpp
   core/overlap.cpp
   core/rows.cpp
   core/tensor.cpp
@@ -117,10 +120,6 @@ endif()
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
-
-# Left alone, the exponential divides by a constant, and GCC turns its selections into paths that every lane runs.
-set_property(SOURCE layer/elementwise_cpu.cpp moe/gate_backward_cpu.cpp PROPERTY COMPILE_OPTIONS
-  -freciprocal-math "$<$<CXX_COMPILER_ID:GNU>:-fno-thread-jumps;-fno-tree-pre>")
 
 if(ARCWELD_HAS_HOPPER)
   arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu moe/products_sm90.cu)

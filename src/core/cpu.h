@@ -1,6 +1,7 @@
 // What CPU kernels are made of: threads, vector instructions and conversions.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "arcweld/context.h"
@@ -15,10 +16,42 @@
 
 namespace arcweld::cpu {
 
+// Enough work to pay for handing it to a thread, and few enough floats to stay in its second-level cache.
+inline constexpr int64_t kTaskElements = 1 << 15;
+
 int thread_count(const Context& context);
 
 // Runs `task(index, thread)` for each index below `count`, with `thread` below `threads`.
 void parallel_for(int64_t count, int threads, const std::function<void(int64_t index, int thread)>& task);
+
+// Runs `task(first, end)` for ranges that cover `count` items of `item_elements` each.
+void parallel_ranges(int64_t count, int64_t item_elements, const Context& context,
+                     const std::function<void(int64_t first, int64_t end)>& task);
+
+// The start of a matrix of any float type. Its strides count elements.
+struct Plane {
+  [[nodiscard]] Plane from(int64_t row, int64_t column) const {
+    return {static_cast<std::byte*>(data) + (row * row_stride + column * column_stride) * size_of(dtype), dtype,
+            row_stride, column_stride};
+  }
+  [[nodiscard]] Plane transposed() const { return {data, dtype, column_stride, row_stride}; }
+  [[nodiscard]] bool has_float_rows() const { return dtype == DType::kFloat32 && column_stride == 1; }
+
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+};
+
+// Starts at the row `index`. Later rows follow it up to the end of the innermost leading dimension.
+inline Plane plane_of(const Rows& rows, int64_t index) {
+  const Plane elements{const_cast<void*>(rows.data), rows.dtype};
+  return {elements.from(0, rows.offset(index)).data, rows.dtype, rows.strides[std::max(rows.rank - 1, 0)],
+          rows.column_stride};
+}
+
+// Rounds a matrix into another, which is apart from it or the same. Within one type, it moves the bits.
+void convert(const Plane& from, const Plane& to, int64_t rows, int64_t columns);
 
 // Widens one row of any float type into `out[0, rows.width)`.
 void load_row(const Rows& rows, int64_t index, float* out);

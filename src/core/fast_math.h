@@ -19,18 +19,16 @@ ARCWELD_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 #else
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, where we want it with the exponent's bias.
-  constexpr float kRounder = 12582912.0F + 127.0F;
-  const float above = x < -127.0F ? -127.0F : x;
-  const float clamped = above > 128.0F ? 128.0F : above;
-  const float rounded = clamped + kRounder;
-  const float y = (clamped - (rounded - kRounder)) * kLn2;
-  const float series =
-      1 + y * (1 + y * (1.0F / 2 + y * (1.0F / 6 + y * (1.0F / 24 + y * (1.0F / 120 + y * (1.0F / 720 + y / 5040))))));
-  // From 127.5 on the power of two would overflow before the result does, so one doubling goes to the series.
-  const bool is_high = x > 127.0F;
-  const auto power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) - (is_high ? 1 : 0)) << 23U);
-  return x < -126.0F ? 0.0F : (is_high ? 2 * series : series) * power;
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, from where it is added to the exponent.
+  constexpr float kRounder = 0x1.8p23F;
+  const float rounded = x + kRounder;
+  const float y = x - (rounded - kRounder);
+  // 2^y, fitted to a relative error of 2e-9.
+  const float tail = 0.0555033247F + y * (0.00961843736F + y * (0.00133988744F + y * 0.000153533619F));
+  const float series = 1 + y * (0.693147203F + y * (0.240226479F + y * tail));
+  const uint32_t bits = std::bit_cast<uint32_t>(series) + (std::bit_cast<uint32_t>(rounded) << 23U);
+  const float unless_small = x < 128 ? std::bit_cast<float>(bits) : x + kInfinity;  // The sum keeps a NaN.
+  return x < -126 ? 0.0F : unless_small;
 #endif
 }
 

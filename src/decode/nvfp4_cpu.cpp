@@ -14,7 +14,6 @@ static_assert(std::endian::native == std::endian::little, "a word's first nibble
 
 constexpr int kPieceCols = 1024;
 constexpr int kPieceBlocks = kPieceCols / kBlockCols;
-constexpr int kTaskPieces = 32;
 
 struct Piece {
   int64_t row;
@@ -33,9 +32,8 @@ struct Piece {
 template <class Visit>
 void for_each_piece(int64_t rows, int64_t cols, const Context& context, const Visit& visit) {
   const int64_t across = ceil_div(cols, kPieceCols);
-  const int64_t pieces = rows * across;
-  cpu::parallel_for(ceil_div(pieces, kTaskPieces), cpu::thread_count(context), [&](int64_t task, int /*thread*/) {
-    for (int64_t index = task * kTaskPieces; index < std::min(pieces, (task + 1) * kTaskPieces); ++index) {
+  cpu::parallel_ranges(rows * across, kPieceCols, context, [&](int64_t first, int64_t end) {
+    for (int64_t index = first; index < end; ++index) {
       const int64_t first_col = index % across * kPieceCols;
       visit(Piece{index / across, first_col, static_cast<int>(std::min<int64_t>(kPieceCols, cols - first_col)), cols});
     }

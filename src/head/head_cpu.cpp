@@ -80,7 +80,7 @@ class SlabWalk {
         threads_(cpu::thread_count(context)),
         slab_cols_(std::min(kSlabCols, problem.vocab)),
         hidden_(Matrix<float>::take(arena, problem.tokens, problem.width)),
-        weight_(Matrix<float>::take(arena, slab_cols_, problem.width)),
+        widened_(Matrix<float>::take(arena, slab_cols_, problem.width)),
         bias_(arena.take<float>(slab_cols_)) {}
 
   // Leaves out ignored tokens, and those that `is_wanted` refuses.
@@ -97,12 +97,11 @@ class SlabWalk {
   template <class Visit>
   void for_each_slab(const Visit& visit) {
     for (int first = 0; first < problem_.vocab; first += slab_cols_) {
-      weight_.rows = std::min(slab_cols_, problem_.vocab - first);
-      for_each_row(weight_.rows, [&](int col) {
-        cpu::load_row(problem_.weight, first + col, weight_.at(col));
-        bias_[col] = 0;
-        if (problem_.bias.data != nullptr) cpu::load_row(problem_.bias, first + col, bias_ + col);
-      });
+      const int cols = std::min(slab_cols_, problem_.vocab - first);
+      weight_ = load_weight(first, cols);
+      std::fill_n(bias_, cols, 0.0F);
+      if (problem_.bias.data != nullptr)
+        cpu::convert(cpu::plane_of(problem_.bias, first).transposed(), {bias_}, 1, cols);
       visit(first);
     }
   }
@@ -136,14 +135,29 @@ class SlabWalk {
   [[nodiscard]] int live() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int token(int slot) const { return tokens_[slot]; }
   [[nodiscard]] const Matrix<float>& hidden() const { return hidden_; }
-  [[nodiscard]] const Matrix<float>& weight() const { return weight_; }
+  [[nodiscard]] const Matrix<const float>& weight() const { return weight_; }
+  [[nodiscard]] int slab_cols() const { return slab_cols_; }
 
  private:
+  // Rows of adjacent floats are used where they lie.
+  [[nodiscard]] Matrix<const float> load_weight(int first, int count) const {
+    const cpu::Plane slab = cpu::plane_of(problem_.weight, first);
+    if (slab.has_float_rows() && slab.row_stride >= problem_.width) {
+      return {static_cast<const float*>(slab.data), count, problem_.width, slab.row_stride};
+    }
+    for_each_block(count, problem_.width, [&](const Block& block, int /*thread*/) {
+      cpu::convert(slab.from(block.row, block.col), {block.of(widened_).data, DType::kFloat32, widened_.row_stride},
+                   block.rows, block.cols);
+    });
+    return widened_.row_range(0, count);
+  }
+
   const Problem& problem_;
   int threads_;
   int slab_cols_;
   Matrix<float> hidden_;
-  Matrix<float> weight_;
+  Matrix<float> widened_;
+  Matrix<const float> weight_;
   float* bias_;
   std::vector<int> tokens_;
 };
@@ -249,7 +263,7 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
   const Problem& problem = pass.problem;
   SlabWalk walk(problem, arena, context);
   const BlockScratch scratch(arena, walk.threads());
-  const Matrix<float> slab = Matrix<float>::take(arena, problem.tokens, walk.weight().rows);
+  const Matrix<float> slab = Matrix<float>::take(arena, problem.tokens, walk.slab_cols());
   const Matrix<float> hidden_sums =
       Matrix<float>::take(arena, pass.grad_hidden != nullptr ? problem.tokens : 0, problem.width);
   if (arena.is_measuring()) return;

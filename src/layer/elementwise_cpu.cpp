@@ -1,5 +1,5 @@
-// Elementwise ops on the CPU, a piece at a time. Adjacent floats are used where they lie. Anything else passes through
-// a buffer in the first-level cache.
+// Elementwise ops on the CPU, a tile of the first two axes at a time. Adjacent floats are used where they lie. Anything
+// else passes through a buffer in the first-level cache.
 #include <algorithm>
 
 #include "core/cpu.h"
@@ -8,131 +8,148 @@
 namespace arcweld::elementwise {
 namespace {
 
-constexpr int kBufferSize = 1024;
-constexpr int64_t kTaskSize = int64_t{1} << 15;
+constexpr int64_t kBufferSize = 1024;
 // Only whole vectors are computed. A scalar loop for the rest might contract other products, and so change the bits.
 constexpr int kLanes = 16;
 
-using Floats = std::array<float*, kMostOperands>;
+struct Tile {
+  // At most `most_rows` by `most_columns`.
+  [[nodiscard]] Tile part(int64_t row, int64_t column, int64_t most_rows, int64_t most_columns) const {
+    Tile result{operands, std::min(most_rows, rows - row), std::min(most_columns, columns - column)};
+    for (cpu::Plane& operand : result.operands) {
+      if (operand.data != nullptr) operand = operand.from(row, column);
+    }
+    return result;
+  }
 
-template <Operation kOperation, Activation kKind>
-ARCWELD_INLINE void compute_as(Floats operands, int vectors, float constant) {
-  constexpr int kInputs = input_count(kOperation);
-  const auto compute_element = [&](int64_t i) __attribute__((always_inline)) {
-    std::array<float, kInputs> inputs;
-    for (int j = 0; j < kInputs; ++j) inputs[j] = operands[j][i];
-    const auto outputs = evaluate<kOperation, kKind>(inputs, constant);
-    for (int j = 0; j < output_count(kOperation); ++j) operands[kInputs + j][i] = outputs[j];
-  };
-  // An output is apart from each input, or is that input. With little to compute, half vectors move memory faster.
-#pragma omp simd simdlen(has_kinds(kOperation) ? kLanes : kLanes / 2)
-  for (int64_t i = 0; i < int64_t{vectors} * kLanes; ++i) compute_element(i);
+  std::array<cpu::Plane, kMostOperands> operands;
+  int64_t rows;
+  int64_t columns;
+};
+
+// The tile of the first two axes at `index` along all the others.
+Tile plane_at(const Problem& problem, int64_t index) {
+  Tile tile{.operands{}, .rows = problem.axes[1].size, .columns = problem.axes[0].size};
+  for (int i = 0; i < kMostOperands; ++i) {
+    auto [data, dtype] = problem.operands[i];
+    int64_t rest = index;
+    for (int axis = 2; axis < problem.rank; ++axis) {
+      data += rest % problem.axes[axis].size * problem.axes[axis].strides[i];
+      rest /= problem.axes[axis].size;
+    }
+    const int64_t bytes = size_of(dtype);
+    tile.operands[i] = {data, dtype, problem.axes[1].strides[i] / bytes, problem.axes[0].strides[i] / bytes};
+  }
+  return tile;
 }
 
-// Lambdas that weren't inlined would be compiled for the narrowest vectors only.
-ARCWELD_VECTORIZED void compute(const Formula& formula, const Floats& operands, int vectors) {
+// Cuts tiles of one shape into parts of at most `elements`, as wide as they can be.
+class Grid {
+ public:
+  Grid(const Tile& shape, int64_t elements)
+      : columns_(std::min(shape.columns, elements)),
+        rows_(std::min(shape.rows, elements / columns_)),
+        across_(ceil_div(shape.columns, columns_)),
+        count_(across_ * ceil_div(shape.rows, rows_)) {}
+
+  [[nodiscard]] int64_t count() const { return count_; }
+  [[nodiscard]] int64_t part_elements() const { return rows_ * columns_; }
+  [[nodiscard]] Tile part(const Tile& whole, int64_t index) const {
+    return whole.part(index / across_ * rows_, index % across_ * columns_, rows_, columns_);
+  }
+
+ private:
+  int64_t columns_;
+  int64_t rows_;
+  int64_t across_;
+  int64_t count_;
+};
+
+template <Operation kOperation, Activation kKind>
+ARCWELD_INLINE void compute_row(const Tile& tile, int64_t row) {
+  constexpr int kInputs = input_count(kOperation);
+  std::array<float*, operand_count(kOperation)> floats;
+  for (size_t j = 0; j < floats.size(); ++j) {
+    floats[j] = static_cast<float*>(tile.operands[j].data) + row * tile.operands[j].row_stride;
+  }
+  const auto compute_element = [&](int64_t i) __attribute__((always_inline)) {
+    std::array<float, kInputs> inputs;
+    for (int j = 0; j < kInputs; ++j) inputs[j] = floats[j][i];
+    const auto outputs = evaluate<kOperation, kKind>(inputs, 0);
+    for (int j = 0; j < output_count(kOperation); ++j) floats[kInputs + j][i] = outputs[j];
+  };
+  // An output is apart from each input, or is that input. With little to compute, half vectors move memory faster.
+  constexpr bool kIsLight =
+      kKind == Activation::kIdentity || kKind == Activation::kRelu || kKind == Activation::kSquaredRelu;
+  const int64_t columns = tile.columns / kLanes * kLanes;
+#pragma omp simd simdlen(kIsLight ? kLanes / 2 : kLanes)
+  for (int64_t i = 0; i < columns; ++i) compute_element(i);
+}
+
+// Computes the whole vectors of a tile of adjacent floats. Lambdas that weren't inlined would be compiled for the
+// narrowest vectors only.
+ARCWELD_VECTORIZED void compute(const Formula& formula, const Tile& tile) {
   with_operation(formula.operation, [&](auto operation) __attribute__((always_inline)) {
     with_kind<decltype(operation)::value>(formula.kind, [&](auto kind) __attribute__((always_inline)) {
-      compute_as<decltype(operation)::value, decltype(kind)::value>(operands, vectors, formula.constant);
+      for (int64_t row = 0; row < tile.rows; ++row)
+        compute_row<decltype(operation)::value, decltype(kind)::value>(tile, row);
     });
   });
 }
 
-// Consecutive elements of a problem, which may span several rows.
-class Piece {
- public:
-  // As many elements from `first` to `end` as the buffers hold, or more if none is needed.
-  Piece(const Problem& problem, int64_t first, int64_t end)
-      : problem_(problem),
-        row_(first / problem.axes[0].size),
-        column_(first % problem.axes[0].size),
-        size_(static_cast<int>(std::min(end - first, problem.axes[0].size - column_) / kLanes * kLanes)) {
-    bool needs_buffers = size_ == 0;
-    for (int i = 0; i < operand_count(problem.formula.operation); ++i) needs_buffers |= !is_usable_in_place(i);
-    if (needs_buffers) size_ = static_cast<int>(std::min<int64_t>(end - first, kBufferSize));
+// The tile fits a buffer. If its rows aren't whole vectors, they are all packed into one.
+void compute_in_buffers(const Formula& formula, const Tile& tile) {
+  const int inputs = input_count(formula.operation);
+  const int operands = operand_count(formula.operation);
+  const int64_t size = tile.rows * tile.columns;
+  const bool is_packed = tile.columns % kLanes != 0;
+  alignas(64) float buffers[kMostOperands][kBufferSize];
+  Tile floats = is_packed ? Tile{tile.operands, 1, round_up(size, kLanes)} : tile;
+  for (int i = 0; i < operands; ++i) {
+    if (!is_packed && tile.operands[i].has_float_rows()) continue;
+    floats.operands[i] = {.data = buffers[i], .row_stride = tile.columns};
+    if (i >= inputs) continue;
+    cpu::convert(tile.operands[i], floats.operands[i], tile.rows, tile.columns);
+    std::fill(buffers[i] + size, buffers[i] + round_up(size, kLanes), 0.0F);
   }
-
-  [[nodiscard]] int size() const { return size_; }
-
-  void run() const {
-    const int inputs = input_count(problem_.formula.operation);
-    const int operands = operand_count(problem_.formula.operation);
-    alignas(64) float buffers[kMostOperands][kBufferSize];
-    Floats floats{};
-    for (int i = 0; i < operands; ++i) {
-      floats[i] = is_usable_in_place(i) ? reinterpret_cast<float*>(address(i, row_, column_)) : buffers[i];
-      if (i < inputs && floats[i] == buffers[i]) gather(i, buffers[i]);
-    }
-    compute(problem_.formula, floats, ceil_div(size_, kLanes));
-    for (int i = inputs; i < operands; ++i) {
-      if (floats[i] == buffers[i] && problem_.operands[i].data != nullptr) scatter(i, buffers[i]);
-    }
+  compute(formula, floats);
+  for (int i = inputs; i < operands; ++i) {
+    const bool needs_storing = floats.operands[i].data == buffers[i] && tile.operands[i].data != nullptr;
+    if (needs_storing) cpu::convert(floats.operands[i], tile.operands[i], tile.rows, tile.columns);
   }
+}
 
- private:
-  [[nodiscard]] int64_t column_stride(int operand) const {
-    return problem_.axes[0].strides[operand] / size_of(problem_.operands[operand].dtype);
+void fill(float value, const Tile& tile) {
+  uint32_t element = 0;
+  const cpu::Plane everywhere{&element, tile.operands[0].dtype, 0, 0};
+  cpu::convert({&value}, everywhere, 1, 1);
+  cpu::convert(everywhere, tile.operands[0], tile.rows, tile.columns);
+}
+
+void run_tile(const Formula& formula, Tile tile) {
+  if (formula.operation == Operation::kFill) return fill(formula.constant, tile);
+  if (formula.operation == Operation::kCopy) {
+    return cpu::convert(tile.operands[0], tile.operands[1], tile.rows, tile.columns);
   }
-
-  [[nodiscard]] bool is_usable_in_place(int operand) const {
-    return problem_.operands[operand].dtype == DType::kFloat32 && problem_.axes[0].strides[operand] == sizeof(float) &&
-           size_ % kLanes == 0 && column_ + size_ <= problem_.axes[0].size;
+  const auto operands = std::span(tile.operands).first(operand_count(formula.operation));
+  if (std::ranges::all_of(operands, &cpu::Plane::has_float_rows)) {
+    compute(formula, tile);
+    tile = tile.part(0, tile.columns / kLanes * kLanes, tile.rows, kLanes);
+    if (tile.columns == 0) return;
   }
-
-  [[nodiscard]] std::byte* address(int operand, int64_t row, int64_t column) const {
-    int64_t offset = column * problem_.axes[0].strides[operand];
-    for (int axis = 1; axis < problem_.rank; ++axis) {
-      offset += row % problem_.axes[axis].size * problem_.axes[axis].strides[operand];
-      row /= problem_.axes[axis].size;
-    }
-    return problem_.operands[operand].data + offset;
-  }
-
-  // Calls `visit(address, first, count)` for the piece's part of each row, where `first` counts within the piece.
-  template <class Visit>
-  void for_each_row(int operand, const Visit& visit) const {
-    for (int64_t first = 0, row = row_, column = column_; first < size_; ++row, column = 0) {
-      const int64_t count = std::min(size_ - first, problem_.axes[0].size - column);
-      visit(address(operand, row, column), first, count);
-      first += count;
-    }
-  }
-
-  void gather(int operand, float* buffer) const {
-    Rows run{.dtype = problem_.operands[operand].dtype, .count = 1, .column_stride = column_stride(operand)};
-    for_each_row(operand, [&](const std::byte* data, int64_t first, int64_t count) {
-      run.data = data;
-      run.width = count;
-      cpu::load_row(run, 0, buffer + first);
-    });
-    std::fill(buffer + size_, buffer + round_up(size_, kLanes), 0.0F);
-  }
-
-  void scatter(int operand, const float* buffer) const {
-    const DType dtype = problem_.operands[operand].dtype;
-    const int64_t stride = column_stride(operand);
-    for_each_row(operand, [&](std::byte* data, int64_t first, int64_t count) {
-      if (stride == 1) return cpu::store_floats(buffer + first, count, data, dtype, 0);
-      for (int64_t i = 0; i < count; ++i) cpu::store_floats(buffer + first + i, 1, data, dtype, i * stride);
-    });
-  }
-
-  const Problem& problem_;
-  int64_t row_;
-  int64_t column_;
-  int size_;
-};
+  const Grid grid(tile, kBufferSize);
+  for (int64_t index = 0; index < grid.count(); ++index) compute_in_buffers(formula, grid.part(tile, index));
+}
 
 }  // namespace
 
 void run_cpu(const Problem& problem, const Context& context) {
-  const int64_t elements = problem.elements();
-  cpu::parallel_for(ceil_div(elements, kTaskSize), cpu::thread_count(context), [&](int64_t task, int /*thread*/) {
-    const int64_t end = std::min(elements, (task + 1) * kTaskSize);
-    for (int64_t first = task * kTaskSize; first < end;) {
-      const Piece piece(problem, first, end);
-      piece.run();
-      first += piece.size();
+  const Tile first_plane = plane_at(problem, 0);
+  const Grid grid(first_plane, cpu::kTaskElements);
+  const int64_t tiles = problem.elements() / (first_plane.rows * first_plane.columns) * grid.count();
+  cpu::parallel_ranges(tiles, grid.part_elements(), context, [&](int64_t first, int64_t end) {
+    for (int64_t index = first; index < end; ++index) {
+      run_tile(problem.formula, grid.part(plane_at(problem, index / grid.count()), index % grid.count()));
     }
   });
 }

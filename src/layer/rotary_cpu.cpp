@@ -12,8 +12,6 @@
 namespace arcweld::rope {
 namespace {
 
-constexpr int kTaskElements = 1 << 15;
-
 template <class T>
 struct Head {
   ARCWELD_INLINE T& operator[](int64_t column) const { return data[column * stride]; }
@@ -83,21 +81,20 @@ void load_angles(const Operand& table, int batch, int64_t position, std::vector<
 }  // namespace
 
 void run_cpu(const Problem& problem, const Context& context) {
-  const int step = ceil_div(kTaskElements, problem.heads * problem.width);
-  cpu::parallel_for(ceil_div(problem.tokens, step), cpu::thread_count(context), [&](int64_t task, int /*thread*/) {
-    std::vector<float> cos(problem.pairs);
-    std::vector<float> sin(problem.pairs);
-    const int first = static_cast<int>(task) * step;
-    for (int token = first; token < std::min(first + step, problem.tokens); ++token) {
-      const int batch = token / problem.length;
-      const int index = token % problem.length;
-      const int64_t position = problem.position(batch, index);
-      load_angles(problem.cos, batch, position, cos);
-      load_angles(problem.sin, batch, position, sin);
-      if (problem.is_backward) std::ranges::transform(sin, sin.begin(), std::negate());
-      rotate_token(problem, batch, index, cos.data(), sin.data());
-    }
-  });
+  cpu::parallel_ranges(problem.tokens, int64_t{problem.heads} * problem.width, context,
+                       [&](int64_t first, int64_t end) {
+                         std::vector<float> cos(problem.pairs);
+                         std::vector<float> sin(problem.pairs);
+                         for (auto token = static_cast<int>(first); token < end; ++token) {
+                           const int batch = token / problem.length;
+                           const int index = token % problem.length;
+                           const int64_t position = problem.position(batch, index);
+                           load_angles(problem.cos, batch, position, cos);
+                           load_angles(problem.sin, batch, position, sin);
+                           if (problem.is_backward) std::ranges::transform(sin, sin.begin(), std::negate());
+                           rotate_token(problem, batch, index, cos.data(), sin.data());
+                         }
+                       });
 }
 
 }  // namespace arcweld::rope

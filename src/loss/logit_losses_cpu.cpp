@@ -7,16 +7,17 @@
 namespace arcweld::loss {
 namespace {
 
-constexpr int kTileColumns = 512;
+constexpr int kTileColumns = 1024;
+constexpr int kLanes = 16;
 
-// Consecutive columns.
+// Consecutive columns, and then banned tokens up to a whole vector, which spares each loop a scalar end.
 struct Tile {
   int first;
   int count;
   alignas(64) float logits[kTileColumns];
   alignas(64) float teacher[kTileColumns];
 
-  [[nodiscard]] ARCWELD_INLINE int size() const { return count; }
+  [[nodiscard]] ARCWELD_INLINE int size() const { return round_up(count, kLanes); }
   [[nodiscard]] ARCWELD_INLINE int column(int i) const { return first + i; }
   [[nodiscard]] ARCWELD_INLINE bool may_hold(int wanted) const { return wanted >= first && wanted < first + count; }
 };
@@ -28,14 +29,14 @@ ARCWELD_VECTORIZED void replace_logits(const SoftmaxGradient gradient, Tile& til
 ARCWELD_VECTORIZED void replace_logits(const DistillGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 
 // Calls `visit(tile)` for a row's first `columns` columns.
-template <class Visit>
-void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Visit& visit) {
+template <class Math, class Visit>
+void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Math& math, const Visit& visit) {
   Tile tile;  // NOLINT(*-member-init): clearing it would cost as much as a short row.
-  const auto load = [&](const Rows& rows, float* out) {
-    const int64_t offset = rows.offset(row) + tile.first * rows.column_stride;
-    const auto* data = static_cast<const std::byte*>(rows.data) + offset * size_of(rows.dtype);
-    cpu::load_row({.data = data, .dtype = rows.dtype, .width = tile.count, .column_stride = rows.column_stride}, 0,
-                  out);
+  const auto load = [&](const Rows& rows, float banned, float* out) {
+    const cpu::Plane from = cpu::plane_of(rows, row).from(0, tile.first);
+    cpu::convert(from, {out}, 1, tile.count);
+    std::fill(out + tile.count, out + tile.size(), banned);
+    const auto* data = static_cast<const std::byte*>(from.data);
     // The next tile arrives while this one is worked on.
     const int64_t size = size_of(rows.dtype);
     const int64_t ahead = rows.column_stride == 1 ? std::min(2 * kTileColumns, columns - tile.first) * size : 0;
@@ -43,8 +44,8 @@ void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Visit& 
   };
   for (tile.first = 0; tile.first < columns; tile.first += kTileColumns) {
     tile.count = std::min(kTileColumns, columns - tile.first);
-    load(inputs.logits, tile.logits);
-    if (inputs.teacher.data != nullptr) load(inputs.teacher, tile.teacher);
+    load(inputs.logits, -kInfinity, tile.logits);
+    if constexpr (Math::kHasTeacher) load(inputs.teacher, math.banned_teacher(), tile.teacher);
     visit(tile);
   }
 }
@@ -52,7 +53,7 @@ void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Visit& 
 template <class Gradient>
 void write_gradient(const Inputs& inputs, int64_t row, const Gradient& gradient, void* destination) {
   const int columns = std::clamp(gradient.columns, 0, inputs.width());
-  for_each_tile(inputs, row, columns, [&](Tile& tile) {
+  for_each_tile(inputs, row, columns, gradient, [&](Tile& tile) {
     replace_logits(gradient, tile);
     cpu::store_floats(tile.logits, tile.count, inputs.in_gradient(destination, row, 0), inputs.logits.dtype,
                       tile.first);
@@ -62,11 +63,8 @@ void write_gradient(const Inputs& inputs, int64_t row, const Gradient& gradient,
 
 template <class Task>
 void for_each_row(const Inputs& inputs, const Context& context, const Task& task) {
-  constexpr int kTaskElements = 1 << 15;
-  const int64_t rows_per_task = ceil_div(kTaskElements, std::max(inputs.width(), 64));
-  cpu::parallel_for(ceil_div(inputs.rows(), rows_per_task), cpu::thread_count(context), [&](int64_t index, int) {
-    const int64_t end = std::min((index + 1) * rows_per_task, inputs.rows());
-    for (int64_t row = index * rows_per_task; row < end; ++row) task(row);
+  cpu::parallel_ranges(inputs.rows(), std::max(inputs.width(), 64), context, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) task(row);
   });
 }
 
@@ -84,7 +82,8 @@ void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context) {
     if (opened.is_live && pass.exchange.only_merges()) {
       for (int rank = 0; rank < pass.exchange.ranks; ++rank) opened.fold.merge(summary, pass.gathered().at(row, rank));
     } else if (opened.is_live) {
-      for_each_tile(pass.inputs, row, pass.objective.span.count, [&](Tile& tile) { add(opened.fold, summary, tile); });
+      for_each_tile(pass.inputs, row, pass.objective.span.count, opened.fold,
+                    [&](Tile& tile) { add(opened.fold, summary, tile); });
     }
     const auto gradient = pass.close(row, opened, pass.sample(row), summary, weight, true);
     if (pass.gradient != nullptr) write_gradient(pass.inputs, row, gradient, pass.gradient);
@@ -92,7 +91,7 @@ void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context) {
 
   if (pass.exchange.only_summarizes) return;
   if (const auto sum = pass.grpo_sum()) {
-    softmax::sum_rows(*sum, pass.inputs.rows(), 1);
+    softmax::sum_rows(*sum, pass.inputs.rows());
   } else if (pass.reducer.reduces()) {
     softmax::reduce_losses(pass.reducer, pass.objective.losses, pass.results.loss, nullptr);
   }

@@ -13,102 +13,86 @@
 namespace arcweld::moe {
 namespace {
 
-constexpr int kBlockSize = 256;
+constexpr int kBlockRows = 256;
+constexpr int kBlockCols = 256;
 constexpr int kBlockDepth = 1024;
 
 struct ThreadScratch {
-  float a[kBlockSize * kBlockDepth];
-  float b[kBlockSize * kBlockDepth];
-  float sums[kBlockSize * kBlockSize];
+  float a[kBlockRows * kBlockDepth];
+  float b[kBlockCols * kBlockDepth];
+  float sums[kBlockRows * kBlockCols];
 };
 
 // A strided matrix of any float type.
-class AnyMatrix {
- public:
-  explicit AnyMatrix(const TensorView& tensor, int expert = 0)
-      : dtype_(tensor.dtype()), layout_(matrix_of<const std::byte>(tensor)) {
-    if (tensor.rank() == 3) layout_.data += expert * tensor.strides()[0] * size_of(dtype_);
+struct AnyMatrix {
+  static AnyMatrix of(const TensorView& tensor, int expert = 0) {
+    const Matrix<const std::byte> layout = matrix_of<const std::byte>(tensor);
+    const int64_t offset = tensor.rank() == 3 ? expert * tensor.strides()[0] * size_of(tensor.dtype()) : 0;
+    return {{const_cast<std::byte*>(layout.data) + offset, tensor.dtype(), layout.row_stride, layout.col_stride},
+            layout.rows,
+            layout.cols};
   }
 
-  [[nodiscard]] int rows() const { return layout_.rows; }
-  [[nodiscard]] int cols() const { return layout_.cols; }
-
-  [[nodiscard]] AnyMatrix transposed() const {
-    AnyMatrix result = *this;
-    result.layout_ = layout_.transposed();
-    return result;
-  }
+  [[nodiscard]] AnyMatrix transposed() const { return {plane.transposed(), cols, rows}; }
 
   // At most `count` rows.
   [[nodiscard]] AnyMatrix row_range(int first, int count) const {
-    AnyMatrix result = *this;
-    result.layout_.data += first * layout_.row_stride * size_of(dtype_);
-    result.layout_.rows = std::min(count, rows() - first);
-    return result;
+    return {plane.from(first, 0), std::min(count, rows - first), cols};
   }
   [[nodiscard]] AnyMatrix col_range(int first, int count) const {
     return transposed().row_range(first, count).transposed();
   }
 
-  void load_row(int row, float* out) const {
-    const Rows one{.data = row_range(row, 1).layout_.data,
-                   .dtype = dtype_,
-                   .count = 1,
-                   .width = cols(),
-                   .column_stride = layout_.col_stride};
-    cpu::load_row(one, 0, out);
-  }
-
-  // Rows are contiguous.
-  void store_row(int row, const float* values) const {
-    cpu::store_floats(values, cols(), const_cast<std::byte*>(layout_.data), dtype_, row * layout_.row_stride);
-  }
+  // To and from contiguous floats.
+  void load(float* values) const { cpu::convert(plane, {.data = values, .row_stride = cols}, rows, cols); }
+  void store(float* values) const { cpu::convert({.data = values, .row_stride = cols}, plane, rows, cols); }
 
   // Where it lies if it is fp32 already, or else in `room`.
   [[nodiscard]] Matrix<const float> as_floats(float* room) const {
-    const bool by_columns = layout_.row_stride == 1 && layout_.col_stride != 1;
+    const bool by_columns = plane.row_stride == 1 && plane.column_stride != 1;
     return by_columns ? transposed().rows_as_floats(room).transposed() : rows_as_floats(room);
   }
 
+  cpu::Plane plane;
+  int rows;
+  int cols;
+
  private:
   [[nodiscard]] Matrix<const float> rows_as_floats(float* room) const {
-    if (dtype_ == DType::kFloat32 && layout_.col_stride == 1 && layout_.row_stride >= cols()) {
-      return {reinterpret_cast<const float*>(layout_.data), rows(), cols(), layout_.row_stride};
+    if (plane.has_float_rows() && plane.row_stride >= cols) {
+      return {static_cast<const float*>(plane.data), rows, cols, plane.row_stride};
     }
-    for (int row = 0; row < rows(); ++row) load_row(row, room + int64_t{row} * cols());
-    return {room, rows(), cols(), cols()};
+    load(room);
+    return {room, rows, cols, cols};
   }
-
-  DType dtype_;
-  Matrix<const std::byte> layout_;  // Its strides count elements.
 };
 
 // out = a * b, plus a row of `bias` if there is one. `out` is at most a block.
 void multiply_block(const AnyMatrix& a, const AnyMatrix& b, const std::optional<AnyMatrix>& bias, const AnyMatrix& out,
                     ThreadScratch& scratch) {
-  const Matrix<float> sums{scratch.sums, out.rows(), out.cols(), out.cols()};
-  std::array<float, kBlockSize> start{};
-  if (bias) bias->load_row(0, start.data());
+  const Matrix<float> sums{scratch.sums, out.rows, out.cols, out.cols};
+  std::array<float, kBlockCols> start{};
+  if (bias) bias->load(start.data());
   for (int row = 0; row < sums.rows; ++row) std::copy_n(start.begin(), sums.cols, sums.at(row));
-  for (int depth = 0; depth < a.cols(); depth += kBlockDepth) {
+  for (int depth = 0; depth < a.cols; depth += kBlockDepth) {
     cpu::multiply(a.col_range(depth, kBlockDepth).as_floats(scratch.a),
                   b.row_range(depth, kBlockDepth).as_floats(scratch.b), sums, cpu::Write::kAdd);
   }
-  for (int row = 0; row < sums.rows; ++row) out.store_row(row, sums.at(row));
+  out.store(sums.data);
 }
 
 // Calls `task(index, first_col, scratch)` in parallel, for each block across `count` things of `cols` columns.
 template <class Task>
 void for_each_block(const Site& site, int64_t count, int cols, const Task& task) {
-  const int64_t across = ceil_div(cols, kBlockSize);
+  const int64_t across = ceil_div(cols, kBlockCols);
   cpu::parallel_for(count * across, cpu::thread_count(site.context), [&](int64_t index, int thread) {
-    task(index / across, static_cast<int>(index % across) * kBlockSize,
+    task(index / across, static_cast<int>(index % across) * kBlockCols,
          static_cast<ThreadScratch*>(site.scratch)[thread]);
   });
 }
 
 AnyMatrix rows_of(const TensorView& tensor, RowRange range) {
-  return AnyMatrix(tensor).row_range(range.begin, range.end - range.begin);
+  return AnyMatrix::of(tensor).row_range(range.begin, range.end - range.begin);
 }
 
 // Each expert's rows, in equal slices of at most a block.
@@ -117,7 +101,7 @@ std::vector<gemm::Group> list_slices(const Groups& groups) {
   for (int expert = 0; expert < groups.count; ++expert) {
     const auto [begin, end] = groups.owned(expert);
     if (begin == end) continue;
-    const int height = ceil_div(end - begin, ceil_div(end - begin, kBlockSize));
+    const int height = ceil_div(end - begin, ceil_div(end - begin, kBlockRows));
     for (int row = begin; row < end; row += height) slices.push_back({expert, row, std::min(row + height, end)});
   }
   return slices;
@@ -142,38 +126,39 @@ void run_cpu(const Projection& product, const Site& site) {
   for_each_block(site, std::ssize(slices), col_count(product.out), [&](int64_t index, int col, ThreadScratch& scratch) {
     const auto [expert, begin, end] = slices[index];
     std::optional<AnyMatrix> bias;
-    if (product.bias) bias = AnyMatrix(*product.bias).row_range(expert, 1).col_range(col, kBlockSize);
+    if (product.bias) bias = AnyMatrix::of(*product.bias).row_range(expert, 1).col_range(col, kBlockCols);
     multiply_block(rows_of(product.x, {begin, end}),
-                   AnyMatrix(product.weight, expert).row_range(col, kBlockSize).transposed(), bias,
-                   rows_of(product.out, {begin, end}).col_range(col, kBlockSize), scratch);
+                   AnyMatrix::of(product.weight, expert).row_range(col, kBlockCols).transposed(), bias,
+                   rows_of(product.out, {begin, end}).col_range(col, kBlockCols), scratch);
   });
 }
 
 void run_cpu(const OuterSums& product, const Site& site) {
-  const int64_t down = ceil_div(row_count(product.out), kBlockSize);
+  const int64_t down = ceil_div(row_count(product.out), kBlockRows);
   for_each_block(
       site, site.groups.count * down, col_count(product.out), [&](int64_t index, int col, ThreadScratch& scratch) {
         const int expert = static_cast<int>(index / down);
-        const int row = static_cast<int>(index % down) * kBlockSize;
+        const int row = static_cast<int>(index % down) * kBlockRows;
         const RowRange owned = site.groups.owned(expert);
-        multiply_block(rows_of(product.left, owned).col_range(row, kBlockSize).transposed(),
-                       rows_of(product.right, owned).col_range(col, kBlockSize), std::nullopt,
-                       AnyMatrix(product.out, expert).row_range(row, kBlockSize).col_range(col, kBlockSize), scratch);
+        multiply_block(rows_of(product.left, owned).col_range(row, kBlockRows).transposed(),
+                       rows_of(product.right, owned).col_range(col, kBlockCols), std::nullopt,
+                       AnyMatrix::of(product.out, expert).row_range(row, kBlockRows).col_range(col, kBlockCols),
+                       scratch);
       });
 }
 
 void run_cpu(const RowSums& sums, const Site& site) {
   for_each_block(site, site.groups.count, col_count(sums.out), [&](int64_t index, int col, ThreadScratch& scratch) {
     const int expert = static_cast<int>(index);
-    const AnyMatrix x = rows_of(sums.x, site.groups.owned(expert)).col_range(col, kBlockSize);
+    const AnyMatrix x = rows_of(sums.x, site.groups.owned(expert)).col_range(col, kBlockCols);
     // The rows are summed one after another, which in fp32 would lose digits over a large group.
-    std::array<double, kBlockSize> totals{};
-    for (int row = 0; row < x.rows(); ++row) {
-      x.load_row(row, scratch.a);
-      for (int i = 0; i < x.cols(); ++i) totals[i] += scratch.a[i];
+    std::array<double, kBlockCols> totals{};
+    for (int row = 0; row < x.rows; ++row) {
+      x.row_range(row, 1).load(scratch.a);
+      for (int i = 0; i < x.cols; ++i) totals[i] += scratch.a[i];
     }
     std::ranges::transform(totals, scratch.sums, [](double total) { return static_cast<float>(total); });
-    AnyMatrix(sums.out).col_range(col, kBlockSize).store_row(expert, scratch.sums);
+    AnyMatrix::of(sums.out).col_range(col, kBlockCols).row_range(expert, 1).store(scratch.sums);
   });
 }
 

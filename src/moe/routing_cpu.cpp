@@ -12,23 +12,13 @@
 namespace arcweld::moe {
 namespace {
 
-constexpr int64_t kTaskElements = 1 << 16;
-
-// Calls `visit(first, end)` for ranges that cover `count` items of `elements` each.
-template <class Visit>
-void for_each_range(int64_t count, int64_t elements, const Context& context, const Visit& visit) {
-  const int64_t step = ceil_div(kTaskElements, std::max<int64_t>(elements, 1));
-  cpu::parallel_for(ceil_div(count, step), cpu::thread_count(context),
-                    [&](int64_t task, int /*thread*/) { visit(task * step, std::min((task + 1) * step, count)); });
-}
-
 void zero_unowned_rows(const Groups& groups, void* matrix, const Rows& like, const Context& context) {
   const int64_t row_bytes = like.width * size_of(like.dtype);
   for (int index = 0; index <= groups.count; ++index) {
     const RowRange gap = groups.gap(index);
     if (gap.begin == gap.end) continue;
     std::byte* start = static_cast<std::byte*>(matrix) + gap.begin * row_bytes;
-    for_each_range(gap.end - gap.begin, like.width, context, [&](int64_t first, int64_t end) {
+    cpu::parallel_ranges(gap.end - gap.begin, like.width, context, [&](int64_t first, int64_t end) {
       std::fill(start + first * row_bytes, start + end * row_bytes, std::byte{});
     });
   }
@@ -120,7 +110,7 @@ ARCWELD_VECTORIZED float dot(const float* first, const float* second, int64_t co
 void run_cpu(const Scatter& problem, const Context& context) {
   const Slots& slots = problem.slots;
   const auto copy = problem.x.dtype == DType::kFloat32 ? copy_row<uint32_t> : copy_row<std::uint16_t>;
-  for_each_range(slots.tokens, slots.per_token * problem.x.width, context, [&](int64_t first, int64_t end) {
+  cpu::parallel_ranges(slots.tokens, slots.per_token * problem.x.width, context, [&](int64_t first, int64_t end) {
     for (int64_t token = first; token < end; ++token) {
       for (const int row : std::span(slots.of_token(token), slots.per_token)) {
         if (slots.has_row(row)) copy(problem.x, token, problem.out, row);
@@ -133,7 +123,7 @@ void run_cpu(const Scatter& problem, const Context& context) {
 void run_cpu(const Gather& problem, const Context& context) {
   const Slots& slots = problem.slots;
   const int64_t width = problem.y.width;
-  for_each_range(slots.tokens, slots.per_token * width, context, [&](int64_t first, int64_t end) {
+  cpu::parallel_ranges(slots.tokens, slots.per_token * width, context, [&](int64_t first, int64_t end) {
     std::vector y(slots.per_token, FloatRows(problem.y));
     SumWriter out(problem.out, problem.y);
     std::vector<float> weights(slots.per_token, 1.0F);
@@ -153,7 +143,7 @@ void run_cpu(const Gather& problem, const Context& context) {
 void run_cpu(const GatherBackward& problem, const Context& context) {
   const Slots& slots = problem.slots;
   const int64_t width = problem.y.width;
-  for_each_range(slots.tokens, slots.per_token * width, context, [&](int64_t first, int64_t end) {
+  cpu::parallel_ranges(slots.tokens, slots.per_token * width, context, [&](int64_t first, int64_t end) {
     FloatRows y(problem.y);
     FloatRows grad_out(problem.grad_out);
     FloatRows all_weights(problem.weights);

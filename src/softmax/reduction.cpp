@@ -57,12 +57,12 @@ Checks::Argument check_loss(Checks& check, std::string_view name, const TensorVi
 float find_weight(const Reducer& reducer) {
   float weight = 0;
   const WeightSum sum{reducer, &weight};
-  sum_rows(sum, sum.rows(), 1);
+  sum_rows(sum, sum.rows());
   return weight;
 }
 
 void reduce_losses(const Reducer& reducer, const float* row_losses, float* loss, float* weight) {
-  sum_rows(LossSum{reducer, row_losses, loss, weight}, reducer.live.count(), 1);
+  sum_rows(LossSum{reducer, row_losses, loss, weight}, reducer.live.count());
 }
 
 }  // namespace arcweld::softmax

@@ -7,11 +7,8 @@
 //   kThreads, kUnroll    a GPU block's threads, and the loads that each has in flight
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <vector>
 
-#include "core/cpu.h"
 #include "softmax/reduction.h"
 
 namespace arcweld::softmax {
@@ -21,20 +18,10 @@ ARCWELD_INLINE void add_terms(std::array<double, kTerms>& totals, const std::arr
   for (size_t i = 0; i < kTerms; ++i) totals[i] += terms[i];
 }
 
-// Chunks have a fixed size, so the order of the additions doesn't depend on the number of threads.
 template <class Sum>
-void sum_rows(const Sum& sum, int64_t rows, int threads) {
-  constexpr int64_t kChunk = 8192;
-  using Totals = Sum::Totals;
-  std::vector<Totals> chunks(ceil_div(rows, kChunk));
-  cpu::parallel_for(std::ssize(chunks), threads, [&](int64_t chunk, int /*thread*/) {
-    Totals own{};
-    const int64_t end = std::min(rows, (chunk + 1) * kChunk);
-    for (int64_t row = chunk * kChunk; row < end; ++row) add_terms(own, sum.terms(row, sum.load(row)));
-    chunks[chunk] = own;
-  });
-  Totals totals{};
-  for (const Totals& chunk : chunks) add_terms(totals, chunk);
+void sum_rows(const Sum& sum, int64_t rows) {
+  typename Sum::Totals totals{};
+  for (int64_t row = 0; row < rows; ++row) add_terms(totals, sum.terms(row, sum.load(row)));
   sum.finish(totals);
 }
 

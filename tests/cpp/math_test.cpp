@@ -5,6 +5,8 @@
 
 #include <gtest/gtest.h>
 
+#include "loss/policy_math.h"
+
 namespace arcweld::softmax {
 namespace {
 
@@ -23,7 +25,25 @@ TEST(FastMath, Exp2AtTheEnds) {
   EXPECT_EQ(fast_exp2(-kInfinity), 0);
   EXPECT_EQ(fast_exp2(128), kInfinity);
   EXPECT_EQ(fast_exp2(kInfinity), kInfinity);
-  EXPECT_TRUE(std::isnan(fast_exp2(kNaN)));
+  EXPECT_EQ(fast_exp2(-126), std::numeric_limits<float>::min());
+  EXPECT_EQ(fast_exp2(-126.01F), 0);
+  EXPECT_LT(fast_exp2(std::nextafter(128.0F, 0.0F)), kInfinity);
+  for (const uint32_t nan : {0x7FC00000U, 0x7FFFFFFFU, 0xFFC00101U}) {
+    EXPECT_TRUE(std::isnan(fast_exp2(std::bit_cast<float>(nan)))) << nan;
+  }
+}
+
+TEST(FastMath, ThePolicysExponentialsAreWithinTwoUnitsInTheLastPlace) {
+  for (int step = -20'000; step < 3'200; ++step) {
+    const float size = std::exp2(static_cast<float>(step) / 500);
+    for (const float x : {size, -size}) {
+      ASSERT_NEAR(policy::exponential(x) / std::exp(double{x}), 1, 2.4e-7) << x;
+      ASSERT_NEAR(policy::exponential_less_one(x) / std::expm1(double{x}), 1, 2.4e-7) << x;
+    }
+  }
+  EXPECT_EQ(policy::exponential(-kInfinity), 0);
+  EXPECT_EQ(policy::exponential_less_one(kInfinity), kInfinity);
+  EXPECT_TRUE(std::isnan(policy::exponential_less_one(kNaN)));
 }
 
 TEST(FastMath, TanhKeepsItsRelativeAccuracyNearZero) {

@@ -81,6 +81,16 @@ def test_copies_a_permuted_tensor(order, device, dtype):
     assert torch.equal(arcweld.copy_(x.new_empty(x.shape), x), x)
 
 
+@pytest.mark.parametrize("source", DTYPES, ids=str)
+def test_converts_and_adds_layouts_that_span_many_tasks(source, device, dtype):
+    x = drawer(device, source, 0)(70, 2100)
+    for view in (x.T, x[:, :1100], x[:, ::2], x.view(-1, 4)[:, :3], x[:, :1].expand(70, 1030), x.view(7, -1).T):
+        out = arcweld.copy_(view.new_empty(view.shape, dtype=dtype), view)
+        assert torch.equal(out, view.to(dtype))
+        expected = (view.float() + out.float()).to(dtype)
+        assert torch.equal(arcweld.add(view, out, out=out), expected)
+
+
 def test_eight_dimensions_that_do_not_merge(device, dtype):
     x = drawer(device, dtype, 0)(*[3] * 7, 16)[(*[slice(2)] * 7, slice(8))]
     assert torch.equal(arcweld.copy_(x.new_empty(x.shape), x), x)

@@ -1,0 +1,121 @@
+// Conversions between the float types and between layouts, on the calling thread.
+#include <algorithm>
+#include <type_traits>
+
+#include <Eigen/Core>
+
+#include "core/cpu.h"
+#include "core/half.h"
+
+namespace arcweld::cpu {
+namespace {
+
+// The side of the squares that a transposition turns in registers.
+constexpr int kSide = 16;
+
+template <class T>
+struct Typed {
+  explicit Typed(const Plane& plane)
+      : data(static_cast<T*>(plane.data)), row_stride(plane.row_stride), column_stride(plane.column_stride) {}
+
+  [[nodiscard]] ARCWELD_INLINE T* at(int64_t row, int64_t column = 0) const {
+    return data + row * row_stride + column * column_stride;
+  }
+
+  T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+template <class To, class From>
+ARCWELD_INLINE To cast(From value) {
+  if constexpr (std::is_same_v<From, To>) return value;
+  return static_cast<To>(static_cast<float>(value));
+}
+
+// Strides that the compiler knows become vector loads and stores.
+template <class From, class To>
+ARCWELD_INLINE void convert_line(const From* from, int64_t from_stride, To* to, int64_t to_stride, int64_t count) {
+#pragma GCC ivdep
+  for (int64_t i = 0; i < count; ++i) to[i * to_stride] = cast<To>(from[i * from_stride]);
+}
+
+template <class From, class To>
+ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, int64_t rows, int64_t columns) {
+  const Typed<From> from(source);
+  const Typed<To> to(target);
+  for (int64_t row = 0; row < rows; ++row) {
+    if (from.column_stride == 1 && to.column_stride == 1) {
+      convert_line(from.at(row), 1, to.at(row), 1, columns);
+    } else if (from.column_stride == 0 && to.column_stride == 1) {
+      std::fill_n(to.at(row), columns, cast<To>(*from.at(row)));
+    } else {
+      convert_line(from.at(row), from.column_stride, to.at(row), to.column_stride, columns);
+    }
+  }
+}
+
+// From adjacent columns to adjacent rows, in whole squares.
+template <class From, class To>
+ARCWELD_VECTORIZED void transpose(const Plane& source, const Plane& target, int64_t rows, int64_t columns) {
+  const Typed<From> from(source);
+  const Typed<To> to(target);
+  for (int64_t column = 0; column < columns; column += kSide) {
+    for (int64_t row = 0; row < rows; row += kSide) {
+      From square[kSide][kSide];
+      From turned[kSide][kSide];
+      for (int i = 0; i < kSide; ++i) std::copy_n(from.at(row, column + i), kSide, square[i]);
+#pragma omp simd
+      for (int i = 0; i < kSide; ++i) {
+#pragma GCC unroll kSide
+        for (int j = 0; j < kSide; ++j) turned[j][i] = square[i][j];
+      }
+      for (int i = 0; i < kSide; ++i) convert_line(turned[i], 1, to.at(row + i, column), 1, kSide);
+    }
+  }
+}
+
+// Calls `visit` with a value of each type. Integers stand for two types that are the same.
+template <class Visit>
+void with_types(DType from, DType to, const Visit& visit) {
+  using Eigen::bfloat16;
+  using enum DType;
+  if (from == to) return from == kFloat32 ? visit(uint32_t{}, uint32_t{}) : visit(std::uint16_t{}, std::uint16_t{});
+  if (to == kFloat32) return from == kBFloat16 ? visit(bfloat16{}, float{}) : visit(Half{}, float{});
+  if (from == kFloat32) return to == kBFloat16 ? visit(float{}, bfloat16{}) : visit(float{}, Half{});
+  return from == kBFloat16 ? visit(bfloat16{}, Half{}) : visit(Half{}, bfloat16{});
+}
+
+void convert_by_rows(const Plane& from, const Plane& to, int64_t rows, int64_t columns) {
+  with_types(from.dtype, to.dtype,
+             [&]<class From, class To>(From, To) { convert_rows<From, To>(from, to, rows, columns); });
+}
+
+// Lines too short for vectors would cost more to start than to run.
+void convert_by_lines(const Plane& from, const Plane& to, int64_t rows, int64_t columns) {
+  if (columns >= std::min<int64_t>(rows, kSide / 2)) return convert_by_rows(from, to, rows, columns);
+  convert_by_rows(from.transposed(), to.transposed(), columns, rows);
+}
+
+}  // namespace
+
+void convert(const Plane& from, const Plane& to, int64_t rows, int64_t columns) {
+  const bool is_transposition = from.row_stride == 1 && from.column_stride > 1 && to.column_stride == 1;
+  if (!is_transposition) return convert_by_lines(from, to, rows, columns);
+  const int64_t whole_rows = rows / kSide * kSide;
+  const int64_t whole_columns = columns / kSide * kSide;
+  with_types(from.dtype, to.dtype,
+             [&]<class From, class To>(From, To) { transpose<From, To>(from, to, whole_rows, whole_columns); });
+  convert_by_lines(from.from(whole_rows, 0), to.from(whole_rows, 0), rows - whole_rows, whole_columns);
+  convert_by_lines(from.from(0, whole_columns), to.from(0, whole_columns), rows, columns - whole_columns);
+}
+
+void load_row(const Rows& rows, int64_t index, float* out) {
+  convert_by_rows(plane_of(rows, index), {out}, 1, rows.width);
+}
+
+void store_floats(const float* values, int64_t count, void* tensor, DType dtype, int64_t first) {
+  convert_by_rows({const_cast<float*>(values)}, Plane{tensor, dtype}.from(0, first), 1, count);
+}
+
+}  // namespace arcweld::cpu
