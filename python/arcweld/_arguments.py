@@ -13,14 +13,16 @@ OPTIONAL_TENSOR: _Kind = ("a tensor or None", (Tensor, type(None)))
 NUMBER: _Kind = ("a number", (float, int, torch.SymFloat, Real))
 OPTIONAL_NUMBER: _Kind = ("a number or None", (type(None), *NUMBER[1]))
 INTEGER: _Kind = ("an integer", (int, torch.SymInt, Integral))
+BOOL: _Kind = ("a bool", (bool,))
+STRING: _Kind = ("a string", (str,))
 SCHEMA_KINDS = {
     "Tensor": TENSOR,
     "Optional[Tensor]": OPTIONAL_TENSOR,
     "float": NUMBER,
     "Optional[float]": OPTIONAL_NUMBER,
     "int": INTEGER,
-    "bool": ("a bool", (bool,)),
-    "str": ("a string", (str,)),
+    "bool": BOOL,
+    "str": STRING,
 }
 
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from arcweld._arguments import (
+    BOOL,
     INTEGER,
     NUMBER,
     OPTIONAL_NUMBER,
     OPTIONAL_TENSOR,
-    SCHEMA_KINDS,
     TENSOR,
     autocast_operand,
     require,
@@ -84,7 +84,7 @@ def linear_token_stats(
     The three float results are differentiable, and `logp` has the bits that `linear_logp` gives.
     """
     op = "linear_token_stats"
-    require(op, SCHEMA_KINDS["bool"], entropy=entropy, argmax=argmax)
+    require(op, BOOL, entropy=entropy, argmax=argmax)
     problem = _problem(
         op, hidden, weight, target, bias, temperature, logit_scale, softcap, ignore_index, recompute, shard
     )
@@ -142,7 +142,7 @@ def _problem(
     require(op, NUMBER, logit_scale=logit_scale)
     require(op, OPTIONAL_NUMBER, softcap=softcap)
     require(op, INTEGER, ignore_index=ignore_index)
-    require(op, SCHEMA_KINDS["bool"], recompute=recompute)
+    require(op, BOOL, recompute=recompute)
     shared_temperature, temperatures = split_temperature(op, temperature, target)
     hidden, weight = autocast_operand(hidden), autocast_operand(local_tensor(op, "weight", weight, shard))
     if bias is not None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import OPTIONAL_TENSOR, STRING, TENSOR, require
 from arcweld._library import call_native, define_op, restore_arguments, save_arguments
 
 
@@ -16,7 +16,7 @@ def activation(x: Tensor, kind: str = "silu") -> Tensor:
         kind: "silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid" or "identity".
     """
     require("activation", TENSOR, x=x)
-    require("activation", SCHEMA_KINDS["str"], kind=kind)
+    require("activation", STRING, kind=kind)
     out: Tensor = _activation(x, kind)
     return out
 
@@ -32,7 +32,7 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, kind: str = "silu")
     """
     require("gated_activation", TENSOR, gate=gate)
     require("gated_activation", OPTIONAL_TENSOR, up=up)
-    require("gated_activation", SCHEMA_KINDS["str"], kind=kind)
+    require("gated_activation", STRING, kind=kind)
     out: Tensor = _gated(gate, up, kind)
     return out
 

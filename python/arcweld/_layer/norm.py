@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import BOOL, NUMBER, OPTIONAL_TENSOR, TENSOR, require
 from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
 
 
@@ -85,7 +85,7 @@ def _problem(
     require(op, TENSOR, x=x)
     require(op, OPTIONAL_TENSOR, weight=weight)
     require(op, NUMBER, eps=eps)
-    require(op, SCHEMA_KINDS["bool"], zero_centered=zero_centered)
+    require(op, BOOL, zero_centered=zero_centered)
     if out_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"{op}: out_dtype must be torch.bfloat16, float16, float32 or None, but is {out_dtype!r}")
     return x, weight, eps, zero_centered

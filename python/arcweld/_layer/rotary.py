@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, require
 from arcweld._library import _library, call_native, define_op, define_writing_op, restore_arguments, save_arguments
 from arcweld._modes import is_checked
 from arcweld._native import native
@@ -52,7 +52,7 @@ def rotary_(
 def _arguments(op: str, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool) -> Any:
     require(op, TENSOR, x=x, cos=cos, sin=sin)
     require(op, OPTIONAL_TENSOR, positions=positions)
-    require(op, SCHEMA_KINDS["bool"], interleaved=interleaved)
+    require(op, BOOL, interleaved=interleaved)
     if cos.requires_grad or sin.requires_grad:
         cos, sin = cos.detach(), sin.detach()
     return x, cos, sin, positions, interleaved

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import INTEGER, NUMBER, OPTIONAL_NUMBER, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import INTEGER, NUMBER, OPTIONAL_NUMBER, STRING, TENSOR, require
 from arcweld._loss.launch import define_logit_op, last_arguments, loss_backward
 from arcweld._loss.policy import POLICY_SCHEMA, PolicyLoss, policy_arguments
 from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
@@ -118,7 +118,7 @@ def distill_loss(
     """
     op = "distill_loss"
     require(op, TENSOR, logits=logits, teacher=teacher)
-    require(op, SCHEMA_KINDS["str"], kind=kind, teacher_format=teacher_format)
+    require(op, STRING, kind=kind, teacher_format=teacher_format)
     require(op, NUMBER, temperature=temperature, teacher_temperature=teacher_temperature, logit_scale=logit_scale)
     logits = local_tensor(op, "logits", logits, shard, -1)
     teacher = local_tensor(op, "teacher", teacher.detach(), shard, -1)

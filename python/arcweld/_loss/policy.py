@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, STRING, TENSOR, require
 from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
 from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
 
@@ -76,7 +76,7 @@ def policy_loss(
     """
     op = "policy_loss"
     require(op, TENSOR, logp=logp)
-    require(op, SCHEMA_KINDS["str"], level=level)
+    require(op, STRING, level=level)
     if level not in ("token", "sequence"):
         raise ValueError(f"{op}: level must be 'token' or 'sequence', but is '{level}'")
     loss, masked_logp, clip_fraction, kl = _forward(

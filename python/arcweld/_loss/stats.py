@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import INTEGER, NUMBER, OPTIONAL_NUMBER, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import BOOL, INTEGER, NUMBER, OPTIONAL_NUMBER, TENSOR, require
 from arcweld._loss.launch import define_logit_op, last_arguments, token_stats_backward
 from arcweld._softmax.shard import VocabShard, local_tensor
 from arcweld._softmax.tokens import TokenStats, split_temperature
@@ -48,7 +48,7 @@ def token_stats(
     require(op, NUMBER, logit_scale=logit_scale)
     require(op, OPTIONAL_NUMBER, softcap=softcap)
     require(op, INTEGER, ignore_index=ignore_index)
-    require(op, SCHEMA_KINDS["bool"], entropy=entropy, argmax=argmax)
+    require(op, BOOL, entropy=entropy, argmax=argmax)
     logits = local_tensor(op, "logits", logits, shard, -1)
     shared, own = split_temperature(op, temperature, target)
     logp, lse, entropies, likeliest, _ = _forward(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, autocast_operand, require
+from arcweld._arguments import OPTIONAL_TENSOR, STRING, TENSOR, autocast_operand, require
 from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
 from arcweld._moe.plan import MoePlan, check_plan, moe_plan, require_plan
 
@@ -45,7 +45,7 @@ def moe_mlp(
         kind: As for `activation`.
     """
     require("moe_mlp", TENSOR, x=x, expert_ids=expert_ids, weights=weights, gate_up=gate_up, down=down)
-    require("moe_mlp", SCHEMA_KINDS["str"], kind=kind)
+    require("moe_mlp", STRING, kind=kind)
     if gate_up.ndim != 3:
         raise ValueError(f"moe_mlp: gate_up must have shape [E, 2 * F, H], but has shape {list(gate_up.shape)}")
     plan = moe_plan(expert_ids, gate_up.shape[0])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from arcweld._arguments import OPTIONAL_NUMBER, OPTIONAL_TENSOR, SCHEMA_KINDS, require
+from arcweld._arguments import OPTIONAL_NUMBER, OPTIONAL_TENSOR, STRING, require
 
 # What `reduction_arguments` returns, as part of an op's schema.
 REDUCTION_SCHEMA = "str reduction, float? divisor, Tensor? divisor_tensor"
@@ -15,7 +15,7 @@ def reduction_arguments(
     op: str, reduction: str, divisor: float | Tensor | None
 ) -> tuple[str, float | None, Tensor | None]:
     """The reduction, and its divisor as either a number or a tensor with no dimensions."""
-    require(op, SCHEMA_KINDS["str"], reduction=reduction)
+    require(op, STRING, reduction=reduction)
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"{op}: reduction must be 'none', 'sum' or 'mean', but is '{reduction}'")
     if not isinstance(divisor, Tensor):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arcweld._arguments import INTEGER, SCHEMA_KINDS, require
+from arcweld._arguments import BOOL, INTEGER, require
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -71,7 +71,7 @@ def _claim(rank: int, start: int, size: int, vocab_size: int, reduce_hidden_grad
     op = f"VocabShard on rank {rank}"
     try:
         require(op, INTEGER, start=start, size=size, vocab_size=vocab_size)
-        require(op, SCHEMA_KINDS["bool"], reduce_hidden_grad=reduce_hidden_grad)
+        require(op, BOOL, reduce_hidden_grad=reduce_hidden_grad)
     except TypeError as error:
         return error
     for name, value, least in (("start", start, 0), ("size", size, 0), ("vocab_size", vocab_size, 1)):

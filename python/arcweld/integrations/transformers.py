@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from arcweld._arguments import OPTIONAL_TENSOR, SCHEMA_KINDS, TENSOR, require
+from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, require
 from arcweld._softmax.tokens import TokenStats
 from arcweld.integrations._hosts import import_host
 
@@ -45,7 +45,7 @@ def apply(model: nn.Module, *, keep_logits: bool | None = None, recompute: bool 
         recompute: As for `arcweld.linear_cross_entropy`. False is faster, and holds 2 bytes for each logit.
     """
     require("apply", ("a bool or None", (bool, type(None))), keep_logits=keep_logits)
-    require("apply", SCHEMA_KINDS["bool"], recompute=recompute)
+    require("apply", BOOL, recompute=recompute)
     import_host("transformers")
     from arcweld.integrations._transformers import families, loss, patching
 
