@@ -34,6 +34,11 @@ def require(op: str, kind: _Kind, /, **arguments: Any) -> None:
             raise TypeError(f"{op}: {name} must be {description}, but is {type(value).__name__}")
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd records a call that takes these."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def autocast_operand(tensor: Tensor) -> Tensor:
     """Casts an operand of a matrix product as autocast would."""
     device = tensor.device.type

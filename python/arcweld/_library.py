@@ -103,6 +103,20 @@ def prepare_call(name: str, *arguments: Any) -> Callable[[], None]:
     return lambda: function(arguments[0].new_empty(workspace_bytes, dtype=torch.uint8), *args)
 
 
+def allocate_like(tensor: Tensor, *_: Any) -> Tensor:
+    """A contiguous tensor. As an op's `allocate`, it gives a result in the shape and dtype of the first argument."""
+    return tensor.new_empty(tensor.shape)
+
+
+def allocate_gradient(tensor: Tensor | None, is_wanted: bool) -> Tensor | None:
+    return allocate_like(tensor) if is_wanted and tensor is not None else None
+
+
+def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """The `setup_context` of an op whose backward takes all of its arguments."""
+    save_arguments(ctx, *inputs)
+
+
 def save_arguments(ctx: Any, *arguments: Any) -> None:
     """Keeps tensors and other values for backward, where `restore_arguments` gives them back in order."""
     ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in arguments))

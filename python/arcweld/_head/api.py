@@ -11,6 +11,7 @@ from arcweld._arguments import (
     OPTIONAL_TENSOR,
     TENSOR,
     autocast_operand,
+    needs_gradient,
     require,
 )
 from arcweld._head.calls import Problem
@@ -149,7 +150,7 @@ def _problem(
         bias = local_tensor(op, "bias", bias, shard)
         bias = bias.float() if bias.dtype == torch.float64 else bias
     group, vocab_start, vocab_size = shard_arguments(op, shard, "weight", weight, 0)
-    is_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (hidden, weight, bias))
+    is_training = needs_gradient(hidden, weight, bias)
     return Problem(
         hidden, weight, target, bias, temperatures, shared_temperature, logit_scale, softcap, ignore_index,
         vocab_start, vocab_size, group,

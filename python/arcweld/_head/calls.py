@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from arcweld._library import prepare_call
+from arcweld._library import allocate_gradient, prepare_call
 from arcweld._softmax.collectives import gather_summaries, new_summaries, sum_over_ranks_
 from arcweld._softmax.tokens import check_tokens
 
@@ -76,10 +76,7 @@ def run_forward(op: str, function: str, problem: Problem, state: Tensors, *rest:
 def allocate_gradients(*args: Any) -> Tensors:
     """The last argument says which of the three are needed."""
     problem, (*_, needed) = split_problem(args)
-    return tuple(
-        tensor.new_empty(tensor.shape) if tensor is not None and is_needed else None
-        for tensor, is_needed in zip((problem.hidden, problem.weight, problem.bias), needed, strict=True)
-    )
+    return tuple(map(allocate_gradient, (problem.hidden, problem.weight, problem.bias), needed))
 
 
 def run_backward(function: str, gradients: Tensors, *args: Any) -> None:

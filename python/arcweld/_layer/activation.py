@@ -5,7 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from arcweld._arguments import OPTIONAL_TENSOR, STRING, TENSOR, require
-from arcweld._library import call_native, define_op, restore_arguments, save_arguments
+from arcweld._library import (
+    allocate_gradient,
+    allocate_like,
+    call_native,
+    define_op,
+    restore_arguments,
+    save_inputs,
+)
 
 
 def activation(x: Tensor, kind: str = "silu") -> Tensor:
@@ -37,10 +44,6 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, kind: str = "silu")
     return out
 
 
-def _allocate_like(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
 def _allocate_gated(gate: Tensor, up: Tensor | None, _kind: str) -> Tensor:
     """Takes any shape: C++ refuses a wrong one by name."""
     is_merged = up is None and gate.ndim > 0
@@ -50,11 +53,7 @@ def _allocate_gated(gate: Tensor, up: Tensor | None, _kind: str) -> Tensor:
 def _allocate_gradients(
     gate: Tensor, up: Tensor | None, _kind: str, _grad_out: Tensor, wants_gate: bool, wants_up: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    return _allocate_like(gate) if wants_gate else None, _allocate_like(up) if wants_up and up is not None else None
-
-
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    save_arguments(ctx, *inputs)
+    return allocate_gradient(gate, wants_gate), allocate_gradient(up, wants_up)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
@@ -67,21 +66,21 @@ def _differentiate_gated(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...
 
 _activation = define_op(
     "activation(Tensor x, str kind) -> Tensor",
-    allocate=_allocate_like,
+    allocate=allocate_like,
     run=lambda out, *args: call_native("activation", *args, out),
-    setup_context=_save_inputs,
+    setup_context=save_inputs,
     backward=_differentiate,
 )
 _activation_backward = define_op(
     "activation_backward(Tensor x, str kind, Tensor grad_out) -> Tensor",
-    allocate=_allocate_like,
+    allocate=allocate_like,
     run=lambda grad_x, *args: call_native("activation_backward", *args, grad_x),
 )
 _gated = define_op(
     "gated_activation(Tensor gate, Tensor? up, str kind) -> Tensor",
     allocate=_allocate_gated,
     run=lambda out, *args: call_native("gated_activation", *args, out),
-    setup_context=_save_inputs,
+    setup_context=save_inputs,
     backward=_differentiate_gated,
 )
 _gated_backward = define_op(
@@ -93,6 +92,6 @@ _gated_backward = define_op(
 gated_activation_both_ways = define_op(
     "gated_activation_both_ways(Tensor gate, Tensor up, str kind, Tensor grad_out) "
     "-> (Tensor grad_gate, Tensor grad_up, Tensor out)",
-    allocate=lambda gate, *_: tuple(_allocate_like(gate) for _ in range(3)),
+    allocate=lambda gate, *_: tuple(allocate_like(gate) for _ in range(3)),
     run=lambda results, *args: call_native("gated_activation_both_ways", *args, *results),
 )

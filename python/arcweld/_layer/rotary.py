@@ -6,8 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, require
-from arcweld._library import _library, call_native, define_op, define_writing_op, restore_arguments, save_arguments
+from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, needs_gradient, require
+from arcweld._library import (
+    _library,
+    allocate_like,
+    call_native,
+    define_op,
+    define_writing_op,
+    restore_arguments,
+    save_arguments,
+)
 from arcweld._modes import is_checked
 from arcweld._native import native
 
@@ -45,7 +53,7 @@ def rotary_(
     transpose of a layer's output, but not a leaf, nor one of the results of `split`, `chunk` or `unbind`.
     """
     arguments = _arguments("rotary_", x, cos, sin, positions, interleaved)
-    (torch.ops.arcweld.rotary_.default if _needs_gradient(x) else _write)(*arguments)
+    (torch.ops.arcweld.rotary_.default if needs_gradient(x) else _write)(*arguments)
     return x
 
 
@@ -58,17 +66,9 @@ def _arguments(op: str, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor |
     return x, cos, sin, positions, interleaved
 
 
-def _needs_gradient(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
-
-
 def _check_positions(op: str, _x: Tensor, cos: Tensor, _sin: Tensor, positions: Tensor | None, *_: bool) -> None:
     if positions is not None and cos.ndim == 2:  # The op itself refuses any other.
         native.check_positions(op, positions.cpu(), len(cos))
-
-
-def _allocate(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
 
 
 def _run_forward(out: Tensor, *arguments: Any) -> None:
@@ -115,7 +115,7 @@ def _require_rewritable_history(x: Tensor) -> None:
 
 def _write_under_autograd(x: Tensor, *angles: Any) -> None:
     """The op's autograd kernel. Dynamo can't trace `mark_dirty`, and doesn't look in here."""
-    is_recorded = _needs_gradient(x)
+    is_recorded = needs_gradient(x)
     if is_recorded:
         _require_rewritable_history(x)
     with torch._C._AutoDispatchBelowAutograd():
@@ -127,12 +127,14 @@ def _write_under_autograd(x: Tensor, *angles: Any) -> None:
 _ANGLES = "Tensor cos, Tensor sin, Tensor? positions, bool interleaved"
 _forward = define_op(
     f"rotary(Tensor x, {_ANGLES}) -> Tensor",
-    allocate=_allocate,
+    allocate=allocate_like,
     run=_run_forward,
     setup_context=_save_angles,
     backward=_differentiate,
 )
-_backward = define_op(f"rotary_backward(Tensor grad_out, {_ANGLES}) -> Tensor", allocate=_allocate, run=_run_backward)
+_backward = define_op(
+    f"rotary_backward(Tensor grad_out, {_ANGLES}) -> Tensor", allocate=allocate_like, run=_run_backward
+)
 _write = define_writing_op(
     f"rotary_(Tensor(a!) x, {_ANGLES}) -> ()", check_indices=partial(_check_positions, "rotary_")
 )

@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from arcweld._library import call_native, define_op, prepare_call
+from arcweld._arguments import needs_gradient
+from arcweld._library import allocate_like, call_native, define_op, prepare_call
 from arcweld._softmax.collectives import gather_summaries, new_summaries
 from arcweld._softmax.shard import SHARD_SCHEMA, VocabShard, shard_arguments
 from arcweld._softmax.tokens import check_tokens
@@ -24,7 +25,7 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 def last_arguments(op: str, logits: Tensor, shard: VocabShard | None) -> tuple[str | None, int, int | None, bool]:
     """The arguments that `define_logit_op` adds to a schema."""
-    return *shard_arguments(op, shard, "logits", logits, -1), torch.is_grad_enabled() and logits.requires_grad
+    return *shard_arguments(op, shard, "logits", logits, -1), needs_gradient(logits)
 
 
 def define_logit_op(
@@ -82,7 +83,7 @@ def define_logit_op(
 def _run_forward(name: str, arguments: dict[str, Any], native_arguments: tuple[Any, ...], saved: Tensor | None) -> None:
     logits, group, vocab_size = arguments["logits"], arguments["group"], arguments["vocab_size"]
     is_one_pass = saved is not None and group is None and arguments.get("reduction", "none") != "none"
-    gradient = _new_gradient(logits) if is_one_pass else None
+    gradient = allocate_like(logits) if is_one_pass else None
     problem: tuple[Any, ...] = (*native_arguments, gradient, arguments["vocab_start"], vocab_size)
     own = None if group is None else new_summaries(logits, logits.shape[:-1].numel())
 
@@ -101,13 +102,9 @@ def _run_forward(name: str, arguments: dict[str, Any], native_arguments: tuple[A
             _unit_gradients[saved.untyped_storage()] = gradient
 
 
-def _new_gradient(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
 def _run_loss_backward(logits: Tensor, teacher: Tensor | None, saved: Tensor, grad_loss: Tensor) -> Tensor:
     written = _unit_gradients.pop(saved.untyped_storage(), None)
-    gradient = _new_gradient(logits) if written is None else written
+    gradient = allocate_like(logits) if written is None else written
     call_native("loss_backward", logits, teacher, saved, grad_loss, gradient, written is not None)
     return gradient
 
@@ -118,13 +115,13 @@ def _run_stats_backward(gradient: Tensor, *args: Any) -> None:
 
 loss_backward = define_op(
     "loss_backward(Tensor logits, Tensor? teacher, Tensor saved, Tensor grad_loss) -> Tensor",
-    allocate=_new_gradient,
+    allocate=allocate_like,
     compute=_run_loss_backward,
     tags=_TAGS,
 )
 token_stats_backward = define_op(
     "token_stats_backward(Tensor logits, Tensor saved, Tensor? grad_logp, Tensor? grad_lse, Tensor? grad_entropy)"
     " -> Tensor",
-    allocate=_new_gradient,
+    allocate=allocate_like,
     run=_run_stats_backward,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, STRING, TENSOR, require
-from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
+from arcweld._library import allocate_like, define_op, prepare_call, restore_arguments, save_arguments
 from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
 
 # What `policy_arguments` returns, as part of an op's schema.
@@ -162,6 +162,6 @@ _forward = define_op(
 )
 _backward = define_op(
     f"policy_loss_backward({_PROBLEM}, Tensor grad_loss) -> Tensor",
-    allocate=lambda logp, *_: logp.new_empty(logp.shape),
+    allocate=allocate_like,
     run=lambda grad_logp, *args: prepare_call("policy_loss_backward", *args, grad_logp)(),
 )

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import OPTIONAL_TENSOR, STRING, TENSOR, autocast_operand, require
-from arcweld._library import define_op, prepare_call, restore_arguments, save_arguments
+from arcweld._arguments import OPTIONAL_TENSOR, STRING, TENSOR, autocast_operand, needs_gradient, require
+from arcweld._library import allocate_gradient, define_op, prepare_call, restore_arguments, save_arguments, save_inputs
 from arcweld._moe.plan import MoePlan, check_plan, moe_plan, require_plan
 
 
@@ -50,16 +50,11 @@ def moe_mlp(
         raise ValueError(f"moe_mlp: gate_up must have shape [E, 2 * F, H], but has shape {list(gate_up.shape)}")
     plan = moe_plan(expert_ids, gate_up.shape[0])
     operands = (autocast_operand(x), weights, autocast_operand(gate_up), autocast_operand(down))
-    is_training = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
-    out: Tensor = _mlp(*operands, plan.rows, plan.begins, plan.ends, kind, is_training)[0]
+    out: Tensor = _mlp(*operands, plan.rows, plan.begins, plan.ends, kind, needs_gradient(*operands))[0]
     return out
 
 
-def _allocate_like(tensor: Tensor | None, is_wanted: bool) -> Tensor | None:
-    return tensor.new_empty(tensor.shape) if is_wanted and tensor is not None else None
-
-
-def _allocate_like_weight(weight: Tensor, is_wanted: bool) -> Tensor | None:
+def _allocate_weight_gradient(weight: Tensor, is_wanted: bool) -> Tensor | None:
     """In the weight's own order if that has a contiguous matrix dimension, so that autograd needn't copy it."""
     if not is_wanted:
         return None
@@ -75,7 +70,11 @@ def _run_linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, beg
 
 def _allocate_linear_gradients(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> tuple[Any, ...]:
     *_, wants_x, wants_weight, wants_bias = others
-    return _allocate_like(x, wants_x), _allocate_like_weight(weight, wants_weight), _allocate_like(bias, wants_bias)
+    return (
+        allocate_gradient(x, wants_x),
+        _allocate_weight_gradient(weight, wants_weight),
+        allocate_gradient(bias, wants_bias),
+    )
 
 
 def _differentiate_linear(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,10 +98,10 @@ def _save_for_mlp(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 def _allocate_mlp_gradients(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> tuple[Any, ...]:
     *_, wants_x, wants_weights, wants_gate_up, wants_down = others
     return (
-        _allocate_like(x, wants_x),
-        _allocate_like(weights, wants_weights),
-        _allocate_like_weight(gate_up, wants_gate_up),
-        _allocate_like_weight(down, wants_down),
+        allocate_gradient(x, wants_x),
+        allocate_gradient(weights, wants_weights),
+        _allocate_weight_gradient(gate_up, wants_gate_up),
+        _allocate_weight_gradient(down, wants_down),
     )
 
 
@@ -117,7 +116,7 @@ _linear = define_op(
     f"grouped_linear({_LINEAR}) -> Tensor",
     allocate=lambda x, weight, *_: x.new_empty((*x.shape[:1], *weight.shape[1:2])),
     run=_run_linear,
-    setup_context=lambda ctx, inputs, output: save_arguments(ctx, *inputs),
+    setup_context=save_inputs,
     backward=_differentiate_linear,
 )
 _linear_backward = define_op(

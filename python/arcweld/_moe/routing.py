@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from arcweld._arguments import TENSOR, require
-from arcweld._library import call_native, define_op
+from arcweld._library import allocate_gradient, call_native, define_op
 from arcweld._moe.plan import MoePlan, check_plan, require_plan
 
 
@@ -77,7 +77,7 @@ def _differentiate_combine(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, .
 
 def _allocate_gradients(y: Tensor, weights: Tensor, *others: Any) -> tuple[Tensor | None, Tensor | None]:
     *_, wants_y, wants_weights = others
-    return y.new_empty(y.shape) if wants_y else None, weights.new_empty(weights.shape) if wants_weights else None
+    return allocate_gradient(y, wants_y), allocate_gradient(weights, wants_weights)
 
 
 _PLAN = "Tensor rows, Tensor begins, Tensor ends"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import arcweld
+from arcweld._arguments import needs_gradient
 from arcweld._layer.projections import project_gated, project_together
 from arcweld.integrations._transformers.patching import Forward, Overlay, Patch, is_hooked, is_patched, with_global
 
@@ -75,7 +76,7 @@ def _gated_norm_obstacle(norm: Any) -> str | None:
 
 def _can_multiply(x: Tensor, *layers: Any) -> bool:
     """Whether backward will pass through these layers, and they are bare products that needn't be called."""
-    return _needs_gradient(x) and all(
+    return needs_gradient(x) and all(
         type(layer) is nn.Linear and type(layer.weight) in (nn.Parameter, Tensor) and not is_hooked(layer)
         for layer in layers
     )
@@ -148,16 +149,12 @@ def _decode_step(host_step: Forward, query: Tensor, key: Tensor, value: Tensor, 
     """`torch_recurrent_gated_delta_rule`. The cache may keep the old state to roll back to, so the new one is apart."""
     state = options["initial_state"]
     inputs = query, key, value, options["g"], options["beta"], state
-    if state is None or options.get("cu_seqlens") is not None or _needs_gradient(*inputs):
+    if state is None or options.get("cu_seqlens") is not None or needs_gradient(*inputs):
         return host_step(query, key, value, **options)
     states = state.new_empty((state.shape[0], query.shape[1], *state.shape[1:]))
     l2norm = options["use_qk_l2norm_in_kernel"]
     out = arcweld.gated_delta_rule(*inputs, state_layout="kv", l2norm=l2norm, update_state=False, step_states=states)
     return out, states[:, -1]
-
-
-def _needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _delta_net(host: Forward) -> Forward:
