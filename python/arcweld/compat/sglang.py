@@ -5,7 +5,6 @@ from typing import Literal
 from torch import Tensor
 
 import arcweld
-from arcweld.compat._sglang_topk import minimax_decode_topk, minimax_decode_topk_page_table
 
 __all__ = [
     "cutedsl_fused_sigmoid_gating_delta_rule_update",
@@ -82,3 +81,17 @@ def cutedsl_fused_sigmoid_gating_delta_rule_update(
         state_layout="kv",
     )
     return output.view(shape)
+
+
+def minimax_decode_topk(
+    score: Tensor, seq_lens: Tensor, block_size: int, topk: int, out: Tensor | None = None
+) -> Tensor:
+    """`arcweld.block_topk` under SGLang's signature."""
+    return arcweld.block_topk(score, seq_lens, block_size, topk, out=out)
+
+
+def minimax_decode_topk_page_table(
+    score: Tensor, seq_lens: Tensor, req_to_token: Tensor, slot_ids: Tensor, block_size: int, topk: int, page_size: int
+) -> tuple[Tensor, Tensor]:
+    """`arcweld.block_topk_pages` under SGLang's signature."""
+    return arcweld.block_topk_pages(score, seq_lens, req_to_token, slot_ids, block_size, topk, page_size)

@@ -1,7 +1,9 @@
-"""What every integration says when its host is missing, or is a release that it doesn't know."""
+"""Finds an integration's host, and refuses one that is missing or whose hook has changed."""
 
+import inspect
 from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from types import ModuleType
 
 
@@ -19,3 +21,15 @@ def unknown_release(host: str, difference: str) -> RuntimeError:
     """The error for a release whose hook isn't the one we know. `difference` says what was found."""
     version = import_module(host).__version__
     return RuntimeError(f"arcweld.integrations.{host} doesn't support {host} {version}: {difference}")
+
+
+def require_function(host: str, path: str, parameters: str) -> None:
+    """Raises unless `path`, as "module:name", has a `forward` whose parameters after the context are `parameters`."""
+    import_host(host)
+    try:
+        forward = resolve_name(path).forward
+    except (ImportError, AttributeError) as error:
+        raise unknown_release(host, f"{path} can't be loaded: {error}") from error
+    found = ", ".join(list(inspect.signature(forward).parameters)[1:])
+    if found != parameters:
+        raise unknown_release(host, f"{path} must take ({parameters}), but takes ({found})")

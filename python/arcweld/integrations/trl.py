@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from arcweld._head.api import linear_token_stats
-from arcweld.integrations._hooks import require_function
+from arcweld.integrations._hosts import require_function
 
 __all__ = ["apply"]
 

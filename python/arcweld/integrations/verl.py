@@ -9,8 +9,7 @@ from torch import Tensor
 
 from arcweld._head.api import linear_token_stats
 from arcweld._softmax.shard import VocabShard
-from arcweld.integrations._hooks import require_function
-from arcweld.integrations._hosts import unknown_release
+from arcweld.integrations._hosts import require_function, unknown_release
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
