@@ -114,3 +114,4 @@ def test_opcheck(device):
     torch.library.opcheck(ops.gated_activation, (gate, None, "silu"))
     torch.library.opcheck(ops.activation_backward, (gate.detach(), "gelu", call.upstream))
     torch.library.opcheck(ops.gated_activation_backward, (*call.tensors.values(), "silu", call.upstream, True, False))
+    torch.library.opcheck(ops.gated_activation_both_ways, (*call.tensors.values(), "silu", call.upstream))

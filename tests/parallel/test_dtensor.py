@@ -1,4 +1,4 @@
-"""`DTensor` weights, and a head under FSDP2."""
+"""`DTensor` weights and logits, and a head under FSDP2."""
 
 import copy
 import re
@@ -15,10 +15,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits, relative_error
 from harness.ops.head import head_call, head_loss_call, head_stats_call
-from harness.shards import assemble, sharded
+from harness.ops.loss import cross_entropy_call, distill_call
+from harness.shards import VOCAB_DIMS, assemble, sharded, vocab_of
 from harness.tokens import Draw
 
 HEADS = {"linear_logp": head_call, "linear_token_stats": head_stats_call, "linear_cross_entropy": head_loss_call}
+LOSSES = {"cross_entropy": cross_entropy_call, "distill_loss": distill_call}
 
 
 def mesh_of(rank):
@@ -26,7 +28,7 @@ def mesh_of(rank):
 
 
 def with_dtensors(rank, call, placement, whole=None):
-    """`call` holds the local parts of `whole`'s weight and bias."""
+    """`call` holds the local parts of `whole`'s tensors that have a vocabulary."""
 
     def wrap(name):
         like = (whole or call).tensors[name]
@@ -34,12 +36,13 @@ def with_dtensors(rank, call, placement, whole=None):
             call.tensors[name], mesh_of(rank), [placement], shape=like.shape, stride=like.stride()
         )
 
-    return call.with_tensors(weight=wrap("weight"), bias=wrap("bias"))
+    return call.with_tensors(**{name: wrap(name) for name in call.tensors.keys() & VOCAB_DIMS})
 
 
 def local_results(results, placement):
-    assert {results[name].placements for name in ("weight", "bias")} == {(placement,)}
-    return results | {name: results[name].to_local() for name in ("weight", "bias")}
+    names = results.keys() & VOCAB_DIMS
+    assert {results[name].placements for name in names} == {(placement,)}
+    return results | {name: results[name].to_local() for name in names}
 
 
 def shard_like_dtensor(rank, vocab):
@@ -60,6 +63,14 @@ def test_a_sharded_weight_works_with_a_shard(rank, op):
     assert_accurate(whole, assemble(rank, shard, local_results(call.run(), Shard(0))))
     with pytest.raises(ValueError, match=re.escape(f"{op}: weight is a Shard(0) DTensor, which needs shard=")):
         call.with_options(shard=None).forward()
+
+
+@pytest.mark.parametrize("op", LOSSES)
+def test_sharded_logits_work_with_a_shard(rank, op):
+    whole = LOSSES[op](rank.device, torch.float32)
+    shard, placement = shard_like_dtensor(rank, vocab_of(whole)), Shard(whole.tensors["logits"].ndim - 1)
+    call = with_dtensors(rank, sharded(whole, shard), placement, whole)
+    assert_accurate(whole, assemble(rank, shard, local_results(call.run(), placement)))
 
 
 def test_refuses_other_placements(rank):
