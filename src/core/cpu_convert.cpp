@@ -44,6 +44,7 @@ template <class From, class To>
 ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, int64_t rows, int64_t columns) {
   const Typed<From> from(source);
   const Typed<To> to(target);
+  if (columns == 0) return;  // An empty tensor may have no address.
   for (int64_t row = 0; row < rows; ++row) {
     if (from.column_stride == 1 && to.column_stride == 1) {
       convert_line(from.at(row), 1, to.at(row), 1, columns);
