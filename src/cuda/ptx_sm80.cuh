@@ -5,10 +5,8 @@
 
 namespace arcweld::gpu {
 
-// Copies the first `bytes` of 16, and fills the rest with zeros.
-ARCWELD_DEVICE void copy_async_16(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(bytes)
+ARCWELD_DEVICE void copy_async_16(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
 

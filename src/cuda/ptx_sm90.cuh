@@ -82,7 +82,7 @@ ARCWELD_DEVICE void named_arrive(int id) {
 
 template <int kThreads>
 ARCWELD_DEVICE void named_sync(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
 // True in one lane of the warp, the same each time.

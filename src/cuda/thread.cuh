@@ -42,10 +42,15 @@ ARCWELD_DEVICE void await_previous_kernel_then_release() {
 #endif
 }
 
-// Keeps the arithmetic behind a 64-bit value from sinking below `await_previous_kernel`, above which it is free.
+// Keeps the arithmetic behind an integer or a pointer in this place. The compiler would repeat it in every loop, or
+// sink it below `await_previous_kernel`, above which it is free.
 template <class T>
 ARCWELD_DEVICE T computed_here(T value) {
-  asm volatile("" : "+l"(value));
+  if constexpr (sizeof(T) == sizeof(uint64_t)) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
   return value;
 }
 
@@ -56,8 +61,9 @@ ARCWELD_DEVICE void prefetch_to_l2([[maybe_unused]] const void* global, [[maybe_
 #endif
 }
 
-// `__syncthreads()` for warps that have different roles, and so come to it from different places.
-ARCWELD_DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
+// `__syncthreads()` for warps that have different roles, and so come to it from different places. `bar.sync`
+// would promise that they all run one instruction.
+ARCWELD_DEVICE void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 ARCWELD_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

@@ -42,7 +42,7 @@ class alignas(16) OperandStage {
       const T* source = matrix.at(first_row + own_row) + first_col + col;
 #pragma unroll
       for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
-        gpu::copy_async_16(&values_[own_row + pass][col], source + pass * matrix.row_stride, 16);
+        gpu::copy_async_16(&values_[own_row + pass][col], source + pass * matrix.row_stride);
       }
       return;
     }
@@ -50,8 +50,8 @@ class alignas(16) OperandStage {
     for (int row = own_row; row < kRows; row += kRowsPerPass) {
       const int inside = first_row + row < matrix.rows ? max(0, min(kVector, matrix.cols - first_col - col)) : 0;
       const T* source = inside > 0 ? matrix.at(first_row + row, first_col + col) : matrix.data;
-      if (is_aligned) {
-        gpu::copy_async_16(&values_[row][col], source, inside * static_cast<int>(sizeof(T)));
+      if (is_aligned && inside == kVector) {
+        gpu::copy_async_16(&values_[row][col], source);
       } else {
         gpu::Vector<T> vector;
 #pragma unroll

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   const int64_t row = int64_t{team.group()} * cut.teams + team.index();
   const bool has_residual = !kCentered && pass.residual.data != nullptr;
   const int width = static_cast<int>(pass.x.width);
-  const int end = pinned(row < pass.x.count ? min(width, (team.slice() + 1) * cut.slice_columns) : 0);
+  const int end = gpu::computed_here(row < pass.x.count ? min(width, (team.slice() + 1) * cut.slice_columns) : 0);
 
   // Pieces are laid out as [pack][x's, then the residual's][thread].
   const int threads = cut.threads;

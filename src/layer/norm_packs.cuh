@@ -17,12 +17,6 @@ struct Pack {
   ARCWELD_DEVICE float operator[](int i) const { return values[i]; }
 };
 
-// Keeps a value in its register. The compiler would work it out afresh from the thread's index in every loop.
-ARCWELD_DEVICE int pinned(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 // The 16-byte pieces that hold a pack.
 ARCWELD_INLINE constexpr int pieces_of(DType dtype) { return dtype == DType::kFloat32 ? 2 : 1; }
 ARCWELD_INLINE constexpr int pieces_of(const Rows& rows) { return rows.data == nullptr ? 0 : pieces_of(rows.dtype); }
@@ -163,7 +157,7 @@ ARCWELD_DEVICE void stage_pack(const Rows& rows, const std::byte* row, int colum
                  "r"(gpu::shared_address(slot + step)), "l"(first)
                  : "memory");
   } else {
-    gpu::copy_async_16(slot, first, 16);
+    gpu::copy_async_16(slot, first);
   }
 }
 

@@ -50,8 +50,8 @@ class Team {
   ARCWELD_DEVICE Team(const Cut& cut, const Relay& relay)
       : cut_(cut),
         relay_(relay),
-        index_(pinned(cut.members.divide(threadIdx.x))),
-        first_column_(pinned(slice() * cut.slice_columns + member() * kPackSize)) {
+        index_(gpu::computed_here(cut.members.divide(threadIdx.x))),
+        first_column_(gpu::computed_here(slice() * cut.slice_columns + member() * kPackSize)) {
 #if __CUDA_ARCH__ >= 900
     if (cut.slices.value() == 1 || relay.terms != nullptr) return;
     if (gpu::thread_index() < 2) shared().delivered[gpu::thread_index()].init(1);

@@ -277,6 +277,7 @@ void run_cuda(const Problem& problem, Device device, const Context& context, boo
   gpu::with_float_type(problem.x.dtype, [&]<class T>(T) {
     constexpr int kWidest = gpu::kVectorSize<T>;
     if (fits_packs(problem, kWidest)) return launch<T, kWidest>(problem, stream);
+    if (fits_packs(problem, 4)) return launch<T, 4>(problem, stream);
     if (fits_packs(problem, 2)) return launch<T, 2>(problem, stream);
     launch<T, 1>(problem, stream);
   });

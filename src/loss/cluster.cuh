@@ -1,28 +1,26 @@
 // Hopper's kernel: a cluster holds a whole row, so that its gradient needs no second read.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include "cuda/ptx_sm90.cuh"
 #include "loss/slice.cuh"
 
 namespace arcweld::loss {
 
-// A `Copier` on TMA, in shared memory. Each round has a barrier, so a slice is summed while it lands.
+// Brings in a slice's bodies by TMA. Each round has a barrier, so a slice is summed while it lands.
 class BulkCopier {
  public:
-  // One thread calls this, ahead of the block's `Mailbox::open`.
+  // One thread calls these two.
   ARCWELD_DEVICE void init() {
     for (gpu::Barrier& barrier : landed_) barrier.init(1);
   }
 
   // A body starts no earlier than its slice, so a round's columns are all in that round's bytes or in earlier ones.
-  ARCWELD_DEVICE void start(const Body& logits, const Body& teacher, int columns, int round_columns) {
-    if (gpu::thread_index() > 0) return;
+  template <bool kHasTeacher>
+  ARCWELD_DEVICE void start(const Slice<kHasTeacher>& slice) {
 #pragma unroll 1
-    for (int round = 0; round * round_columns < columns; ++round) {
+    for (int round = 0; round * slice.round_columns() < slice.staged_columns(); ++round) {
       const auto copy = [&](const Body& body) {
-        const int round_bytes = round_columns * body.element_bytes;
+        const int round_bytes = slice.round_columns() * body.element_bytes;
         const int at = round * round_bytes;
         const int bytes = min(round_bytes, body.bytes - at);
         if (bytes <= 0) return 0;
@@ -30,10 +28,10 @@ class BulkCopier {
                                 bytes, landed_[round].state());
         return bytes;
       };
-      landed_[round].arrive_expecting(copy(logits) + copy(teacher));
+      landed_[round].arrive_expecting(copy(slice.logits_body()) + copy(slice.teacher_body()));
     }
   }
-  ARCWELD_DEVICE static void finish() { __syncthreads(); }
+
   ARCWELD_DEVICE void await(int round) { landed_[round].wait(0); }
 
  private:
@@ -44,17 +42,12 @@ class BulkCopier {
 template <class Summary>
 class Mailbox {
  public:
-  // The whole cluster calls these two, in this order, before any of it sends.
-  ARCWELD_DEVICE void open(int senders) {
-    if (gpu::thread_index() == 0) {
-      arrived_.init(1);
-      arrived_.arrive_expecting(senders * sizeof(Summary));
-      gpu::ptx::fence_mbarrier_init(gpu::ptx::sem_release, gpu::ptx::scope_cluster);
-    }
-    __syncwarp();
-    gpu::ptx::barrier_cluster_arrive(gpu::ptx::sem_relaxed);
+  // One thread calls this. No block may send before the cluster's next barrier.
+  ARCWELD_DEVICE void init(int senders) {
+    arrived_.init(1);
+    arrived_.arrive_expecting(senders * sizeof(Summary));
+    gpu::ptx::fence_mbarrier_init(gpu::ptx::sem_release, gpu::ptx::scope_cluster);
   }
-  ARCWELD_DEVICE static void await_all_open() { gpu::ptx::barrier_cluster_wait(); }
 
   ARCWELD_DEVICE void send(const Summary& summary, int sender, int receiver) {
     const auto pieces = std::bit_cast<std::array<Piece, kPieces>>(summary);
@@ -76,72 +69,119 @@ class Mailbox {
   gpu::Barrier arrived_;
 };
 
-// Holds a T in shared memory, where no constructor may run.
-template <class T>
-struct Room {
-  alignas(T) std::byte bytes[sizeof(T)];
+// One block's part of a row. Its last warp leads: it does all that a row needs once, beside the workers, who own the
+// slice's columns. The two meet three times: when the slice is on its way, when it is summed, and for the gradient.
+template <class Objective>
+class RowPart {
+ public:
+  using Summary = Objective::Fold::Summary;
+  using Gradient = Objective::Gradient;
 
-  ARCWELD_DEVICE T& operator*() { return *reinterpret_cast<T*>(bytes); }
+  struct Shared {
+    BulkCopier copier;
+    WarpSummaries<Summary> of_warps;
+    Mailbox<Summary> mailbox;
+    alignas(Gradient) std::byte gradient[sizeof(Gradient)];  // No constructor may run in shared memory.
+  };
+
+  ARCWELD_DEVICE RowPart(const Forward<Objective>& pass, const Slicing& slicing, Shared& shared)
+      : pass_(pass), slicing_(slicing), shared_(shared) {}
+
+  ARCWELD_DEVICE void lead(bool prefetches) const {
+    const softmax::LiveRows& live = pass_.reducer.live;
+    if (prefetches && gpu::elect_one()) own_slice().prefetch();
+    __syncwarp();
+    gpu::await_previous_kernel();
+
+    const uint64_t flag = live.load(row_);
+    const auto slice = own_slice();
+    if (gpu::elect_one()) {
+      shared_.copier.init();
+      shared_.mailbox.init(slicing_.count);
+    }
+    __syncwarp();
+    gpu::ptx::barrier_cluster_arrive(gpu::ptx::sem_relaxed);
+    const bool is_read = live.is_live(flag);
+    if (is_read && gpu::elect_one()) shared_.copier.start(slice);
+    __syncwarp();
+    gpu::block_sync();
+
+    // Behind the rows' traffic a load can take microseconds, so these are made while the workers sum.
+    const auto sample = rank_ < receivers() ? pass_.sample(row_) : typename Objective::Sample{};
+    const float weight = pass_.weight();
+    const auto opened = pass_.objective.open(row_);
+    gpu::ptx::barrier_cluster_wait();
+    gpu::block_sync();
+
+    Summary summary;
+    if (is_read) summary = share(opened.fold, shared_.of_warps.merge(opened.fold, slicing_));
+    if (rank_ >= receivers()) return;
+    if (gpu::elect_one()) gradient() = pass_.close(row_, opened, sample, summary, weight, rank_ == 0);
+    __syncwarp();
+    if (pass_.gradient != nullptr) gpu::block_sync();
+  }
+
+  ARCWELD_DEVICE void work() const {
+    gpu::ptx::barrier_cluster_arrive(gpu::ptx::sem_relaxed);
+    gpu::await_previous_kernel();
+
+    const uint64_t flag = pass_.reducer.live.load(row_);
+    const auto slice = own_slice();
+    const auto fold = pass_.objective.open(row_).fold;
+    const bool is_read = pass_.reducer.live.is_live(flag);
+    if (is_read) slice.copy_ends();
+    __syncwarp();
+    gpu::block_sync();
+
+    if (is_read) shared_.of_warps.leave(slice.summarize(fold, [&](int round) { shared_.copier.await(round); }));
+    __syncwarp();
+    gpu::ptx::barrier_cluster_wait();
+    gpu::block_sync();
+
+    if (pass_.gradient == nullptr) return;
+    gpu::block_sync();
+    slice.write_gradient(Gradient(gradient()), pass_.gradient);
+  }
+
+ private:
+  ARCWELD_DEVICE Slice<Gradient::kHasTeacher> own_slice() const {
+    return {pass_.inputs, slicing_, row_, rank_, pass_.objective.span.count};
+  }
+
+  ARCWELD_DEVICE Gradient& gradient() const { return *reinterpret_cast<Gradient*>(shared_.gradient); }
+
+  // The blocks that need the whole row's summary. Without a gradient that is only the first, which stores the results.
+  ARCWELD_DEVICE int receivers() const { return pass_.gradient == nullptr ? 1 : slicing_.count; }
+
+  // Gives a receiver the merger of all the slices' summaries, just as `close_rows` would.
+  ARCWELD_DEVICE Summary share(const Objective::Fold& fold, Summary summary) const {
+    if (slicing_.count == 1) return summary;  // st.async needs a cluster of two.
+    if (gpu::lane_index() < receivers()) shared_.mailbox.send(summary, rank_, gpu::lane_index());
+    if (rank_ >= receivers()) return summary;
+    summary = shared_.mailbox.receive(slicing_.count);
+    fold.merge_lanes(summary, WarpLanes{});
+    return summary;
+  }
+
+  const Forward<Objective>& pass_;
+  const Slicing& slicing_;
+  Shared& shared_;
+  int row_ = static_cast<int>(gpu::ptx::get_sreg_clusterid_x());
+  int rank_ = gpu::rank_in_cluster();
 };
 
-// A cluster owns one row, and each block one slice of it. Every block merges all the summaries, just as `close_rows`
-// would, and the first stores the row's results. Loads stay in flight meanwhile because several blocks, of different
-// rows, share a multiprocessor.
+// A cluster owns one row, and each block one slice of it. Several blocks, of different rows, share a multiprocessor.
 template <class Objective>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     run_rows_in_clusters(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing,
                          int prefetching_blocks) {
-  using Summary = Objective::Fold::Summary;
-  using Gradient = Objective::Gradient;
-  using Sample = Objective::Sample;
-  __shared__ BulkCopier copier;
-  __shared__ Mailbox<Summary> mailbox;
-  __shared__ Room<Sample> sample;
-  __shared__ Room<Gradient> gradient;
-
-  const int row = static_cast<int>(gpu::ptx::get_sreg_clusterid_x());
-  const int rank = gpu::rank_in_cluster();
-  const bool writes = rank == 0 && gpu::thread_index() == 0;
-  Slice<Gradient::kHasTeacher> slice(pass.inputs, slicing, row, rank);
-  if (gpu::thread_index() == 0) copier.init();
-  mailbox.open(slicing.count);
-  // The first blocks have to wait for the kernel ahead, which is often a small one that leaves memory idle.
-  if (gpu::block_index() < prefetching_blocks && gpu::thread_index() == 0) slice.prefetch();
-  gpu::await_previous_kernel();
-
-  // Without a gradient, only the first block needs the whole row's summary.
-  const int receivers = pass.gradient == nullptr ? 1 : slicing.count;
-  const float row_weight = pass.weight();
-  const auto opened = pass.objective.open(row);
-  Summary summary;
-  if (opened.is_live) {
-    slice.stage(pass.objective.span.count, copier);
-    // Behind the rows' traffic a load takes microseconds, so no thread may wait for this one before the row is summed.
-    if (rank < receivers && gpu::thread_index() == 0) {
-      pass.objective.fetch(row, *sample, [](float& field, const float* source) {
-        __pipeline_memcpy_async(&field, source, sizeof(float));
-      });
-      __pipeline_commit();
-    }
-    summary = slice.summarize(opened.fold, copier);
+  __shared__ typename RowPart<Objective>::Shared shared;
+  const RowPart<Objective> part(pass, slicing, shared);
+  if (gpu::uniform_warp_index() * kWarpSize == slicing.threads) {
+    part.lead(gpu::block_index() < prefetching_blocks);
+  } else {
+    part.work();
   }
-  mailbox.await_all_open();
-
-  if (slice.is_first_warp()) {
-    if (opened.is_live && slicing.count > 1) {
-      if (gpu::lane_index() < receivers) mailbox.send(summary, rank, gpu::lane_index());
-      if (rank >= receivers) return;
-      summary = mailbox.receive(slicing.count);
-      opened.fold.merge_lanes(summary, WarpLanes{});
-    }
-    if (gpu::lane_index() == 0) {
-      __pipeline_wait_prior(0);
-      *gradient = pass.close(row, opened, opened.is_live ? *sample : Sample{}, summary, row_weight, writes);
-    }
-  }
-  if (pass.gradient == nullptr) return;
-  __syncthreads();
-  slice.write_gradient(Gradient(*gradient), pass.gradient);
 }
 
 }  // namespace arcweld::loss

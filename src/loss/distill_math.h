@@ -33,11 +33,13 @@ struct Distillation {
   bool has_probabilities = false;
   std::uint16_t padding = 0;
 
-  template <class Tile>
-  ARCWELD_INLINE void make_teacher_logits(Tile& tile) const {
-    if (!has_probabilities) return;
+  // Each format has its own copy of `use`. Otherwise a GPU would step through the logarithms even to skip them.
+  template <class Tile, class Use>
+  ARCWELD_INLINE void with_teacher_logits(Tile& tile, const Use& use) const {
+    if (!has_probabilities) return use();
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) tile.teacher[i] = fast_log2(tile.teacher[i]);
+    use();
   }
 
   // What the teacher holds for a banned token.
@@ -63,14 +65,15 @@ struct alignas(16) DistillGradient : Distillation {
     const ScoreMap student_map{.log2_factor = student_factor};
     const ScoreMap teacher_map{.log2_factor = teacher_factor};
     if (is_reverse) {
-      make_teacher_logits(tile);
-      ARCWELD_OVER_TILE()
-      for (int i = 0; i < tile.size(); ++i) {
-        const float log_p = student.log2_probability(tile.logits[i], student_map);
-        const float log_q = teacher.log2_probability(tile.teacher[i], teacher_map);
-        tile.logits[i] = slope * kLn2 * weighed(fast_exp2(log_p), log_p - log_q - divergence);
-      }
-      return;
+      const Normalizer raised{teacher.max, teacher.log2_sum - divergence};
+      return with_teacher_logits(tile, [&] {
+        ARCWELD_OVER_TILE()
+        for (int i = 0; i < tile.size(); ++i) {
+          const float log_p = student.log2_probability(tile.logits[i], student_map);
+          const float excess = log_p - raised.log2_probability(tile.teacher[i], teacher_map);
+          tile.logits[i] = slope * kLn2 * weighed(fast_exp2(log_p), excess);
+        }
+      });
     }
     if (!has_probabilities) {
       ARCWELD_OVER_TILE()
@@ -96,8 +99,7 @@ struct DistillFold : Distillation {
     const float* teacher = tile.teacher;
     const auto given = [=](int i) { return teacher[i]; };
     if (is_reverse) {
-      make_teacher_logits(tile);
-      add_logits(summary, tile.logits, teacher, tile.size());
+      with_teacher_logits(tile, [&] { add_logits(summary, tile.logits, teacher, tile.size()); });
     } else if (!has_probabilities) {
       add_logits(summary, teacher, tile.logits, tile.size());
     } else if (own_share == 0) {
@@ -186,7 +188,7 @@ struct DistillFold : Distillation {
       const float weight = weight_at(i);
       weighing_sum += weight;
       other_sum += fast_exp2(o);
-      cross += weighed(weight, fmaf(own_share, log_at(i), -o));
+      cross = weight == 0 ? cross : fmaf(weight, fmaf(own_share, log_at(i), -o), cross);
     }
     summary.weighing.sum += weighing_sum;
     summary.other.sum += other_sum;

@@ -6,45 +6,44 @@
 
 namespace arcweld::loss {
 
-// A `Copier` whose threads copy 16 bytes each, and which waits for them all at once.
-struct ThreadCopier {
-  ARCWELD_DEVICE static void start(const Body& logits, const Body& teacher, int /*columns*/, int /*round_columns*/) {
-    copy(logits);
-    copy(teacher);
-  }
-  ARCWELD_DEVICE static void finish() {
-    gpu::commit_copies();
-    gpu::await_copies<0>();
-    __syncthreads();
-  }
-  ARCWELD_DEVICE static void await(int /*round*/) {}
-
- private:
-  // Each warp's pieces start on a line.
-  ARCWELD_DEVICE static void copy(const Body& body) {
-    const int step = static_cast<int>(blockDim.x) * 16;
-    int at = gpu::thread_index() * 16 - static_cast<int>(reinterpret_cast<std::uintptr_t>(body.global) % kLineBytes);
+// Each thread copies pieces of 16 bytes, and each warp's pieces start on a line.
+ARCWELD_DEVICE void start_copying(const Body& body) {
+  const int step = static_cast<int>(blockDim.x) * 16;
+  int at = gpu::thread_index() * 16 - static_cast<int>(reinterpret_cast<std::uintptr_t>(body.global) % kLineBytes);
 #pragma unroll 4
-    for (at += at < 0 ? step : 0; at < body.bytes; at += step)
-      gpu::copy_async_16(body.shared + at, body.global + at, 16);
-  }
-};
+  for (at += at < 0 ? step : 0; at < body.bytes; at += step) gpu::copy_async_16(body.shared + at, body.global + at);
+}
+
+// The whole block calls this, and waits for the whole slice.
+template <bool kHasTeacher>
+ARCWELD_DEVICE void bring_in(const Slice<kHasTeacher>& slice) {
+  start_copying(slice.logits_body());
+  start_copying(slice.teacher_body());
+  slice.copy_ends();
+  gpu::commit_copies();
+  gpu::await_copies<0>();
+  __syncthreads();
+}
 
 // A block owns one slice of one row, and leaves its summary in `summaries`, which is [rows, slices].
 template <class Objective>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     summarize_slices(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing,
                      typename Objective::Fold::Summary* summaries) {
+  using Summary = Objective::Fold::Summary;
+  __shared__ WarpSummaries<Summary> of_warps;
   const int row = gpu::block_index() / slicing.count;
-  Slice<Objective::Fold::kHasTeacher> slice(pass.inputs, slicing, row, gpu::block_index() % slicing.count);
+  const Slice<Objective::Fold::kHasTeacher> slice(pass.inputs, slicing, row, gpu::block_index() % slicing.count,
+                                                  pass.objective.span.count);
   gpu::await_previous_kernel();
 
   const auto opened = pass.objective.open(row);
-  typename Objective::Fold::Summary summary;
+  Summary summary;
   if (opened.is_live) {
-    ThreadCopier copier;
-    slice.stage(pass.objective.span.count, copier);
-    summary = slice.summarize(opened.fold, copier);
+    bring_in(slice);
+    of_warps.leave(slice.summarize(opened.fold, [](int /*round*/) {}));
+    __syncthreads();
+    if (gpu::warp_index() == 0) summary = of_warps.merge(opened.fold, slicing);
   }
   if (gpu::thread_index() == 0) summaries[gpu::block_index()] = summary;
 }
@@ -77,10 +76,9 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   const auto slices = static_cast<uint32_t>(pass.inputs.rows() * slicing.count);
   for (uint32_t index = blockIdx.x; index < slices; index += gridDim.x) {
     const uint32_t row = index / slicing.count;
-    Slice<Gradient::kHasTeacher> slice(pass.inputs, slicing, row, index % slicing.count);
     const Gradient gradient = pass.open(row);
-    ThreadCopier copier;
-    if (gradient.columns > 0) slice.stage(gradient.columns, copier);
+    const Slice<Gradient::kHasTeacher> slice(pass.inputs, slicing, row, index % slicing.count, gradient.columns);
+    if (gradient.columns > 0) bring_in(slice);
     slice.write_gradient(gradient, pass.gradient);
     __syncthreads();
   }

@@ -11,7 +11,7 @@ void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, 
   const int shared_bytes = slicing.shared_bytes(pass.inputs, Objective::Fold::kHasTeacher);
   stream.launch(run_rows_in_clusters<Objective>,
                 {.blocks = pass.inputs.rows() * slicing.count,
-                 .threads = slicing.threads,
+                 .threads = slicing.threads + kWarpSize,
                  .shared_bytes = shared_bytes,
                  .cluster = slicing.count,
                  .most_shared_bytes = kLargestSlice + kMarginsBytes},

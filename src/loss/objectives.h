@@ -3,8 +3,8 @@
 //   Fold       sums tiles of a row into a `Fold::Summary`, and merges summaries
 //   Gradient   turns tiles of a row into their gradient
 //   open(row)  the row's Fold, and whether it is to be read at all
-//   fetch(row, sample, copy)
-//              what `close` needs of the row that a kernel should load early, as `Policy::read` gives it
+//   sample(row)
+//              what `close` needs of the row that a kernel should load early
 //   close(row, opened, sample, summary, weight, writes)
 //              the row's Gradient, times `weight`. With `writes` it also stores the row's results.
 #pragma once
@@ -56,9 +56,8 @@ struct SoftmaxObjective {
             .is_bad = token.target == softmax::Token::kBad};
   }
 
-  template <class Copy>
-  ARCWELD_INLINE void fetch(int64_t row, Sample& sample, const Copy& copy) const {
-    if (kind == Kind::kPolicy) policy.read(row, sample, copy);
+  [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const {
+    return kind == Kind::kPolicy ? policy[row] : Sample{};
   }
 
   [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& sample,
@@ -123,8 +122,7 @@ struct DistillObjective {
   float* losses = nullptr;
 
   [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const { return {fold, mask[row]}; }
-  template <class Copy>
-  ARCWELD_INLINE static void fetch(int64_t /*row*/, Sample& /*sample*/, const Copy& /*copy*/) {}
+  [[nodiscard]] ARCWELD_INLINE static Sample sample(int64_t /*row*/) { return {}; }
 
   [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& /*sample*/,
                                               const Fold::Summary& summary, float weight, bool writes) const {

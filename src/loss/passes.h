@@ -59,11 +59,7 @@ struct Forward {
     return {reinterpret_cast<const Summary*>(exchange.gathered), exchange.ranks, 1, inputs.rows()};
   }
 
-  [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const {
-    Sample sample;
-    objective.fetch(row, sample, policy::CopyAtOnce{});
-    return sample;
-  }
+  [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const { return objective.sample(row); }
 
   // Gives the objective a place for the rows' losses: the result itself, or a buffer to be summed.
   void place_row_losses(Arena& arena) {

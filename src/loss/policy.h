@@ -8,10 +8,6 @@
 
 namespace arcweld::policy {
 
-struct CopyAtOnce {
-  ARCWELD_INLINE void operator()(float& field, const float* source) const { field = *source; }
-};
-
 struct Policy {
   Objective objective;
   // All fp32. The data of the last two is null if they weren't given.
@@ -21,23 +17,11 @@ struct Policy {
   Rows weights;
   bool has_reference;
 
-  // Fills `sample` by `copy(field, source)`, which may be asynchronous.
-  template <class Copy>
-  ARCWELD_INLINE void read(int64_t token, Sample& sample, const Copy& copy) const {
-    const auto fill = [&](float& field, const Rows& rows, float otherwise) {
-      if (rows.data != nullptr) return copy(field, rows.row<float>(token));
-      field = otherwise;
-    };
-    fill(sample.old_logp, old_logp, 0);
-    fill(sample.advantage, advantages, 0);
-    fill(sample.ref_logp, ref_logp, 0);
-    fill(sample.weight, weights, 1);
-  }
-
   [[nodiscard]] ARCWELD_INLINE Sample operator[](int64_t token) const {
-    Sample sample;
-    read(token, sample, CopyAtOnce{});
-    return sample;
+    const auto read = [&](const Rows& rows, float otherwise) {
+      return rows.data == nullptr ? otherwise : *rows.row<float>(token);
+    };
+    return {read(old_logp, 0), read(advantages, 0), read(ref_logp, 0), read(weights, 1)};
   }
 };
 

@@ -25,63 +25,78 @@ struct WarpLanes {
   }
 };
 
-// Columns [first, end) of one row, which one block owns. It is summed in rounds, in which each warp takes one tile.
-//
-// A `Copier` brings in the slice's bodies:
-//   start(logits, teacher, columns, round_columns)   the whole block calls this...
-//   finish()                                         ...and then this, which is also a barrier
-//   await(round)                                     waits for a round's columns, after the earlier rounds'
+// Where a block's warps leave their summaries, in shared memory. A barrier goes between the two calls.
+template <class Summary>
+class WarpSummaries {
+ public:
+  ARCWELD_DEVICE void leave(const Summary& summary) {
+    if (gpu::lane_index() == 0) *reinterpret_cast<Summary*>(slots_[gpu::warp_index()]) = summary;
+  }
+
+  // One whole warp calls this.
+  template <class Fold>
+  ARCWELD_DEVICE Summary merge(const Fold& fold, const Slicing& slicing) const {
+    Summary summary;
+    if (gpu::lane_index() * kWarpSize < slicing.threads) {
+      summary = *reinterpret_cast<const Summary*>(slots_[gpu::lane_index()]);
+    }
+    fold.merge_lanes(summary, WarpLanes{});
+    return summary;
+  }
+
+ private:
+  uint4 slots_[kMaxThreads / kWarpSize][sizeof(Summary) / sizeof(uint4)];
+};
+
+// Columns [first, end) of one row, which a block's first `slicing.threads` threads own. They sum it in rounds, in which
+// each warp takes one tile.
 template <bool kHasTeacher>
 class Slice {
  public:
-  ARCWELD_DEVICE Slice(const Inputs& inputs, const Slicing& slicing, int64_t row, int index)
+  // The row's columns from `unpadded` on are taken as banned.
+  ARCWELD_DEVICE Slice(const Inputs& inputs, const Slicing& slicing, int64_t row, int index, int unpadded)
       : inputs_(inputs),
         slicing_(slicing),
         row_(row),
-        warp_(gpu::uniform_warp_index()),
         first_(index * slicing.columns),
-        end_(min(first_ + slicing.columns, inputs.width())) {}
-
-  ARCWELD_DEVICE bool is_first_warp() const { return warp_ == 0; }
+        end_(min(first_ + slicing.columns, inputs.width())),
+        staged_end_(max(first_, min(end_, unpadded))) {
+    std::byte* const buffer = &gpu::dynamic_shared<std::byte>();
+    logits_ = Staged(inputs.logits, row, first_, staged_end_, buffer);
+    if constexpr (kHasTeacher) {
+      teacher_ = Staged(inputs.teacher, row, first_, staged_end_, buffer + slicing.buffer_bytes(inputs.logits.dtype));
+    }
+  }
 
   // Only a hint to L2, so it may come before the logits have been written.
-  ARCWELD_DEVICE void prefetch() {
-    locate(end_);
+  ARCWELD_DEVICE void prefetch() const {
     logits_.prefetch();
     if constexpr (kHasTeacher) teacher_.prefetch();
   }
 
-  // The row's columns from `unpadded` on are taken as banned.
-  template <class Copier>
-  ARCWELD_DEVICE void stage(int unpadded, Copier& copier) {
-    locate(unpadded);
-    copier.start(logits_.body(), teacher_.body(), staged_end_ - first_, slicing_.threads * kSummed);
-    logits_.copy_ends(1);
-    if constexpr (kHasTeacher) teacher_.copy_ends(2);
-    copier.finish();
+  // The slice arrives in two parts. These are the kernel's to copy, round by round if it likes...
+  ARCWELD_DEVICE const Body& logits_body() const { return logits_.body(); }
+  ARCWELD_DEVICE const Body& teacher_body() const { return teacher_.body(); }
+  ARCWELD_DEVICE int round_columns() const { return slicing_.threads * kSummed; }
+  ARCWELD_DEVICE int staged_columns() const { return staged_end_ - first_; }
+
+  // ...and this copies the rest. The teacher's starts from the last thread, so that the two tensors' loads overlap.
+  ARCWELD_DEVICE void copy_ends() const {
+    logits_.copy_ends(gpu::thread_index(), slicing_.threads);
+    if constexpr (kHasTeacher) teacher_.copy_ends(slicing_.threads - 1 - gpu::thread_index(), slicing_.threads);
   }
 
-  // Leaves the slice's summary in the first warp.
-  template <class Fold, class Copier>
-  ARCWELD_DEVICE Fold::Summary summarize(const Fold& fold, Copier& copier) const {
-    using Summary = Fold::Summary;
-    __shared__ uint4 of_warps[kMaxThreads / kWarpSize][sizeof(Summary) / sizeof(uint4)];
-    auto* const summaries = reinterpret_cast<Summary*>(of_warps);
-
-    Summary summary;
-    LaneTile<kSummed, 1> tile{first_ + warp_ * kSummed * kWarpSize, gpu::lane_index()};
-    for (int round = 0; tile.first < staged_end_; ++round, tile.first += slicing_.threads * kSummed) {
-      copier.await(round);
+  // The summary of the warp's tiles. `await(round)` waits for a round's columns.
+  template <class Fold, class Await>
+  ARCWELD_DEVICE Fold::Summary summarize(const Fold& fold, const Await& await) const {
+    typename Fold::Summary summary;
+    auto tile = first_tile<SummedTile>(first_);
+    for (int round = 0; tile.first < staged_end_; ++round, tile.first += round_columns()) {
+      await(round);
       load(tile, fold);
       fold.add(summary, tile);
     }
     fold.merge_lanes(summary, WarpLanes{});
-    if (gpu::lane_index() == 0) summaries[warp_] = summary;
-    __syncthreads();
-    if (is_first_warp()) {
-      summary = gpu::lane_index() * kWarpSize < slicing_.threads ? summaries[gpu::lane_index()] : Summary{};
-      fold.merge_lanes(summary, WarpLanes{});
-    }
     return summary;
   }
 
@@ -91,7 +106,7 @@ class Slice {
     std::byte* const row = inputs_.in_gradient(destination, row_, 0);
     const auto phase = static_cast<int>(reinterpret_cast<std::uintptr_t>(row) % kLineBytes);
     const int start = first_ - (inputs_.logits.dtype == DType::kFloat32 ? phase / 4 : phase / 2);
-    WrittenTile tile{start + warp_ * WrittenTile::kWarpColumns, gpu::lane_index() * kStoreRun};
+    auto tile = first_tile<WrittenTile>(start);
     for (; tile.first < end_; tile.first += slicing_.threads * kWrittenColumns) {
       if (gradient.columns > 0) {
         load(tile, gradient);
@@ -99,23 +114,20 @@ class Slice {
       } else {
         for (float& value : tile.logits) value = 0;
       }
-      with_element(inputs_.logits.dtype, [&]<class T>(T) { store(tile, reinterpret_cast<T*>(row)); });
+      gpu::with_element(inputs_.logits.dtype, [&]<class T>(T) { store(tile, reinterpret_cast<T*>(row)); });
     }
   }
 
  private:
   static constexpr int kSummed = summed_columns(kHasTeacher);
   static constexpr int kStoreRun = 4;
+  using SummedTile = LaneTile<kSummed, 4>;
   using WrittenTile = LaneTile<kWrittenColumns, kStoreRun>;
 
-  ARCWELD_DEVICE void locate(int unpadded) {
-    std::byte* const buffer = &gpu::dynamic_shared<std::byte>();
-    staged_end_ = max(first_, min(end_, unpadded));
-    logits_ = Staged(inputs_.logits, row_, first_, staged_end_, buffer);
-    if constexpr (kHasTeacher) {
-      teacher_ =
-          Staged(inputs_.teacher, row_, first_, staged_end_, buffer + slicing_.buffer_bytes(inputs_.logits.dtype));
-    }
+  template <class Tile>
+  ARCWELD_DEVICE Tile first_tile(int start) const {
+    return {start + gpu::uniform_warp_index() * Tile::kWarpColumns, gpu::lane_index() * Tile::kRunColumns,
+            inputs_.logits.dtype != DType::kFloat32};
   }
 
   template <class Tile, class Reader>
@@ -151,7 +163,6 @@ class Slice {
   const Inputs& inputs_;
   const Slicing& slicing_;
   int64_t row_;
-  int warp_;
   int first_;
   int end_;
   int staged_end_;

@@ -2,14 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
 #include "loss/passes.h"
 
 namespace arcweld::loss {
 
-inline constexpr int kMaxThreads = 256;
-inline constexpr int kMinBlocks = 4;
+inline constexpr int kMaxThreads = 512;
+inline constexpr int kMinBlocks = 2;
 inline constexpr int kMaxCluster = 16;
 inline constexpr int kLargestSlice = 128 << 10;  // Bytes.
 inline constexpr int kMaxRounds = 16;            // In which a block of a cluster sums its slice.
@@ -42,9 +41,9 @@ inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, int64_t cluster_
   const int64_t bytes = width * column_bytes;
   int64_t count = ceil_div(bytes, 32 << 10);
   if (bytes <= cluster_bytes) {
-    // Three to six blocks share a multiprocessor. Clusters whose size is a power of two leave the fewest idle.
+    // Three to six blocks share a multiprocessor. Clusters of 1, 2 or a multiple of 4 leave the fewest idle.
     const int64_t fewest = ceil_div(bytes, has_teacher ? 64 << 10 : 52 << 10);
-    count = std::min<int64_t>(std::bit_ceil(static_cast<uint32_t>(fewest)), kMaxCluster);
+    count = fewest <= 2 ? fewest : std::min<int64_t>(round_up(fewest, int64_t{4}), kMaxCluster);
   }
   const int lane_columns = summed_columns(has_teacher);
   const int columns = round_up(static_cast<int>(ceil_div(width, count)), 32 * lane_columns);
@@ -52,7 +51,9 @@ inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, int64_t cluster_
   const int64_t slice_bytes = columns * column_bytes;
   int threads = 128;
   if (slice_bytes > (32 << 10)) threads = 160;
-  if (slice_bytes > (40 << 10)) threads = kMaxThreads;
+  if (slice_bytes > (40 << 10)) threads = 224;
+  if (slice_bytes > (52 << 10)) threads = 256;
+  if (slice_bytes > (70 << 10)) threads = 480;
   return {ceil_div(width, columns), columns, std::min(threads, columns / lane_columns)};
 }
 

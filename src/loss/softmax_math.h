@@ -5,9 +5,25 @@
 
 namespace arcweld::loss {
 
+// `ScoreMap::cap` in a third of the instructions. Its error is 2e-7 even near 0, and the map's factor multiplies that.
+// Up to this factor, a log-prob stays within 2e-5, and a 16-bit gradient within its rounding.
+inline constexpr float kLargestCoarseFactor = 80;
+ARCWELD_INLINE float coarse_cap(float raw, const ScoreMap& map) {
+  const float power = fast_exp2(2 * kLog2E * map.cap_slope * fabsf(raw));
+  const float capped = copysignf(fmaf(-2.0F, fast_reciprocal(power + 1), 1.0F), raw);
+  return raw == -kInfinity ? raw : capped;
+}
+
 template <class Tile>
 ARCWELD_INLINE void make_scores(Tile& tile, const ScoreMap& map) {
   if (!map.is_capped()) return;
+#ifdef __CUDA_ARCH__
+  if (tile.had_16_bits && map.log2_factor <= kLargestCoarseFactor) {
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) tile.logits[i] = coarse_cap(tile.logits[i], map);
+    return;
+  }
+#endif
   ARCWELD_OVER_TILE()
   for (int i = 0; i < tile.size(); ++i) tile.logits[i] = map.cap(tile.logits[i]);
 }
@@ -139,15 +155,20 @@ struct alignas(16) SoftmaxGradient {
   template <class Tile>
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
     float* values = tile.logits;
-    if (map.is_capped() || slopes.on_log != 0 || slopes.on_allowed != 0) {
-      make_scores(tile, map);
+    const auto plain_dz = [&](float score) {
+      return slopes.plain_dz(fast_exp2(normalizer.log2_probability(score, map)), false);
+    };
+    make_scores(tile, map);
+    // The last two are short cuts, which give the bits that the first would.
+    if (slopes.on_log != 0 || slopes.on_allowed != 0 || tile.may_hold(target)) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], tile.column(i) == target, normalizer, map);
-      return;
-    }
-    ARCWELD_OVER_TILE()
-    for (int i = 0; i < tile.size(); ++i) {
-      values[i] = slopes.plain_dz(fast_exp2(normalizer.log2_probability(values[i], map)), tile.column(i) == target);
+    } else if (map.is_capped()) {
+      ARCWELD_OVER_TILE()
+      for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]) * ScoreMap::cap_derivative(values[i]);
+    } else {
+      ARCWELD_OVER_TILE()
+      for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]);
     }
   }
 };

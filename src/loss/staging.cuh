@@ -1,10 +1,11 @@
 // Part of a row in shared memory, and the tiles that warps read from it.
 //
-// It keeps its misalignment there, so any row arrives in whole 16-byte pieces. Sums then read it an element at a time,
-// which makes their order depend on the columns and not on the addresses.
+// It keeps its misalignment there, so any row arrives in whole 16-byte pieces. A lane then gets the same columns
+// whether or not it can read them in one access, so the order of a sum doesn't depend on the addresses.
 #pragma once
 
-#include "cuda/floats.cuh"
+#include "cuda/pack.cuh"
+#include "cuda/with_element.cuh"
 #include "loss/slicing.h"
 
 namespace arcweld::loss {
@@ -14,10 +15,12 @@ using gpu::kWarpSize;
 // A lane's part of a warp's tile: runs of `kRun` columns, with the other lanes' runs between them.
 template <int kSize, int kRun>
 struct LaneTile {
+  static constexpr int kRunColumns = kRun;
   static constexpr int kWarpColumns = kSize * kWarpSize;
 
-  int first;  // The warp's first column.
-  int own;    // The lane's, counted from that.
+  int first;         // The warp's first column.
+  int own;           // The lane's, counted from that.
+  bool had_16_bits;  // Whether the logits did.
   float logits[kSize];
   float teacher[kSize];
 
@@ -26,13 +29,6 @@ struct LaneTile {
   ARCWELD_DEVICE int column(int i) const { return first + own + step(i); }
   ARCWELD_DEVICE bool may_hold(int wanted) const { return static_cast<unsigned>(wanted - first) < kWarpColumns; }
 };
-
-template <class Visit>
-ARCWELD_DEVICE void with_element(DType dtype, const Visit& visit) {
-  if (dtype == DType::kBFloat16) return visit(gpu::BFloat16{});
-  if (dtype == DType::kFloat16) return visit(gpu::Float16{});
-  return visit(float{});
-}
 
 // The whole, aligned 16-byte pieces of a staged part.
 struct Body {
@@ -66,12 +62,10 @@ class Staged {
     if (body_.bytes > 0) gpu::prefetch_to_l2(body_.global, body_.bytes);
   }
 
-  // Copies all but the body: the ragged ends, or everything if the columns aren't adjacent. The whole block calls this.
-  // Ragged ends fall to the `from_last`th warp from the block's end, so that two tensors' loads overlap.
-  ARCWELD_DEVICE void copy_ends(int from_last) const {
+  // Copies all but the body: the ragged ends, or everything if the columns aren't adjacent. It is shared by
+  // `threads` threads, of which this one is the `first`th.
+  ARCWELD_DEVICE void copy_ends(int first, int threads) const {
     if (count_ * body_.element_bytes == body_.bytes) return;
-    const auto threads = static_cast<int>(blockDim.x);
-    const int first = (gpu::thread_index() + from_last * kWarpSize) % threads;
     const auto copy = [&]<class Bits>(Bits) {
       const int skipped = body_.bytes / static_cast<int>(sizeof(Bits));
       Bits* const to = reinterpret_cast<Bits*>(body_.shared) - head_;
@@ -88,16 +82,16 @@ class Staged {
   // Columns from `end` on become `banned`.
   template <int kSize, int kRun>
   ARCWELD_DEVICE void load(const LaneTile<kSize, kRun>& tile, int end, float banned, float (&values)[kSize]) const {
-    with_element(dtype_, [&]<class T>(T) {
-      using Run = gpu::Vector<T, kRun>;
+    gpu::with_element(dtype_, [&]<class T>(T) {
+      using Run = gpu::Pack<T, kRun>;
       const uint32_t address = column_zero_ + tile.column(0) * sizeof(T);
       const auto* own = static_cast<const T*>(__cvta_shared_to_generic(address));
-      if (kRun > 1 && (column_zero_ + tile.first * sizeof(T)) % sizeof(Run) == 0) {
+      if ((column_zero_ + tile.first * sizeof(T)) % sizeof(Run) == 0) {
 #pragma unroll
         for (int i = 0; i < kSize; i += kRun) {
           const Run run = *reinterpret_cast<const Run*>(own + tile.step(i));
 #pragma unroll
-          for (int j = 0; j < kRun; ++j) values[i + j] = run.values[j];
+          for (int j = 0; j < kRun; ++j) values[i + j] = run[j];
         }
       } else {
 #pragma unroll

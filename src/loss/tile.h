@@ -22,14 +22,16 @@ using softmax::ScoreMap;
 // The largest of `floor` and the values that aren't NaN.
 ARCWELD_INLINE float tile_max(const float* values, int size, float floor) {
   float max = floor;
-  ARCWELD_OVER_TILE(reduction(max : max))
-  for (int i = 0; i < size; ++i) {
 #ifdef __CUDA_ARCH__
-    max = fmaxf(values[i], max);
-#else
-    max = values[i] > max ? values[i] : max;
-#endif
+  // In fours, so that few of them wait for each other.
+#pragma unroll
+  for (int i = 0; i < size; i += 4) {
+    max = fmaxf(max, fmaxf(fmaxf(values[i], values[i + 1]), fmaxf(values[i + 2], values[i + 3])));
   }
+#else
+  ARCWELD_OVER_TILE(reduction(max : max))
+  for (int i = 0; i < size; ++i) max = values[i] > max ? values[i] : max;
+#endif
   return max;
 }
 
