@@ -2,7 +2,7 @@
 //
 // Its first four warps read the tokens, one ahead of the others, and write the outputs, one behind. The others hold the
 // tile. All meet at one barrier before each token, and once after the last. Before `await_previous_kernel` a thread
-// only works out addresses, which costs nothing while the kernel ahead is still running.
+// only works out addresses and hints to L2, which costs nothing while the kernel ahead is still running.
 #pragma once
 
 #include "core/divisor.h"
@@ -27,6 +27,7 @@ struct BlockMap {
   Divisor heads;
   Divisor group_size;
   int prefetch_distance;  // In blocks. 0 for no prefetch.
+  int early_blocks;       // The first blocks, which start while the kernel ahead is still running.
 };
 
 template <class State, Tiling kTiling>
@@ -105,6 +106,7 @@ class Block {
     const TokenReader<kTiling.keys> reader(problem_, batch, map_.group_size.divide(place_.head), place_.head,
                                            place_.first_value, place_.values);
 
+    if (gpu::block_index() < map_.early_blocks) prefetch_inputs(reader);
     gpu::await_previous_kernel();
     const Span span = sequences.span(place_.sequence);
     if (span.is_empty()) return;
@@ -123,6 +125,15 @@ class Block {
       gpu::block_sync();
       if (has_output) write_output(batch, token, is_live ? shared_.outputs[parity].value_total(threadIdx.x) : filler);
     }
+  }
+
+  // Where a packed sequence's tokens and a slot's state lie can't be known before the wait.
+  ARCWELD_DEVICE void prefetch_inputs(const TokenReader<kTiling.keys>& reader) const {
+    const Sequences& sequences = problem_.sequences;
+    if (!sequences.is_packed()) reader.prefetch_first();
+    if (gpu::thread_index() != 0) return;
+    if (sequences.is_packed()) gpu::prefetch_line(sequences.bounds.address(place_.sequence));
+    if (sequences.slots.data != nullptr) gpu::prefetch_line(sequences.slots.address(place_.sequence));
   }
 
   // Brings a tile's worth of state into L2 for the block that will take this one's place. It is one stretch of that

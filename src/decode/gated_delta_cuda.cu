@@ -5,15 +5,17 @@
 namespace arcweld::delta {
 namespace {
 
+constexpr int kShortKeySize = 64;
 constexpr int kUsualKeySize = 128;
 
 // Narrow tiles spread a few states over the whole GPU. Wide ones keep more bytes in flight, in longer stretches of
-// memory, and a 16-bit state has room for twice their width. All but the last are for keys up to the usual size.
-enum class Shape : std::uint8_t { kNarrow, kWide, kDoubleWide, kLongKeys };
+// memory, and a 16-bit state has room for twice their width. The last two are for keys of other sizes than usual.
+enum class Shape : std::uint8_t { kNarrow, kWide, kDoubleWide, kShortKeys, kLongKeys };
 
 // For each shape: keys, key lanes, key warps, own values, value warps, resident blocks.
 constexpr Tiling tiling_for(Access access, Shape shape, int element_bytes) {
   if (access == Access::kAlongKeys) {
+    if (shape == Shape::kShortKeys) return {access, kShortKeySize, 8, 1, 4, 4, element_bytes == 4 ? 3 : 4};
     if (shape == Shape::kNarrow) return {access, kUsualKeySize, 8, 1, 1, 4, 4};
     if (shape == Shape::kWide && element_bytes == 4) return {access, kUsualKeySize, 8, 1, 2, 4, 3};
     if (shape == Shape::kWide) return {access, kUsualKeySize, 8, 1, 2, 8, 2};
@@ -21,11 +23,13 @@ constexpr Tiling tiling_for(Access access, Shape shape, int element_bytes) {
     return {access, kMaxKeySize, 16, 1, 2, 8, 2};
   }
   if (access == Access::kAlongValues) {
+    if (shape == Shape::kShortKeys) return {access, kShortKeySize, 2, 4, 4, 1, element_bytes == 4 ? 3 : 4};
     if (shape == Shape::kNarrow) return {access, kUsualKeySize, 8, 4, 4, 1, 4};
     if (shape == Shape::kWide) return {access, kUsualKeySize, 2, 8, 4, 1, 2};
     if (shape == Shape::kDoubleWide) return {access, kUsualKeySize, 1, 8, 4, 1, 2};
     return {access, kMaxKeySize, 4, 8, 4, 1, 2};
   }
+  if (shape == Shape::kShortKeys) return {access, kShortKeySize, 4, 4, 2, 1, 1};
   return {access, shape == Shape::kLongKeys ? kMaxKeySize : kUsualKeySize, 4, 8, 2, 1, 1};
 }
 
@@ -56,6 +60,7 @@ class Launcher {
     if (has_vectors(&States::key_stride, &States::value_stride)) return launch_for_size<State, Access::kAlongKeys>();
     if (has_vectors(&States::value_stride, &States::key_stride)) return launch_for_size<State, Access::kAlongValues>();
     if (problem_.key_size > kUsualKeySize) return launch<Kernel<State, Access::kStrided, Shape::kLongKeys>>();
+    if (problem_.key_size <= kShortKeySize) return launch<Kernel<State, Access::kStrided, Shape::kShortKeys>>();
     launch<Kernel<State, Access::kStrided, Shape::kNarrow>>();
   }
 
@@ -70,6 +75,7 @@ class Launcher {
     using Widest = Kernel<State, kAccess, sizeof(State) == 2 ? Shape::kDoubleWide : Shape::kWide>;
     const auto fits = [&](Tiling tiling) { return blocks(problem_.sequences.count, tiling) <= wave(tiling); };
     if (problem_.key_size > kUsualKeySize) return launch<Kernel<State, kAccess, Shape::kLongKeys>>();
+    if (problem_.key_size <= kShortKeySize) return launch<Kernel<State, kAccess, Shape::kShortKeys>>();
     if (fits(Narrow::kTiling)) return launch<Narrow>();
     fits(Wide::kTiling) ? launch<Wide>() : launch<Widest>();
   }
@@ -80,7 +86,8 @@ class Launcher {
     const BlockMap map{.tiles = Divisor(ceil_div(problem_.value_size, kTiling.values())),
                        .heads = Divisor(problem_.value_heads),
                        .group_size = Divisor(problem_.group_size),
-                       .prefetch_distance = may_prefetch_ && has_dense_heads() ? wave(kTiling) : 0};
+                       .prefetch_distance = may_prefetch_ && has_dense_heads() ? wave(kTiling) : 0,
+                       .early_blocks = may_prefetch_ ? wave(kTiling) / 2 : 0};
     const int sequences = problem_.sequences.count + (problem_.sequences.is_packed() ? 1 : 0);
     stream_.launch(delta_rule_kernel<Kernel>, {blocks(sequences, kTiling), block_threads(kTiling)}, problem_, map);
   }

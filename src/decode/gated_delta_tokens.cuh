@@ -1,7 +1,7 @@
 // Turns a token's q, k, v and gates, of any type and strides, into fp32 in shared memory.
 #pragma once
 
-#include "cuda/floats.cuh"
+#include "cuda/pack.cuh"
 #include "decode/gated_delta.h"
 
 namespace arcweld::delta {
@@ -36,6 +36,13 @@ class TokenReader {
     round_bytes_ = gpu::computed_here(operand.column_stride * operand.element_bytes * gpu::kWarpSize);
     remaining_ = (is_key_sized ? problem.key_size : others) - lane;
     dtype_ = operand.dtype;
+  }
+
+  ARCWELD_DEVICE void prefetch_first() const {
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      if (i * gpu::kWarpSize < remaining_) gpu::prefetch_line(first_ + i * round_bytes_);
+    }
   }
 
   ARCWELD_DEVICE void read(int index, Token<kKeys>& token) const {

@@ -71,6 +71,8 @@ struct AlignedInput {
     return *reinterpret_cast<const Values<T>*>(data + place.row * row_stride + place.col);
   }
 
+  ARCWELD_DEVICE void prefetch(Place place) const { gpu::prefetch_line(data + place.row * row_stride + place.col); }
+
   const T* data;
   int64_t row_stride;
 };
@@ -84,6 +86,8 @@ struct StridedInput {
     for (int i = 0; i < kWordCols; ++i) loaded.values[i] = first[i * rows.column_stride];
     return loaded;
   }
+
+  ARCWELD_DEVICE static void prefetch(Place /*place*/) {}
 
   Rows rows;
 };
@@ -145,8 +149,9 @@ ARCWELD_DEVICE void clear_padding_rows(const Partition& partition, uint32_t line
 // is half a block each, because at small sizes the time is one thread's latency. The other blocks clear padding.
 template <class T, Nvfp4Rounding kRounding, bool kGated, class Input>
 __global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
-    quantize(const Partition partition, uint32_t data_blocks, const __grid_constant__ Input input,
-             const __grid_constant__ Input up, const float* global_scale, uint32_t* packed, uint8_t* scales) {
+    quantize(const Partition partition, uint32_t data_blocks, int prefetching_blocks,
+             const __grid_constant__ Input input, const __grid_constant__ Input up, const float* global_scale,
+             uint32_t* packed, uint8_t* scales) {
   if (blockIdx.x >= data_blocks) {
     return clear_padding_rows(partition, (blockIdx.x - data_blocks) * kThreads + threadIdx.x, scales);
   }
@@ -161,6 +166,11 @@ __global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
     return;
   }
 
+  if (gpu::block_index() < prefetching_blocks) {
+    input.prefetch(place);
+    if (kGated) up.prefetch(place);
+    if (global_scale != nullptr && gpu::thread_index() == 0) gpu::prefetch_line(global_scale);
+  }
   gpu::await_previous_kernel_then_release();
   const float global = kRounding == Nvfp4Rounding::kNearest ? load_global_scale(global_scale) : 1;
   const Values<T> inputs = input.load(place);
@@ -206,10 +216,12 @@ void launch_quantize(const gpu::Stream& stream, const Quantize& problem) {
   const Partition partition(input.count, input.width);
   const int64_t data_blocks = partition.blocks<kWordCols>();
   const int64_t padding_lines = input.count % kTileRows == 0 ? 0 : int64_t{partition.tiles_across} * kTileLines;
+  // About as many as start while the kernel ahead is still running.
+  const int prefetching_blocks = 4 * gpu::multiprocessor_count(problem.device);
   const auto launch = [&]<class Input>(const Input& input, const Input& up) {
     stream.launch(problem.up ? quantize<T, kRounding, true, Input> : quantize<T, kRounding, false, Input>,
                   {data_blocks + ceil_div(padding_lines, kThreads), kThreads}, partition,
-                  static_cast<uint32_t>(data_blocks), input, up, problem.global_scale,
+                  static_cast<uint32_t>(data_blocks), prefetching_blocks, input, up, problem.global_scale,
                   reinterpret_cast<uint32_t*>(problem.packed), problem.scales);
   };
   if (AlignedInput<T>::suits(input) && AlignedInput<T>::suits(up)) {

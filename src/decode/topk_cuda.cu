@@ -4,7 +4,7 @@
 // the barriers of the selection. All that needs no memory is done before the previous kernel has finished.
 #include <algorithm>
 
-#include "cuda/floats.cuh"
+#include "cuda/pack.cuh"
 #include "cuda/runtime.cuh"
 #include "decode/topk_prune.cuh"
 #include "decode/topk_radix.cuh"
@@ -50,11 +50,11 @@ struct Job {
     has_cache_line = column < prefetched_columns;
   }
 
-  // Comes before any access to global memory.
+  // Comes before any access to global memory. Hints to L2 are none, so the length and the row's start set out at once.
   ARCWELD_DEVICE void begin() const {
+    if (has_cache_line) gpu::prefetch_line(own_cache_line);
+    if (thread_index() == 0) gpu::prefetch_line(length);
     gpu::await_previous_kernel_then_release();
-    // No score may be read until the length has arrived. Meanwhile the start of the row can be on its way into L2.
-    if (has_cache_line) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_cache_line));
   }
 };
 
@@ -122,6 +122,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const Line<int> table{global_here(output.table.at(job.head, job.sequence).data), output.table.stride};
   __syncthreads();
 
+  if (thread_index() == 0) gpu::prefetch_line(slot_address);
   job.begin();
   const int64_t length = problem.seq_lens.load(job.length);
   const int64_t slot = output.slot_ids.load(slot_address);
@@ -141,9 +142,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
 // Short rows waste what is prefetched, so a launch risks little more than arrives within one memory latency.
 int columns_to_prefetch(const Problem& problem) {
-  constexpr int kColumnsInAll = 65536;
+  constexpr int kColumnsInAll = 262144;
   if (problem.score.stride != 1 || problem.rows() == 0) return 0;
-  return std::min(problem.width, std::clamp(kColumnsInAll / problem.rows(), 256, 1024));
+  return std::min(problem.width, std::clamp(kColumnsInAll / problem.rows(), 256, 4096));
 }
 
 }  // namespace

@@ -125,7 +125,7 @@ def test_a_row_has_the_same_bits_in_any_batch(device, layout, state_dtype):
 
 @pytest.mark.parametrize("batch", [60, 200])
 def test_ragged_heads_in_the_wider_tiles(gpu, layout, state_dtype, batch):
-    sizes = {"heads": 1, "value_heads": 2, "key_size": 40, "value_size": 72}
+    sizes = {"heads": 1, "value_heads": 2, "key_size": 68, "value_size": 72}
     call = delta_call(gpu, rows=(batch,), layout=layout, state_dtype=state_dtype, **sizes)
     call = with_indices(call, slots=[-1 if n % 7 == 0 else batch - n for n in range(batch)])
     state = call.tensors["state"]

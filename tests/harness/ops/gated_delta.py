@@ -18,7 +18,7 @@ def delta_call(
     tokens=2,
     heads=2,
     value_heads=4,
-    key_size=40,
+    key_size=72,
     value_size=24,
     pool=None,
     layout="kv",
@@ -69,7 +69,7 @@ def slotted_call(device, dtype=torch.bfloat16, *, rows=(3,), **sizes):
 
 _op = partial(
     Op,
-    tile_edges={"key_size": (8, 32, 128, 252), "value_size": (8, 16, 32, 64, 256), "tokens": (2,)},
+    tile_edges={"key_size": (8, 32, 64, 128, 252), "value_size": (8, 16, 32, 64, 256), "tokens": (2,)},
     size_steps={"key_size": (1, 4), "value_size": (1, 8)},
 )
 OPS = [
