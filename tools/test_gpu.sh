@@ -12,6 +12,7 @@ cd "$(dirname "$0")/.."
 stages=(suite huge sweep repeats memcheck racecheck initcheck synccheck)
 sweep=tests/soundness/test_sweep.py
 repeats=tests/soundness/test_repeats.py
+every_kernel=tests/soundness/test_every_kernel.py
 pytest=("$PYTHON" -m pytest -q)
 export OMP_NUM_THREADS=1
 
@@ -26,13 +27,16 @@ repeats() { "${pytest[@]}" -m gpu $repeats --repeats "$REPEATS"; }
 # Without PyTorch's caching allocator, every tensor has bounds of its own and starts uninitialised.
 sanitize() {
   local sanitizer=(compute-sanitizer --error-exitcode 1 --tool "$@")
-  "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 &&
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -m gpu tests/soundness/test_every_kernel.py
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -m gpu -k "${chosen-}" $every_kernel
+  local status=$?
+  "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 && return $status
 }
 memcheck() { sanitize memcheck --padding 256; }
 racecheck() { sanitize racecheck; }
-initcheck() { sanitize initcheck; }
-synccheck() { sanitize synccheck; }
+# The tool doesn't see TMA's stores, so it would report every copy or load of what Hopper's products wrote.
+initcheck() { chosen="not (hopper and reads_tma_stores)" sanitize initcheck --check-api-memory-access no; }
+# The tool's own count of a block's mbarriers is too low where one instruction initialises several.
+synccheck() { sanitize synccheck --num-cuda-barriers 64; }
 
 for stage in "$@"; do
   [[ " ${stages[*]} " == *" $stage "* ]] || { echo "There is no stage '$stage'. Choose from: ${stages[*]}" >&2; exit 2; }

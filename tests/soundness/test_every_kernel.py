@@ -94,7 +94,7 @@ def test_copy_fill_and_add(device):
 
 
 def test_rotary(device, dtype):
-    for pairs, interleaved in product((16, 6, 5), (False, True)):
+    for pairs, interleaved in product((16, 12, 6, 5), (False, True)):
         check(rotary.rotary_call("cpu", dtype, pairs=pairs, interleaved=interleaved), device)
     check(rotary.rotary_call("cpu", dtype, name="rotary_", table_rows=7), device)
 
@@ -128,14 +128,14 @@ def test_moe_mlp(device, dtype):
 @pytest.mark.parametrize("state_dtype", [FP32, BF16], ids=str)
 def test_gated_delta_rule(device, state_dtype):
     make = partial(gated_delta.delta_call, "cpu", state_dtype=state_dtype)
-    for key_size in (40, 132):
+    for key_size in (40, 68, 132):
         call = gated_delta.slotted_call("cpu", state_dtype=state_dtype, key_size=key_size)
         check(call.with_tensors(state=misalign(call.tensors["state"])), device)
     for layout in ("kv", "vk"):
-        check(make(layout=layout), device)
-        check(make(layout=layout, key_size=132), device)
+        for key_size in (40, 68, 132):
+            check(make(layout=layout, key_size=key_size), device)
         for rows in (16, 70):  # More heads take wider tiles.
-            check(make(layout=layout, rows=(rows,), tokens=1, key_size=12, value_size=132), device)
+            check(make(layout=layout, rows=(rows,), tokens=1, key_size=68, value_size=132), device)
 
 
 def test_top_k(device, dtype):
