@@ -10,7 +10,8 @@ from harness.layouts import LAYOUTS
 from harness.ops.loss import cross_entropy_call, distill_call, stats_call
 from harness.tokens import IGNORED, assert_keeps_fp32_accuracy, peak_extra_bytes
 
-VOCABS = [50_257, 65_536, 131_072, 131_073, 151_936, 262_143, 262_144, 262_145, 1_000_003]
+# In fp32, 111,000 and 165,000 columns take clusters of 11 and 15 blocks.
+VOCABS = [50_257, 65_536, 111_000, 131_072, 131_073, 151_936, 165_000, 262_143, 262_144, 262_145, 1_000_003]
 with_or_without_teacher = pytest.mark.parametrize("make", [cross_entropy_call, distill_call])
 
 
