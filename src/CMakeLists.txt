@@ -81,7 +81,7 @@ endfunction()
 function(arcweld_add_cpu_product isa)
   arcweld_add_objects(arcweld_product_${isa} gemm/cpu_product_kernel.cpp)
   target_compile_definitions(arcweld_product_${isa} PRIVATE ARCWELD_ISA=${isa} Eigen=Eigen_${isa})
-  target_compile_options(arcweld_product_${isa} PRIVATE ${ARGN})
+  target_compile_options(arcweld_product_${isa} PRIVATE -fopenmp-simd ${ARGN})
 endfunction()
 
 # The baseline comes first: of an inline function that several objects hold, the linker keeps the first copy.

@@ -1,4 +1,4 @@
-// fp32 matrix products on the calling thread, by Eigen.
+// fp32 matrix products on the calling thread. All but those of a few rows are Eigen's.
 #pragma once
 
 #include <cstdint>

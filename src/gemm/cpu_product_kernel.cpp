@@ -2,6 +2,7 @@
 // linker would merge the copies of its templates.
 #include <Eigen/Core>
 
+#include "gemm/cpu_few_rows.h"
 #include "gemm/cpu_product.h"
 
 namespace arcweld::cpu::ARCWELD_ISA {
@@ -27,6 +28,7 @@ void with_view(Matrix<const float> matrix, const Visit& visit) {
 void multiply(Matrix<const float> a, Matrix<const float> b, Matrix<float> out, Write write) {
   View<Dense<Eigen::RowMajor>> result(out.data, out.rows, out.cols, out.row_stride);
   if (write == Write::kOverwrite) result.setZero();
+  if (a.rows <= kFewRows) return b.col_stride == 1 ? add_scaled_rows(a, b, out) : add_dot_products(a, b, out);
   with_view(a, [&](const auto& left) { with_view(b, [&](const auto& right) { result.noalias() += left * right; }); });
 }
 
