@@ -7,9 +7,10 @@
 #include "arcweld/context.h"
 #include "core/rows.h"
 
-// Compiles a function for each width of x86 vector, and picks one when the library loads.
+// Compiles a function for each width of x86 vector, and picks one when the library loads. Without `flatten`, what it
+// calls might be compiled for the narrowest alone.
 #ifdef __x86_64__
-#define ARCWELD_VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#define ARCWELD_VECTORIZED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define ARCWELD_VECTORIZED
 #endif
