@@ -31,7 +31,8 @@ sanitize() {
   local status=$?
   "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 && return $status
 }
-memcheck() { sanitize memcheck --padding 256; }
+# A test asks for a GPU that isn't there, and the library checks every call's status itself.
+memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }
 racecheck() { sanitize racecheck; }
 # The tool doesn't see TMA's stores, so it would report every copy or load of what Hopper's products wrote.
 initcheck() { chosen="not (hopper and reads_tma_stores)" sanitize initcheck --check-api-memory-access no; }

@@ -54,7 +54,10 @@ class Team {
         first_column_(gpu::computed_here(slice() * cut.slice_columns + member() * kPackSize)) {
 #if __CUDA_ARCH__ >= 900
     if (cut.slices.value() == 1 || relay.terms != nullptr) return;
-    if (gpu::thread_index() < 2) shared().delivered[gpu::thread_index()].init(1);
+    // Under a mere test of the thread's index, synccheck would count a barrier for every thread.
+    if (gpu::warp_index() == 0 && gpu::elect_one()) {
+      for (gpu::Barrier& barrier : shared().delivered) barrier.init(1);
+    }
     __syncthreads();
     gpu::publish_barriers_to_cluster();
 #endif

@@ -95,7 +95,9 @@ def relative_error(value, truth):
 
 def _fetch(tensors):
     """With one wait. On a GPU that several processes share, each wait costs a round of their time slices."""
-    return dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True)) if tensors else {}
+    if len({tensor.device for tensor in tensors.values()}) != 1:
+        return {name: tensor.tolist() for name, tensor in tensors.items()}
+    return dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
 
 
 def assert_accurate(call, results=None):
