@@ -36,8 +36,7 @@ memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }
 racecheck() { sanitize racecheck; }
 # The tool doesn't see TMA's stores, so it would report every copy or load of what Hopper's products wrote.
 initcheck() { chosen="not (hopper and reads_tma_stores)" sanitize initcheck --check-api-memory-access no; }
-# The tool's own count of a block's mbarriers is too low where one instruction initialises several.
-synccheck() { sanitize synccheck --num-cuda-barriers 64; }
+synccheck() { sanitize synccheck; }
 
 for stage in "$@"; do
   [[ " ${stages[*]} " == *" $stage "* ]] || { echo "There is no stage '$stage'. Choose from: ${stages[*]}" >&2; exit 2; }
