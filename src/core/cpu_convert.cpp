@@ -40,6 +40,13 @@ ARCWELD_INLINE void convert_line(const From* from, int64_t from_stride, To* to, 
   for (int64_t i = 0; i < count; ++i) to[i * to_stride] = cast<To>(from[i * from_stride]);
 }
 
+// Half vectors fill memory faster than the widest.
+template <class T>
+ARCWELD_INLINE void fill_line(T value, T* to, int64_t count) {
+#pragma omp simd simdlen(32 / sizeof(T))
+  for (int64_t i = 0; i < count; ++i) to[i] = value;
+}
+
 template <class From, class To>
 ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, int64_t rows, int64_t columns) {
   const Typed<From> from(source);
@@ -49,7 +56,7 @@ ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, i
     if (from.column_stride == 1 && to.column_stride == 1) {
       convert_line(from.at(row), 1, to.at(row), 1, columns);
     } else if (from.column_stride == 0 && to.column_stride == 1) {
-      std::fill_n(to.at(row), columns, cast<To>(*from.at(row)));
+      fill_line(cast<To>(*from.at(row)), to.at(row), columns);
     } else {
       convert_line(from.at(row), from.column_stride, to.at(row), to.column_stride, columns);
     }

@@ -1,7 +1,7 @@
 // out += a * b for a few rows, where packing `b` would cost more than the product. Part of cpu_product_kernel.cpp.
 //
-// A sum is kChains chains, each of every kChains-th term, which are added to `out` in order. Both layouts of `b` keep to
-// that, and so give the same bits.
+// A sum is kChains chains, each of every kChains-th term, which are added to `out` in order. Both layouts of `b` keep
+// to that, and so give the same bits.
 #pragma once
 
 #include <algorithm>
