@@ -16,7 +16,7 @@ from .results import Case, Run, current_cases, load_runs
 
 HOST_TIME = "host_time.json"
 # A file whose name starts with one of these feeds that study's section, and outdates no file outside it.
-STUDIES = ("head_shapes", "head_widths", "scaling")
+STUDIES = ("head_shapes", "scaling")
 
 
 class Page:

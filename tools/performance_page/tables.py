@@ -110,13 +110,6 @@ def head(cases: Sequence[Case]) -> str:
     return markdown(columns, rows, ditto=1)
 
 
-def logp_errors(cases: Sequence[Case]) -> str:
-    (heading,), names = _shape_columns(cases)
-    return markdown(
-        [heading, *(name for (name,) in names)], [["Error", *(cells.logp_error(_default(case)) for case in cases)]]
-    )
-
-
 def steps(cases: Sequence[Case]) -> str:
     headings, names = _suite_columns(cases)
     peers = [name for name in _variants(cases) if not any(name in case.ours for case in cases)]
