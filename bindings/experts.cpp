@@ -50,7 +50,7 @@ int64_t grouped_linear_backward(OptionalTensor workspace, int threads, bool forc
 }
 
 int64_t moe_mlp(OptionalTensor workspace, int threads, bool force_portable, Tensor x, Tensor weights, Tensor gate_up,
-                Tensor down, Tensor rows, Tensor begins, Tensor ends, String kind, Tensor out,
+                Tensor down, Tensor rows, Tensor begins, Tensor ends, const String& kind, Tensor out,
                 OptionalTensor projected) {
   const Arguments args("moe_mlp");
   const MoeMlpInputs inputs = to_inputs(args, x, weights, gate_up, down, to_plan(args, rows, begins, ends), kind);
@@ -60,7 +60,7 @@ int64_t moe_mlp(OptionalTensor workspace, int threads, bool force_portable, Tens
 }
 
 int64_t moe_mlp_backward(OptionalTensor workspace, int threads, bool force_portable, Tensor x, Tensor weights,
-                         Tensor gate_up, Tensor down, Tensor rows, Tensor begins, Tensor ends, String kind,
+                         Tensor gate_up, Tensor down, Tensor rows, Tensor begins, Tensor ends, const String& kind,
                          Tensor projected, Tensor grad_out, OptionalTensor grad_x, OptionalTensor grad_weights,
                          OptionalTensor grad_gate_up, OptionalTensor grad_down) {
   const Arguments args("moe_mlp_backward");

@@ -8,8 +8,8 @@
 #include "core/rows.h"
 
 // Compiles a function for each width of x86 vector, and picks one when the library loads. Without `flatten`, what it
-// calls might be compiled for the narrowest alone.
-#ifdef __x86_64__
+// calls might be compiled for the narrowest alone. Clang, which lints this code, refuses the two together.
+#if defined(__x86_64__) && !defined(__clang__)
 #define ARCWELD_VECTORIZED __attribute__((flatten, target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define ARCWELD_VECTORIZED

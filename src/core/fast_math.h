@@ -25,6 +25,7 @@ ARCWELD_INLINE float fast_exp2(float x) {
   const float y = x - (rounded - kRounder);
   // 2^y, fitted to a relative error of 2e-9.
   const float tail = 0.0555033247F + y * (0.00961843736F + y * (0.00133988744F + y * 0.000153533619F));
+  // NOLINTNEXTLINE(modernize-use-std-numbers): fitted, so not quite ln 2.
   const float series = 1 + y * (0.693147203F + y * (0.240226479F + y * tail));
   const uint32_t bits = std::bit_cast<uint32_t>(series) + (std::bit_cast<uint32_t>(rounded) << 23U);
   const float unless_small = x < 128 ? std::bit_cast<float>(bits) : x + kInfinity;  // The sum keeps a NaN.

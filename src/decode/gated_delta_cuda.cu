@@ -13,22 +13,28 @@ constexpr int kUsualKeySize = 128;
 enum class Shape : std::uint8_t { kNarrow, kWide, kDoubleWide, kShortKeys, kLongKeys };
 
 // For each shape: keys, key lanes, key warps, own values, value warps, resident blocks.
+constexpr Tiling tiling_along_keys(Shape shape, int element_bytes) {
+  constexpr Access kAccess = Access::kAlongKeys;
+  if (shape == Shape::kShortKeys) return {kAccess, kShortKeySize, 8, 1, 4, 4, element_bytes == 4 ? 3 : 4};
+  if (shape == Shape::kNarrow) return {kAccess, kUsualKeySize, 8, 1, 1, 4, 4};
+  if (shape == Shape::kWide && element_bytes == 4) return {kAccess, kUsualKeySize, 8, 1, 2, 4, 3};
+  if (shape == Shape::kWide) return {kAccess, kUsualKeySize, 8, 1, 2, 8, 2};
+  if (shape == Shape::kDoubleWide) return {kAccess, kUsualKeySize, 8, 1, 4, 8, 2};
+  return {kAccess, kMaxKeySize, 16, 1, 2, 8, 2};
+}
+
+constexpr Tiling tiling_along_values(Shape shape, int element_bytes) {
+  constexpr Access kAccess = Access::kAlongValues;
+  if (shape == Shape::kShortKeys) return {kAccess, kShortKeySize, 2, 4, 4, 1, element_bytes == 4 ? 3 : 4};
+  if (shape == Shape::kNarrow) return {kAccess, kUsualKeySize, 8, 4, 4, 1, 4};
+  if (shape == Shape::kWide) return {kAccess, kUsualKeySize, 2, 8, 4, 1, 2};
+  if (shape == Shape::kDoubleWide) return {kAccess, kUsualKeySize, 1, 8, 4, 1, 2};
+  return {kAccess, kMaxKeySize, 4, 8, 4, 1, 2};
+}
+
 constexpr Tiling tiling_for(Access access, Shape shape, int element_bytes) {
-  if (access == Access::kAlongKeys) {
-    if (shape == Shape::kShortKeys) return {access, kShortKeySize, 8, 1, 4, 4, element_bytes == 4 ? 3 : 4};
-    if (shape == Shape::kNarrow) return {access, kUsualKeySize, 8, 1, 1, 4, 4};
-    if (shape == Shape::kWide && element_bytes == 4) return {access, kUsualKeySize, 8, 1, 2, 4, 3};
-    if (shape == Shape::kWide) return {access, kUsualKeySize, 8, 1, 2, 8, 2};
-    if (shape == Shape::kDoubleWide) return {access, kUsualKeySize, 8, 1, 4, 8, 2};
-    return {access, kMaxKeySize, 16, 1, 2, 8, 2};
-  }
-  if (access == Access::kAlongValues) {
-    if (shape == Shape::kShortKeys) return {access, kShortKeySize, 2, 4, 4, 1, element_bytes == 4 ? 3 : 4};
-    if (shape == Shape::kNarrow) return {access, kUsualKeySize, 8, 4, 4, 1, 4};
-    if (shape == Shape::kWide) return {access, kUsualKeySize, 2, 8, 4, 1, 2};
-    if (shape == Shape::kDoubleWide) return {access, kUsualKeySize, 1, 8, 4, 1, 2};
-    return {access, kMaxKeySize, 4, 8, 4, 1, 2};
-  }
+  if (access == Access::kAlongKeys) return tiling_along_keys(shape, element_bytes);
+  if (access == Access::kAlongValues) return tiling_along_values(shape, element_bytes);
   if (shape == Shape::kShortKeys) return {access, kShortKeySize, 4, 4, 2, 1, 1};
   return {access, shape == Shape::kLongKeys ? kMaxKeySize : kUsualKeySize, 4, 8, 2, 1, 1};
 }

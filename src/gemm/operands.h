@@ -45,7 +45,7 @@ inline constexpr bool kIsInterleaved = requires { Operand::sides; };
 
 template <class T>
 ARCWELD_INLINE const Matrix<T>& part(const Matrix<T>& matrix, const Group& /*group*/) {
-  return matrix;
+  return matrix;  // NOLINT(bugprone-return-const-ref-from-parameter): operands outlive their parts.
 }
 
 template <class T>

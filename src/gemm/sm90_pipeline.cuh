@@ -18,8 +18,8 @@ template <class Product, int kRows, int kCols, int kStages, int kSharers>
 class Pipeline {
  public:
   static constexpr bool kIsDense = std::is_same_v<decltype(Product::a), Matrix<const typename Product::Element>>;
-  static constexpr int kRowsPerBox =
-      kIsDense ? kLiveGranule : (kIsInterleaved<decltype(Product::a)> ? kInterleavedRows : kRows);
+  static constexpr int kRowsPerGroupedBox = kIsInterleaved<decltype(Product::a)> ? kInterleavedRows : kRows;
+  static constexpr int kRowsPerBox = kIsDense ? kLiveGranule : kRowsPerGroupedBox;
   using StageA = OperandStage<decltype(Product::a), kRows, Product::kMajorA, 1, kRowsPerBox>;
   using StageB = OperandStage<decltype(Product::b), kCols, Product::kMajorB, kSharers,
                               Product::kIsTransposed ? kWidthGranule : kCols / kSharers>;

@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) partials[own_row][own_col + i] = sums[i];
+  for (int i = 0; i < kSize; ++i) {
+    partials[own_row][own_col + i] = sums[i];  // NOLINT(clang-analyzer-security.ArrayBound): no index is negative.
+  }
   __syncthreads();
 
   const int col = gpu::thread_index();

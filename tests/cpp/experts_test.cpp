@@ -86,6 +86,7 @@ TEST_P(Experts, MlpRunsBothWays) {
   constexpr int kTokens = kLive + 1;
   constexpr int kH = 16;
   constexpr int kF = 128;
+  constexpr int kGateUp = 2 * kF;
   std::vector<int> slots(kTokens, -1);
   for (int token = 0; token < kLive; ++token) slots[token] = token;
   const Buffer<int> rows(device(), slots);
@@ -97,7 +98,7 @@ TEST_P(Experts, MlpRunsBothWays) {
                             .plan = {rows.view(DType::kInt32, {kTokens, 1}),
                                      {begins.view(DType::kInt32, {1}), ends.view(DType::kInt32, {1})}},
                             .weights = twos.view(kType, {kTokens, 1}),
-                            .gate_up = ones.view(kType, {1, 2 * kF, kH}),
+                            .gate_up = ones.view(kType, {1, kGateUp, kH}),
                             .down = ones.view(kType, {1, kH, kF}),
                             .kind = Activation::kRelu};
   const auto by_token = [](int cols, int value) {
@@ -105,25 +106,25 @@ TEST_P(Experts, MlpRunsBothWays) {
   };
 
   const Buffer<Bits> out(device(), filled(kTokens * kH, -1));
-  const Buffer<Bits> projected(device(), filled(kTokens * 2 * kF, -1));
-  const MoeMlpOutputs outputs{out.view(kType, {kTokens, kH}), projected.view(kType, {kTokens, 2 * kF})};
+  const Buffer<Bits> projected(device(), filled(kTokens * kGateUp, -1));
+  const MoeMlpOutputs outputs{out.view(kType, {kTokens, kH}), projected.view(kType, {kTokens, kGateUp})};
   call(moe_mlp_workspace_bytes, moe_mlp, inputs, outputs);
   EXPECT_EQ(out.read(), by_token(kH, 2 * kF * kH * kH));
-  EXPECT_EQ(projected.read(), by_token(2 * kF, kH));
+  EXPECT_EQ(projected.read(), by_token(kGateUp, kH));
 
   const Buffer<Bits> grad_x(device(), filled(kTokens * kH, -1));
   const Buffer<Bits> grad_weights(device(), filled(kTokens, -1));
-  const Buffer<Bits> grad_gate_up(device(), filled(2 * kF * kH, -1));
+  const Buffer<Bits> grad_gate_up(device(), filled(kGateUp * kH, -1));
   const Buffer<Bits> grad_down(device(), filled(kH * kF, -1));
-  call(moe_mlp_backward_workspace_bytes, moe_mlp_backward, inputs, projected.view(kType, {kTokens, 2 * kF}), inputs.x,
+  call(moe_mlp_backward_workspace_bytes, moe_mlp_backward, inputs, projected.view(kType, {kTokens, kGateUp}), inputs.x,
        MoeMlpGradients{.x = grad_x.view(kType, {kTokens, kH}),
                        .weights = grad_weights.view(kType, {kTokens, 1}),
-                       .gate_up = grad_gate_up.view(kType, {1, 2 * kF, kH}),
+                       .gate_up = grad_gate_up.view(kType, {1, kGateUp, kH}),
                        .down = grad_down.view(kType, {1, kH, kF})});
   constexpr int kGradProjected = 2 * kH * kH;
   EXPECT_EQ(grad_x.read(), by_token(kH, 2 * kF * kGradProjected));
   EXPECT_EQ(grad_weights.read(), by_token(1, kF * kH * kH * kH));
-  EXPECT_EQ(grad_gate_up.read(), filled(2 * kF * kH, kLive * kGradProjected));
+  EXPECT_EQ(grad_gate_up.read(), filled(kGateUp * kH, kLive * kGradProjected));
   EXPECT_EQ(grad_down.read(), filled(kH * kF, kLive * 2 * kH * kH));
 }
 

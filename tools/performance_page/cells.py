@@ -21,7 +21,7 @@ _VARIANTS = {
     "compile": "`torch.compile`",
     "eager": "PyTorch eager",
     "liger": "Liger",
-    "loop": "cuBLAS for each expert",
+    "loop": "Loop over experts",
     "plain": "Plain",
     "two-stage": "Two-stage Triton",
 }
