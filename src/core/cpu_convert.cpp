@@ -102,7 +102,8 @@ void convert_by_rows(const Plane& from, const Plane& to, int64_t rows, int64_t c
 // Lines too short for vectors would cost more to start than to run.
 void convert_by_lines(const Plane& from, const Plane& to, int64_t rows, int64_t columns) {
   if (columns >= std::min<int64_t>(rows, kSide / 2)) return convert_by_rows(from, to, rows, columns);
-  convert_by_rows(from.transposed(), to.transposed(), /*rows=*/columns, /*columns=*/rows);
+  // NOLINTNEXTLINE(readability-suspicious-call-argument): transposed, so swapped.
+  convert_by_rows(from.transposed(), to.transposed(), columns, rows);
 }
 
 }  // namespace

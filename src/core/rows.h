@@ -29,6 +29,7 @@ struct Rows {
 #pragma unroll 1  // Rarely entered, and its divisions are long.
 #endif
     for (int axis = rank - 1; axis > 0; --axis) {
+      // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): `rank` never exceeds the arrays.
       result += index % sizes[axis] * strides[axis];
       index /= sizes[axis];
     }

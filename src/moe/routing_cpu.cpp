@@ -79,6 +79,8 @@ class SumWriter {
  public:
   SumWriter(void* matrix, const Rows& like) : matrix_(matrix), dtype_(like.dtype), width_(like.width) {}
 
+  [[nodiscard]] bool is_wanted() const { return matrix_ != nullptr; }
+
   void write(int64_t row, std::span<const Term> terms) {
     if (dtype_ == DType::kFloat32) return sum_terms(terms, width_, static_cast<float*>(matrix_) + row * width_);
     unrounded_.resize(width_);
@@ -157,8 +159,7 @@ void run_cpu(const GatherBackward& problem, const Context& context) {
           const float sum = slots.has_row(row) ? dot(upstream, y[row], width) : 0.0F;
           cpu::store_floats(&sum, 1, problem.grad_weights, problem.weights.dtype, token * slots.per_token + slot);
         }
-        if (problem.grad_y != nullptr && slots.has_row(row))
-          grad_y.write(row, std::array{Term{upstream, weights[slot]}});
+        if (grad_y.is_wanted() && slots.has_row(row)) grad_y.write(row, std::array{Term{upstream, weights[slot]}});
       }
     }
   });
