@@ -20,6 +20,13 @@ namespace arcweld::cpu {
 // Enough work to pay for handing it to a thread, and few enough floats to stay in its second-level cache.
 inline constexpr int64_t kTaskElements = 1 << 15;
 
+// Asks for the line that a stream through `address` will soon reach. The hardware's own prefetcher stops at each page.
+ARCWELD_INLINE void prefetch_ahead(const void* address) {
+  constexpr std::uintptr_t kBytesAhead = 4096;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may be past the tensor's end, where no pointer may go.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(address) + kBytesAhead), 0, 2);
+}
+
 int thread_count(const Context& context);
 
 // Runs `task(index, thread)` for each index below `count`, with `thread` below `threads`.

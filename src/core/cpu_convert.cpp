@@ -40,11 +40,30 @@ ARCWELD_INLINE void convert_line(const From* from, int64_t from_stride, To* to, 
   for (int64_t i = 0; i < count; ++i) to[i * to_stride] = cast<To>(from[i * from_stride]);
 }
 
+template <class From, class To>
+ARCWELD_INLINE void stream_line(const From* from, To* to, int64_t count) {
+  constexpr int kStep = 64 / std::min(sizeof(From), sizeof(To));
+  int64_t first = 0;
+  for (; first + kStep <= count; first += kStep) {
+    prefetch_ahead(from + first);
+    prefetch_ahead(to + first);
+#pragma omp simd
+    for (int i = 0; i < kStep; ++i) to[first + i] = cast<To>(from[first + i]);
+  }
+  convert_line(from + first, 1, to + first, 1, count - first);
+}
+
 // Half vectors fill memory faster than the widest.
 template <class T>
 ARCWELD_INLINE void fill_line(T value, T* to, int64_t count) {
-#pragma omp simd simdlen(32 / sizeof(T))
-  for (int64_t i = 0; i < count; ++i) to[i] = value;
+  constexpr int kLine = 64 / sizeof(T);
+  int64_t first = 0;
+  for (; first + kLine <= count; first += kLine) {
+    prefetch_ahead(to + first);
+#pragma omp simd simdlen(kLine / 2)
+    for (int i = 0; i < kLine; ++i) to[first + i] = value;
+  }
+  std::fill(to + first, to + count, value);
 }
 
 template <class From, class To>
@@ -54,7 +73,7 @@ ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, i
   if (columns == 0) return;  // An empty tensor may have no address.
   for (int64_t row = 0; row < rows; ++row) {
     if (from.column_stride == 1 && to.column_stride == 1) {
-      convert_line(from.at(row), 1, to.at(row), 1, columns);
+      stream_line(from.at(row), to.at(row), columns);
     } else if (from.column_stride == 0 && to.column_stride == 1) {
       fill_line(cast<To>(*from.at(row)), to.at(row), columns);
     } else {

@@ -82,8 +82,11 @@ ARCWELD_INLINE void compute_row(const Tile& tile, int64_t row) {
   constexpr bool kIsLight =
       kKind == Activation::kIdentity || kKind == Activation::kRelu || kKind == Activation::kSquaredRelu;
   const int64_t columns = tile.columns / kLanes * kLanes;
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    for (const float* operand : floats) cpu::prefetch_ahead(operand + first);
 #pragma omp simd simdlen(kIsLight ? kLanes / 2 : kLanes)
-  for (int64_t i = 0; i < columns; ++i) compute_element(i);
+    for (int i = 0; i < kLanes; ++i) compute_element(first + i);
+  }
 }
 
 // Computes the whole vectors of a tile of adjacent floats. Lambdas that weren't inlined would be compiled for the

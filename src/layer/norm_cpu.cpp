@@ -63,6 +63,8 @@ ARCWELD_INLINE Sums add_up(const Row& row, int64_t width, float pivot) {
     int64_t column = first;
     for (; column + Lanes::kCount <= end; column += Lanes::kCount) {
       __builtin_prefetch(row.result + column, 1);  // Or the reads and the writes would wait for memory in turn.
+      cpu::prefetch_ahead(row.x + column);
+      if (kBackward) cpu::prefetch_ahead(row.dy + column);
       add_columns<kCentered, kBackward>(lanes, row, column, Lanes::kCount, pivot);
     }
     add_columns<kCentered, kBackward>(lanes, row, column, static_cast<int>(end - column), pivot);
@@ -191,7 +193,7 @@ void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
 // Each task adds to a share of its own of the parameters' gradients, and the shares are added in order.
 void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
   constexpr int64_t kMostTasks = 64;
-  constexpr int64_t kLeastRows = 16;
+  constexpr int64_t kLeastRows = 64;
   const int64_t width = pass.x.width;
   const Tasks tasks(pass.x, std::max(kLeastRows, ceil_div(pass.x.count, kMostTasks)), context, arena);
   const int64_t share_size = pass.is_centered ? 2 * width : width;

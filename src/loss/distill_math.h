@@ -179,20 +179,20 @@ struct DistillFold : Distillation {
     raise(summary, weighing_max, other_max);
 
     const float other_scale = other_factor();
-    float weighing_sum = 0;
-    float other_sum = 0;
-    float cross = 0;
-    ARCWELD_OVER_TILE(reduction(+ : weighing_sum, other_sum, cross))
-    for (int i = 0; i < size; ++i) {
+    TileSum weighing_sum;
+    TileSum other_sum;
+    TileSum cross;
+    sum_over_tile(size, [&](int i, int lane) {
       const float o = (other[i] - other_max) * other_scale;
       const float weight = weight_at(i);
-      weighing_sum += weight;
-      other_sum += fast_exp2(o);
-      cross = weight == 0 ? cross : fmaf(weight, fmaf(own_share, log_at(i), -o), cross);
-    }
-    summary.weighing.sum += weighing_sum;
-    summary.other.sum += other_sum;
-    summary.cross += cross;
+      weighing_sum[lane] += weight;
+      other_sum[lane] += fast_exp2(o);
+      const float before = cross[lane];
+      cross[lane] = weight == 0 ? before : fmaf(weight, fmaf(own_share, log_at(i), -o), before);
+    });
+    summary.weighing.sum += weighing_sum.total();
+    summary.other.sum += other_sum.total();
+    summary.cross += cross.total();
   }
 };
 

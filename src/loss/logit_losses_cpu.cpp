@@ -8,7 +8,6 @@ namespace arcweld::loss {
 namespace {
 
 constexpr int kTileColumns = 1024;
-constexpr int kLanes = 16;
 
 // Consecutive columns, and then banned tokens up to a whole vector, which spares each loop a scalar end.
 struct Tile {
@@ -17,7 +16,7 @@ struct Tile {
   alignas(64) float logits[kTileColumns];
   alignas(64) float teacher[kTileColumns];
 
-  [[nodiscard]] ARCWELD_INLINE int size() const { return round_up(count, kLanes); }
+  [[nodiscard]] ARCWELD_INLINE int size() const { return round_up(count, kCpuLanes); }
   [[nodiscard]] ARCWELD_INLINE int column(int i) const { return first + i; }
   [[nodiscard]] ARCWELD_INLINE bool may_hold(int wanted) const { return wanted >= first && wanted < first + count; }
 };
@@ -33,14 +32,8 @@ template <class Math, class Visit>
 void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Math& math, const Visit& visit) {
   Tile tile;  // NOLINT(*-member-init): clearing it would cost as much as a short row.
   const auto load = [&](const Rows& rows, float banned, float* out) {
-    const cpu::Plane from = cpu::plane_of(rows, row).from(0, tile.first);
-    cpu::convert(from, {out}, 1, tile.count);
+    cpu::convert(cpu::plane_of(rows, row).from(0, tile.first), {out}, 1, tile.count);
     std::fill(out + tile.count, out + tile.size(), banned);
-    const auto* data = static_cast<const std::byte*>(from.data);
-    // The next tile arrives while this one is worked on.
-    const int64_t size = size_of(rows.dtype);
-    const int64_t ahead = rows.column_stride == 1 ? std::min(2 * kTileColumns, columns - tile.first) * size : 0;
-    for (int64_t at = kTileColumns * size; at < ahead; at += 64) __builtin_prefetch(data + at, 0, 2);
   };
   for (tile.first = 0; tile.first < columns; tile.first += kTileColumns) {
     tile.count = std::min(kTileColumns, columns - tile.first);

@@ -53,22 +53,20 @@ struct SoftmaxFold {
     const float max = tile_max(scores, size, summary.max);
     raise(summary, max);
 
-    float sum = 0;
+    TileSum sum;
     if (extras.entropy) {
-      float moment = 0;
-      ARCWELD_OVER_TILE(reduction(+ : sum, moment))
-      for (int i = 0; i < size; ++i) {
+      TileSum moment;
+      sum_over_tile(size, [&](int i, int lane) {
         const float exponent = map.log2_below(scores[i], max);
         const float power = fast_exp2(exponent);
-        sum += power;
-        moment = fmaf(power, softmax::finite_log(exponent), moment);
-      }
-      summary.moment += moment;
+        sum[lane] += power;
+        moment[lane] = fmaf(power, softmax::finite_log(exponent), moment[lane]);
+      });
+      summary.moment += moment.total();
     } else {
-      ARCWELD_OVER_TILE(reduction(+ : sum))
-      for (int i = 0; i < size; ++i) sum += map.exp_below(scores[i], max);
+      sum_over_tile(size, [&](int i, int lane) { sum[lane] += map.exp_below(scores[i], max); });
     }
-    summary.sum += sum;
+    summary.sum += sum.total();
 
     if (tile.may_hold(target)) pick_target(summary, tile);
     if (extras.argmax && summary.argmax == softmax::kNoColumn) find_argmax(summary, tile);

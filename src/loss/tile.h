@@ -19,6 +19,47 @@ namespace arcweld::loss {
 using softmax::Normalizer;
 using softmax::ScoreMap;
 
+// A CPU's tile is long, so it is summed in lanes, and its size is a multiple of their number. An OpenMP reduction would
+// leave that number, and so the accuracy, to the compiler.
+inline constexpr int kCpuLanes = 16;
+
+template <int kLanes>
+struct LaneSum {
+  ARCWELD_INLINE float& operator[](int lane) { return lanes[lane]; }
+
+  [[nodiscard]] ARCWELD_INLINE float total() const {
+    if constexpr (kLanes == 1) {
+      return lanes[0];
+    } else {
+      LaneSum<kLanes / 2> half;
+      for (int lane = 0; lane < kLanes / 2; ++lane) half[lane] = lanes[lane] + lanes[lane + kLanes / 2];
+      return half.total();
+    }
+  }
+
+  float lanes[kLanes] = {};
+};
+
+#ifdef __CUDACC__
+using TileSum = LaneSum<1>;
+#else
+using TileSum = LaneSum<kCpuLanes>;
+#endif
+
+// Calls `add(i, lane)` for each place in a tile, with the lane of a `TileSum` that it belongs to.
+template <class Add>
+ARCWELD_INLINE void sum_over_tile(int size, const Add& add) {
+#ifdef __CUDACC__
+#pragma unroll
+  for (int i = 0; i < size; ++i) add(i, 0);
+#else
+  for (int first = 0; first < size; first += kCpuLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kCpuLanes; ++lane) add(first + lane, lane);
+  }
+#endif
+}
+
 // The largest of `floor` and the values that aren't NaN.
 ARCWELD_INLINE float tile_max(const float* values, int size, float floor) {
   float max = floor;
