@@ -129,8 +129,8 @@ __global__ void __launch_bounds__(kRowThreads) unpack_gradient(LiveTokens live, 
   gpu::await_previous_kernel();
   const int row = live.row_of_token[gpu::block_index()];
   const LiveSummary summary = *live.summary;
-  const int parts_if_live = row < summary.cut.whole_rows ? 1 : summary.cut.parts;
-  const int parts = row < 0 ? 0 : parts_if_live;
+  // NOLINTNEXTLINE(readability-avoid-nested-conditional-operator)
+  const int parts = row < 0 ? 0 : row < summary.cut.whole_rows ? 1 : summary.cut.parts;
   const int64_t part_stride = (summary.count - summary.cut.whole_rows) * totals.row_stride;
   T* destination = gradient + int64_t{gpu::block_index()} * live.width;
 #pragma unroll 4

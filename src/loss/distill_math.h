@@ -187,8 +187,7 @@ struct DistillFold : Distillation {
       const float weight = weight_at(i);
       weighing_sum[lane] += weight;
       other_sum[lane] += fast_exp2(o);
-      const float before = cross[lane];
-      cross[lane] = weight == 0 ? before : fmaf(weight, fmaf(own_share, log_at(i), -o), before);
+      cross[lane] = weight == 0 ? cross[lane] : fmaf(weight, fmaf(own_share, log_at(i), -o), cross[lane]);
     });
     summary.weighing.sum += weighing_sum.total();
     summary.other.sum += other_sum.total();
