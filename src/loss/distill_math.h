@@ -182,7 +182,7 @@ struct DistillFold : Distillation {
     TileSum weighing_sum;
     TileSum other_sum;
     TileSum cross;
-    sum_over_tile(size, [&](int i, int lane) {
+    sum_over_tile(size, [=, *this, &weighing_sum, &other_sum, &cross](int i, int lane) {
       const float o = (other[i] - other_max) * other_scale;
       const float weight = weight_at(i);
       weighing_sum[lane] += weight;
