@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/cpu.h"
+#include "core/lane_sum.h"
 #include "layer/norm.h"
 #include "layer/norm_math.h"
 
@@ -22,33 +23,21 @@ struct Row {
   float* grad_bias = nullptr;
 };
 
-// A sum in fixed lanes: the compiler may vectorise it, and its order depends on the width alone.
-struct Lanes {
-  static constexpr int kCount = 16;
-
-  [[nodiscard]] ARCWELD_INLINE float total() const {
-    std::array<float, 4> quad{};
-#pragma omp simd
-    for (int i = 0; i < 4; ++i) quad[i] = (values[i] + values[i + 8]) + (values[i + 4] + values[i + 12]);
-    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
-  }
-
-  std::array<float, kCount> values{};
-};
+constexpr int kLanes = 16;
 
 // The fields of `Sums`, in their order.
-using LaneSums = std::array<Lanes, 4>;
+using LaneSums = std::array<LaneSum<kLanes>, 4>;
 
 template <bool kCentered, bool kBackward>
-ARCWELD_INLINE void add_columns(LaneSums& lanes, const Row& row, int64_t first, int count, float pivot) {
+ARCWELD_INLINE void add_columns(LaneSums& lanes, const Row& row, int64_t column, int count, float pivot) {
 #pragma omp simd
   for (int i = 0; i < count; ++i) {
-    const float d = kCentered ? row.x[first + i] - pivot : row.x[first + i];
-    const float g = kBackward ? row.dy[first + i] * row.weight[first + i] : 0;
-    if (kCentered) lanes[0].values[i] += d;
-    lanes[1].values[i] += d * d;
-    if (kCentered && kBackward) lanes[2].values[i] += g;
-    if (kBackward) lanes[3].values[i] += g * d;
+    const float d = kCentered ? row.x[column + i] - pivot : row.x[column + i];
+    const float g = kBackward ? row.dy[column + i] * row.weight[column + i] : 0;
+    if (kCentered) lanes[0][i] += d;
+    lanes[1][i] += d * d;
+    if (kCentered && kBackward) lanes[2][i] += g;
+    if (kBackward) lanes[3][i] += g * d;
   }
 }
 
@@ -61,11 +50,11 @@ ARCWELD_INLINE Sums add_up(const Row& row, int64_t width, float pivot) {
     LaneSums lanes;
     const int64_t end = std::min(first + kRun, width);
     int64_t column = first;
-    for (; column + Lanes::kCount <= end; column += Lanes::kCount) {
+    for (; column + kLanes <= end; column += kLanes) {
       __builtin_prefetch(row.result + column, 1);  // Or the reads and the writes would wait for memory in turn.
       cpu::prefetch_ahead(row.x + column);
       if (kBackward) cpu::prefetch_ahead(row.dy + column);
-      add_columns<kCentered, kBackward>(lanes, row, column, Lanes::kCount, pivot);
+      add_columns<kCentered, kBackward>(lanes, row, column, kLanes, pivot);
     }
     add_columns<kCentered, kBackward>(lanes, row, column, static_cast<int>(end - column), pivot);
     if (kCentered) totals[0] += lanes[0].total();

@@ -4,6 +4,7 @@
 // one, `size()`, `column(i)`, which rises with i, and `may_hold(column)`. Past the row's end it holds banned tokens.
 #pragma once
 
+#include "core/lane_sum.h"
 #include "softmax/math.h"
 
 // Comes before a loop over a tile, with OpenMP's clauses. A GPU's tile is in registers, so its loops must be unrolled.
@@ -22,23 +23,6 @@ using softmax::ScoreMap;
 // A CPU's tile is long, so it is summed in lanes, and its size is a multiple of their number. An OpenMP reduction would
 // leave that number, and so the accuracy, to the compiler.
 inline constexpr int kCpuLanes = 16;
-
-template <int kLanes>
-struct LaneSum {
-  ARCWELD_INLINE float& operator[](int lane) { return lanes[lane]; }
-
-  [[nodiscard]] ARCWELD_INLINE float total() const {
-    if constexpr (kLanes == 1) {
-      return lanes[0];
-    } else {
-      LaneSum<kLanes / 2> half;
-      for (int lane = 0; lane < kLanes / 2; ++lane) half[lane] = lanes[lane] + lanes[lane + kLanes / 2];
-      return half.total();
-    }
-  }
-
-  float lanes[kLanes] = {};
-};
 
 #ifdef __CUDACC__
 using TileSum = LaneSum<1>;
