@@ -94,8 +94,9 @@ struct Tile {
   int chain;
   bool opens_chain;
   bool closes_chain;
-  bool is_folded;  // Whether it is one block's alone, and not a cluster's.
-  Group group;     // The others count from the start of its parts.
+  bool keeps_turn;  // Whether the next tile is of the same chain, in a loop that interleaves them.
+  bool is_folded;   // Whether it is one block's alone, and not a cluster's.
+  Group group;      // The others count from the start of its parts.
 };
 
 struct NoCarry {};

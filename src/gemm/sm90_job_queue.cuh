@@ -24,13 +24,13 @@ class JobQueue {
   // Posts this cluster's jobs after its first, and then a number past the end. `claims` is 0 before and after a kernel.
   ARCWELD_DEVICE void dispatch(int jobs, unsigned* claims) {
     Cursor cursor{.parity = 1};  // Every slot starts free.
-    for (int job = worker(), round = 1; job < jobs; ++round, cursor.advance()) {
+    for (int job = worker_index(), round = 1; job < jobs; ++round, cursor.advance()) {
       taken_[cursor.stage].wait(cursor.parity);
       // Jobs that are wanted at once are dealt in turn, or the first cluster to start could claim several.
       // Each later job, and each of the last fixed round, leads to one claim. So the very last claim wraps to 0.
-      const int last_claim = jobs - kSlots * workers() - 1;
-      job = round <= kSlots ? job + workers()
-                            : (kSlots + 1) * workers() + static_cast<int>(atomicInc(claims, last_claim));
+      const int last_claim = jobs - kSlots * worker_count() - 1;
+      job = round <= kSlots ? job + worker_count()
+                            : (kSlots + 1) * worker_count() + static_cast<int>(atomicInc(claims, last_claim));
       for (int rank = 0; rank < kClusterBlocks; ++rank) posted_[cursor.stage].send(rank, &jobs_[cursor.stage], job);
     }
     // The block must outlive the arrivals for the last real job.
@@ -41,7 +41,7 @@ class JobQueue {
   template <bool kWholeWarp, class Visit>
   ARCWELD_DEVICE void for_each_job(int jobs, const Visit& visit) {
     Cursor cursor;
-    for (int job = worker(); job < jobs; cursor.advance()) {
+    for (int job = worker_index(); job < jobs; cursor.advance()) {
       visit(job);
       posted_[cursor.stage].wait(cursor.parity);
       job = jobs_[cursor.stage];
@@ -53,9 +53,6 @@ class JobQueue {
  private:
   static constexpr int kSlots = 2;
   using Cursor = RingCursor<kSlots>;
-
-  ARCWELD_DEVICE static int worker() { return gpu::block_index() / kClusterBlocks; }
-  ARCWELD_DEVICE static int workers() { return gpu::block_count() / kClusterBlocks; }
 
   gpu::Barrier posted_[kSlots];
   gpu::Barrier taken_[kSlots];

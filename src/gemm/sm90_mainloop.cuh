@@ -54,7 +54,7 @@ class Block {
     stages_.drain(cursor);
   }
 
-  // Each consumer owns every other tile.
+  // The consumers own the tiles in turn. A turn is one tile, or all of a chain that has a job to itself.
   template <class Scheduler, class Epilogue>
     requires kTakesTurns
   ARCWELD_DEVICE void consume(int consumer, const TensorMaps<Product>& maps, const Scheduler& scheduler,
@@ -67,20 +67,22 @@ class Block {
     typename Epilogue::Carry carry;
     for_each_tile(scheduler, [&](const Tile& tile) {
       const int steps = Stages::steps(tile);
-      if (owner != consumer) {
+      const bool is_own = owner == consumer;
+      if (!tile.keeps_turn) owner ^= 1;
+      if (!is_own) {
         // Besides ordering the products, this keeps us from running a lap ahead, where a parity would mislead.
-        gpu::named_sync<kTurnThreads>(kFirstTurnBarrier + owner);
+        if (!tile.keeps_turn) gpu::named_sync<kTurnThreads>(kFirstTurnBarrier + (consumer ^ 1));
         cursor.skip(steps);
       } else {
         Fragment<2, Loop::kCols> sums;
-        stages_.multiply(sums, steps, 0, cursor, NoChore{},
-                         [&] { gpu::named_arrive<kTurnThreads>(kFirstTurnBarrier + consumer); });
+        stages_.multiply(sums, steps, 0, cursor, NoChore{}, [&] {
+          if (!tile.keeps_turn) gpu::named_arrive<kTurnThreads>(kFirstTurnBarrier + consumer);
+        });
         epilogue(tile, sums, carry);
         if constexpr (Epilogue::kStoresTile)
           staging_.template store<typename Product::Result>(consumer, maps.out, tile, sums);
         __syncwarp();
       }
-      owner ^= 1;
     });
     if constexpr (Epilogue::kStoresTile) Staging::drain();
   }

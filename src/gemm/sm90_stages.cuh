@@ -12,6 +12,10 @@ inline constexpr int kStepDepth = 64;  // Of one stage.
 inline constexpr int kWgmmaDepth = 16;
 static_assert(kDepthGranule % kStepDepth == 0);
 
+// A worker is a cluster.
+ARCWELD_DEVICE int worker_index() { return gpu::block_index() / kClusterBlocks; }
+ARCWELD_DEVICE int worker_count() { return gpu::block_count() / kClusterBlocks; }
+
 // `kOuter` by 64 elements of one operand, of which each of `kSharers` blocks loads a part for all.
 //
 // Either way round it is rows of 128 swizzled bytes. Depth-major: one row for each outer index. Outer-major: panels of

@@ -32,6 +32,7 @@ def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, options):
         (1, 1, 200, 40_000),
         (130, 100, 200, 33_800),
         (700, 300, 200, 20_011),
+        (300, 250, 200, 151_936),
         (9000, 3, 200, 3000),
         (2400, 2100, 2048, 4100),
     ],
@@ -45,6 +46,21 @@ def test_the_last_tiles_share_out_the_vocabulary(gpu, recompute, tokens, live, w
     results = call.run()
     assert_accurate(call, results)
     assert_same_bits(call.run(), results)
+
+
+@pytest.mark.parametrize("vocab", [191, 32_000, 53_700, 151_936])
+def test_a_last_wave_of_any_size_leaves_the_bits_alone(gpu, recompute, vocab):
+    """Hopper deals a short last wave chain by chain. At this width, a second band of tiles starts at row 2,048."""
+    call = head_call(gpu, rows=(2700,), width=4096, vocab=vocab).with_options(recompute=recompute)
+    call.tensors["target"].clamp_(min=0)
+
+    def only(rows):
+        return call.with_tensors(hidden=call.tensors["hidden"][rows], target=call.tensors["target"][rows])
+
+    streamed = torch.cat([only(slice(first, first + 64)).forward() for first in range(0, 2700, 64)])
+    for tokens in range(65, 2700, 128):
+        part = only(slice(tokens))
+        assert torch.equal(part.function(**part.leaves(), **part.options), streamed[:tokens]), tokens
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 30.0}], ids=str)

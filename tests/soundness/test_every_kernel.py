@@ -37,6 +37,10 @@ def test_head(device, dtype):
     check(head.head_loss_call("cpu", dtype, rows=(9,), width=21, vocab=67), device)
 
 
+def test_head_with_chains_of_several_tiles(device):
+    check(replace(head.head_call("cpu", rows=(160,), width=8, vocab=53_700), differentiable=()), device)
+
+
 @pytest.mark.reads_tma_stores
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_head_with_kept_logits(device, dtype):

@@ -19,7 +19,10 @@ _HEAD = {"rows": (300,), "width": 392, "vocab": 12_001}
 MAKERS = {
     "head": partial(head.head_stats_call, **_HEAD),
     "head with kept logits": changed(partial(head.head_loss_call, **_HEAD), Call.with_options, recompute=False),
-    "head with few tokens": changed(partial(head.head_call, **_HEAD | {"rows": (70,)}), replace, differentiable=()),
+    "head with few tokens": changed(partial(head.head_call, **_HEAD | {"rows": (60,)}), replace, differentiable=()),
+    "head with parted chains": changed(
+        partial(head.head_call, rows=(200,), width=8, vocab=53_700), Call.with_options, recompute=False
+    ),
     "head in two slabs": partial(head.head_call, rows=(2100,), width=8, vocab=40_001, bias=False),
     "cross_entropy": partial(loss.cross_entropy_call, rows=(24,), vocab=100_003),
     "token_stats": partial(loss.stats_call, rows=(300,), vocab=4099),
