@@ -21,8 +21,10 @@ _VARIANTS = {
     "compile": "`torch.compile`",
     "eager": "PyTorch eager",
     "liger": "Liger",
+    "liger-cutedsl": "Liger, CuTe DSL",
     "loop": "Loop over experts",
     "plain": "Plain",
+    "quack": "quack",
     "two-stage": "Two-stage Triton",
 }
 _USUAL_SETUP = {"cuda": ("bfloat16", "hopper"), "cpu": ("float32", "cpu")}

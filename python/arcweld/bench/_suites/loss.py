@@ -115,6 +115,12 @@ def liger_grpo(logits: Tensor, target: Tensor, advantages: Tensor, old_logp: Ten
     return triton_grpo_loss(logits, old_logp, ref_logp, target, advantages[:, 0], reduce=True, **options)[0]
 
 
+def quack_cross_entropy(logits: Tensor, target: Tensor) -> Any:
+    import quack
+
+    return quack.cross_entropy(logits, target)
+
+
 def loss_of(grpo_loss: Callable[..., Any]) -> Callable[..., Any]:
     return lambda **arguments: grpo_loss(**arguments, eps_low=CLIP, eps_high=CLIP, kl_coef=KL_COEF).loss
 
@@ -168,7 +174,10 @@ cross_entropy = loss_suite(
     ours=arcweld.cross_entropy,
     plain=reference.cross_entropy,
     eager=eager_cross_entropy,
-    peers=[liger_variant(liger_cross_entropy)],
+    peers=[
+        liger_variant(liger_cross_entropy),
+        Variant("quack", quack_cross_entropy, peer=True, requires="quack:cross_entropy", devices=["cuda"]),
+    ],
 )
 cross_entropy_softcap = loss_suite(
     "cross_entropy_softcap",

@@ -1,5 +1,6 @@
 """One decode step of the gated delta rule."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -55,6 +56,18 @@ def ours(layout: _Layout, *, has_slots: bool) -> Variant:
     return Variant(name, forward, prepare=with_slots, postprocess=partial(as_kv, layout))
 
 
+def gpu_peer(library: str, layout: _Layout, forward: Callable[..., Any], *, requires: str) -> Variant:
+    return Variant(
+        f"{library}-{layout}",
+        forward,
+        prepare=partial(prepare, layout),
+        postprocess=partial(as_kv, layout),
+        peer=True,
+        requires=requires,
+        devices=["cuda"],
+    )
+
+
 def fla(layout: _Layout) -> Variant:
     """The function behind the public one, which alone updates a state in place. It takes no slots."""
 
@@ -73,15 +86,17 @@ def fla(layout: _Layout) -> Variant:
             state_v_first=layout == "vk",
         )
 
-    return Variant(
-        f"fla-{layout}",
-        forward,
-        prepare=partial(prepare, layout),
-        postprocess=partial(as_kv, layout),
-        peer=True,
-        requires="fla.ops.gated_delta_rule.fused_recurrent",
-        devices=["cuda"],
-    )
+    return gpu_peer("fla", layout, forward, requires="fla.ops.gated_delta_rule.fused_recurrent")
+
+
+def flashinfer(layout: _Layout) -> Variant:
+    def forward(out: Tensor, **arguments: Tensor) -> Any:
+        from flashinfer.gdn_decode import gated_delta_rule_decode, gated_delta_rule_decode_pretranspose
+
+        decode = gated_delta_rule_decode if layout == "kv" else gated_delta_rule_decode_pretranspose
+        return decode(**arguments, output=out)
+
+    return gpu_peer("flashinfer", layout, forward, requires="flashinfer.gdn_decode")
 
 
 def eager(
@@ -114,6 +129,7 @@ def make_suite(name: str, state_dtype: torch.dtype) -> Suite:
         variants=[
             *(ours(layout, has_slots=has_slots) for has_slots in (True, False) for layout in layouts),
             *map(fla, layouts),
+            *map(flashinfer, layouts),
             Variant("eager", eager, peer=True),
             Variant("compile", eager, compile=True, peer=True),
         ],

@@ -72,8 +72,22 @@ def liger_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
     return liger.liger_layer_norm(x, weight, bias, LAYER_EPS)
 
 
+def quack_rms_norm(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Any:
+    import quack
+
+    return quack.rmsnorm(x, weight, residual=residual, eps=RMS_EPS, prenorm=residual is not None)
+
+
+QUACK = Variant("quack", quack_rms_norm, peer=True, requires="quack:rmsnorm", devices=["cuda"])
+
+
 def norm_suite(
-    name: str, case: Callable[..., Case], eager: Callable[..., Any], liger: Callable[..., Any], **options: Any
+    name: str,
+    case: Callable[..., Case],
+    eager: Callable[..., Any],
+    liger: Callable[..., Any],
+    *peers: Variant,
+    **options: Any,
 ) -> Suite:
     return Suite(
         name,
@@ -86,19 +100,26 @@ def norm_suite(
             Variant("eager", eager, peer=True),
             Variant("compile", eager, compile=True, peer=True),
             Variant("liger", liger, peer=True, requires="liger_kernel.transformers.functional", devices=["cuda"]),
+            *peers,
         ],
         **options,
     )
 
 
 rms_norm = norm_suite(
-    "rms_norm", partial(make_case, ["x"], ["weight"]), eager_rms_norm, liger_rms_norm, shapes=[*SHAPES, (262144, 128)]
+    "rms_norm",
+    partial(make_case, ["x"], ["weight"]),
+    eager_rms_norm,
+    liger_rms_norm,
+    QUACK,
+    shapes=[*SHAPES, (262144, 128)],
 )
 add_rms_norm = norm_suite(
     "add_rms_norm",
     partial(make_case, ["x", "residual"], ["weight"]),
     eager_add_rms_norm,
     liger_add_rms_norm,
+    QUACK,
     shapes=SHAPES[:3],
     outputs=["normed", "summed"],
 )

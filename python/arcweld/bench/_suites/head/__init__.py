@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
 from arcweld.bench._chunks import chunked_if_float64
+from arcweld.bench._suites.head.peers import ENTROPY_PEERS, LOGP_PEERS, LOSS_PEERS, PYTORCH_LOGP
 
 # Unscaled weights would make the softmax one-hot, which flatters a backward pass.
 LOGIT_DEVIATION = 3
@@ -82,46 +82,6 @@ def arcweld_entropy(hidden: Tensor, weight: Tensor, target: Tensor, recompute: b
     return stats.logp, stats.entropy
 
 
-def eager_loss(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return functional.cross_entropy(functional.linear(hidden, weight).float(), target, reduction=reduction)
-
-
-def eager_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    log_p = functional.linear(hidden, weight).float().log_softmax(-1)
-    return log_p.gather(-1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
-
-
-def torch_chunked(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    options = torch.nn.LinearCrossEntropyOptions()  # type: ignore[attr-defined,unused-ignore]
-    loss: Tensor = functional.linear_cross_entropy(  # type: ignore[attr-defined,unused-ignore]
-        hidden, weight, target, reduction=reduction, options=options
-    )
-    return loss.float()
-
-
-def liger(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-    loss: Tensor = liger_fused_linear_cross_entropy(hidden, weight, target, reduction=reduction)
-    return loss
-
-
-def cut_cross_entropy(
-    hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean", filter_eps: str | None = "auto"
-) -> Tensor:
-    from cut_cross_entropy import linear_cross_entropy
-
-    loss: Tensor = linear_cross_entropy(hidden, weight, target, reduction=reduction, filter_eps=filter_eps)
-    return loss
-
-
-def as_logp(peer: Variant) -> Variant:
-    def forward(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-        return -peer.forward(hidden, weight, target, reduction="none")
-
-    return replace(peer, forward=forward)
-
-
 def ours(forward: Callable[..., Any]) -> list[Variant]:
     return [Variant("arcweld", forward), Variant("arcweld-keep", partial(forward, recompute=False))]
 
@@ -140,16 +100,6 @@ def ignore_none(hidden: Tensor, weight: Tensor, target: Tensor) -> dict[str, Ten
     return {"target": target % len(weight)}
 
 
-PYTORCH = [Variant("eager", eager_loss, peer=True), Variant("compile", eager_loss, compile=True, peer=True)]
-gpu_peer = partial(Variant, peer=True, devices=["cuda"])
-PEERS = [
-    *PYTORCH,
-    Variant("torch-chunked", torch_chunked, peer=True, requires="torch.nn.functional:linear_cross_entropy"),
-    gpu_peer("liger", liger, requires="liger_kernel.transformers.functional"),
-    gpu_peer("cce", cut_cross_entropy, requires="cut_cross_entropy"),
-    gpu_peer("cce-exact", partial(cut_cross_entropy, filter_eps=None), requires="cut_cross_entropy"),
-]
-
 linear_logp = Suite(
     "linear_logp",
     dims=["N", "H", "V"],
@@ -159,14 +109,14 @@ linear_logp = Suite(
     reference=reference_logp,
     outputs=["logp"],
     floor=Variant("one bare product (G)", bare_product, prepare=pad_vocabulary),
-    variants=[*ours(arcweld.linear_logp), *map(as_logp, PEERS)],
+    variants=[*ours(arcweld.linear_logp), *LOGP_PEERS],
 )
 
 linear_logp_frozen = replace(
     linear_logp,
     name="linear_logp_frozen",
     case=partial(make_case, frozen=True),
-    variants=[*ours(arcweld.linear_logp), *map(as_logp, PYTORCH)],
+    variants=[*ours(arcweld.linear_logp), *PYTORCH_LOGP],
 )
 
 linear_logp_half_ignored = replace(
@@ -186,7 +136,7 @@ linear_logp_few_tokens = replace(
     cpu_shapes=[(1, 256, 8192), (16, 512, 16384)],
     case=forward_case,
     floor=None,
-    variants=[Variant("arcweld", arcweld.linear_logp), *map(as_logp, PYTORCH)],
+    variants=[Variant("arcweld", arcweld.linear_logp), *PYTORCH_LOGP],
 )
 
 linear_token_stats = replace(
@@ -195,7 +145,7 @@ linear_token_stats = replace(
     case=entropy_case,
     reference=reference_entropy,
     outputs=["logp", "entropy"],
-    variants=[*ours(arcweld_entropy), *(replace(peer, forward=eager_entropy) for peer in PYTORCH)],
+    variants=[*ours(arcweld_entropy), *ENTROPY_PEERS],
 )
 
 linear_cross_entropy = replace(
@@ -204,5 +154,5 @@ linear_cross_entropy = replace(
     case=loss_case,
     reference=lambda **inputs: -reference_logp(**inputs).mean(),
     outputs=["loss"],
-    variants=[*ours(arcweld.linear_cross_entropy), *PEERS],
+    variants=[*ours(arcweld.linear_cross_entropy), *LOSS_PEERS],
 )
