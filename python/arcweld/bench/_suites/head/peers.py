@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from arcweld.bench import Variant
 
+QUACK_CHUNK = 4096  # Its default
+
 
 def eager_loss(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     return functional.cross_entropy(functional.linear(hidden, weight).float(), target, reduction=reduction)
@@ -66,7 +68,9 @@ def quack(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean
 
     if reduction == "none":
         return linear_cross_entropy_func(hidden, weight, None, target, reduction=reduction, inplace_backward=True)
-    return chunked_linear_cross_entropy(hidden, weight, target, reduction=reduction)
+    # It refuses a square chunk, whose rows it can't tell from its columns.
+    chunk_size = QUACK_CHUNK * (2 if hidden.shape[-1] == QUACK_CHUNK else 1)
+    return chunked_linear_cross_entropy(hidden, weight, target, chunk_size, reduction=reduction)
 
 
 def as_logp(peer: Variant) -> Variant:
