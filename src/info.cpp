@@ -2,7 +2,7 @@
 #include "arcweld/info.h"
 
 #include "arcweld/error.h"
-#include "core/backend.h"
+#include "core/site.h"
 #include "core/text.h"
 #include "cuda/device.h"
 #include "gemm/cpu_product.h"
@@ -14,11 +14,11 @@ std::string_view to_string(Backend backend) {
   return kNames.at(static_cast<size_t>(backend));
 }
 
-Backend select_backend(Device device, const Context& context) {
-  if (!device.is_cuda()) return Backend::kCpu;
+Site Site::of(Device device, const Context& context) {
+  if (!device.is_cuda()) return {device, Backend::kCpu, context};
   if constexpr (kHasCuda) {
     const bool hopper = kHasHopper && !context.force_portable && gpu::is_hopper(device);
-    return hopper ? Backend::kHopper : Backend::kPortable;
+    return {device, hopper ? Backend::kHopper : Backend::kPortable, context};
   } else {
     throw DeviceError(concat("Arcweld was built without CUDA, but a tensor is on ", to_string(device),
                              ": build it again with nvcc on the PATH"));
@@ -28,7 +28,7 @@ Backend select_backend(Device device, const Context& context) {
 std::optional<Backend> backend(Device device, const Context& context) {
   if (!device.is_cuda()) return Backend::kCpu;
   if constexpr (kHasCuda) {
-    if (gpu::has_code_for(device)) return select_backend(device, context);
+    if (gpu::has_code_for(device)) return Site::of(device, context).backend;
   }
   return std::nullopt;
 }

@@ -6,6 +6,7 @@
 
 #include "arcweld/context.h"
 #include "core/rows.h"
+#include "core/strided.h"
 
 // Compiles a function for each width of x86 vector, and picks one when the library loads. Without `flatten`, what it
 // calls might be compiled for the narrowest alone. Clang, which lints this code, refuses the two together.
@@ -36,26 +37,24 @@ void parallel_for(int64_t count, int threads, const std::function<void(int64_t i
 void parallel_ranges(int64_t count, int64_t item_elements, const Context& context,
                      const std::function<void(int64_t first, int64_t end)>& task);
 
-// The start of a matrix of any float type. Its strides count elements.
-struct Plane {
-  [[nodiscard]] Plane from(int64_t row, int64_t column) const {
-    return {static_cast<std::byte*>(data) + (row * row_stride + column * column_stride) * size_of(dtype), dtype,
-            row_stride, column_stride};
-  }
-  [[nodiscard]] Plane transposed() const { return {data, dtype, column_stride, row_stride}; }
-  [[nodiscard]] bool has_float_rows() const { return dtype == DType::kFloat32 && column_stride == 1; }
+// The start of a matrix of any float type.
+using Plane = AnyStrided<2>;
 
-  void* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t row_stride = 0;
-  int64_t column_stride = 1;
-};
+inline bool has_float_rows(const Plane& plane) { return plane.dtype == DType::kFloat32 && plane.column_stride() == 1; }
+
+inline Plane floats(const float* data, int64_t row_stride = 0) { return {data, DType::kFloat32, {row_stride, 1}}; }
+
+// The one row that runs along a view's last axis from that element.
+template <int kRank>
+Plane line_of(const AnyStrided<kRank>& view, std::integral auto... indices) {
+  return {view.address(indices...), view.dtype, {0, view.column_stride()}};
+}
 
 // Starts at the row `index`. Later rows follow it up to the end of the innermost leading dimension.
 inline Plane plane_of(const Rows& rows, int64_t index) {
-  const Plane elements{const_cast<void*>(rows.data), rows.dtype};
-  return {elements.from(0, rows.offset(index)).data, rows.dtype, rows.strides[std::max(rows.rank - 1, 0)],
-          rows.column_stride};
+  return {static_cast<const std::byte*>(rows.data) + rows.offset(index) * size_of(rows.dtype),
+          rows.dtype,
+          {rows.strides[std::max(rows.rank - 1, 0)], rows.column_stride}};
 }
 
 // Rounds a matrix into another, which is apart from it or the same. Within one type, it moves the bits.

@@ -13,20 +13,6 @@ namespace {
 // The side of the squares that a transposition turns in registers.
 constexpr int kSide = 16;
 
-template <class T>
-struct Typed {
-  explicit Typed(const Plane& plane)
-      : data(static_cast<T*>(plane.data)), row_stride(plane.row_stride), column_stride(plane.column_stride) {}
-
-  [[nodiscard]] ARCWELD_INLINE T* at(int64_t row, int64_t column = 0) const {
-    return data + row * row_stride + column * column_stride;
-  }
-
-  T* data;
-  int64_t row_stride;
-  int64_t column_stride;
-};
-
 template <class To, class From>
 ARCWELD_INLINE To cast(From value) {
   if constexpr (std::is_same_v<From, To>) return value;
@@ -68,16 +54,16 @@ ARCWELD_INLINE void fill_line(T value, T* to, int64_t count) {
 
 template <class From, class To>
 ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, int64_t rows, int64_t columns) {
-  const Typed<From> from(source);
-  const Typed<To> to(target);
+  const auto from = source.as<From>();
+  const auto to = target.as<To>();
   if (columns == 0) return;  // An empty tensor may have no address.
   for (int64_t row = 0; row < rows; ++row) {
-    if (from.column_stride == 1 && to.column_stride == 1) {
+    if (from.column_stride() == 1 && to.column_stride() == 1) {
       stream_line(from.at(row), to.at(row), columns);
-    } else if (from.column_stride == 0 && to.column_stride == 1) {
+    } else if (from.column_stride() == 0 && to.column_stride() == 1) {
       fill_line(cast<To>(*from.at(row)), to.at(row), columns);
     } else {
-      convert_line(from.at(row), from.column_stride, to.at(row), to.column_stride, columns);
+      convert_line(from.at(row), from.column_stride(), to.at(row), to.column_stride(), columns);
     }
   }
 }
@@ -85,8 +71,8 @@ ARCWELD_VECTORIZED void convert_rows(const Plane& source, const Plane& target, i
 // From adjacent columns to adjacent rows, in whole squares.
 template <class From, class To>
 ARCWELD_VECTORIZED void transpose(const Plane& source, const Plane& target, int64_t rows, int64_t columns) {
-  const Typed<From> from(source);
-  const Typed<To> to(target);
+  const auto from = source.as<From>();
+  const auto to = target.as<To>();
   for (int64_t column = 0; column < columns; column += kSide) {
     for (int64_t row = 0; row < rows; row += kSide) {
       From square[kSide][kSide];
@@ -128,7 +114,7 @@ void convert_by_lines(const Plane& from, const Plane& to, int64_t rows, int64_t 
 }  // namespace
 
 void convert(const Plane& from, const Plane& to, int64_t rows, int64_t columns) {
-  const bool is_transposition = from.row_stride == 1 && from.column_stride > 1 && to.column_stride == 1;
+  const bool is_transposition = from.strides[0] == 1 && from.column_stride() > 1 && to.column_stride() == 1;
   if (!is_transposition) return convert_by_lines(from, to, rows, columns);
   const int64_t whole_rows = rows / kSide * kSide;
   const int64_t whole_columns = columns / kSide * kSide;
@@ -139,11 +125,11 @@ void convert(const Plane& from, const Plane& to, int64_t rows, int64_t columns) 
 }
 
 void load_row(const Rows& rows, int64_t index, float* out) {
-  convert_by_rows(plane_of(rows, index), {out}, 1, rows.width);
+  convert_by_rows(plane_of(rows, index), floats(out), 1, rows.width);
 }
 
 void store_floats(const float* values, int64_t count, void* tensor, DType dtype, int64_t first) {
-  convert_by_rows({const_cast<float*>(values)}, Plane{tensor, dtype}.from(0, first), 1, count);
+  convert_by_rows(floats(values), Plane(tensor, dtype, {0, 1}).from(0, first), 1, count);
 }
 
 }  // namespace arcweld::cpu

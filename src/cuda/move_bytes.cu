@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "arcweld/detail/binding.h"
-#include "core/backend.h"
 #include "core/checks.h"
 #include "cuda/runtime.cuh"
 #include "cuda/thread.cuh"
@@ -65,8 +64,8 @@ void arcweld::detail::move_bytes(const TensorView& source, const MutableTensorVi
   Checks check("move_bytes");
   check.tensor("source", source).dtype({DType::kUInt8}).contiguous().aligned(16);
   check.tensor("destination", destination).dtype({DType::kUInt8}).contiguous().aligned(16);
-  const Backend backend = select_backend(source.device(), context);
-  if (backend == Backend::kCpu) check.fail("source must be on a GPU, but is on cpu");
+  const Site site = Site::of(source.device(), context);
+  if (site.is_cpu()) check.fail("source must be on a GPU, but is on cpu");
 
   // A large read needs several loads in flight in each thread. All else does best spread over as many as possible.
   constexpr int kDeepPieces = 4;
@@ -74,7 +73,7 @@ void arcweld::detail::move_bytes(const TensorView& source, const MutableTensorVi
   const int64_t block_bytes = int64_t{gpu::kThreads} * 16 * (is_deep ? kDeepPieces : 1);
   const bool is_ragged = source.numel() % 16 != 0 || destination.numel() % 16 != 0;
   const int64_t blocks = ceil_div(std::max(source.numel(), destination.numel()), block_bytes) + (is_ragged ? 1 : 0);
-  const gpu::Stream stream(source.device(), context, dependent_launch && backend == Backend::kHopper);
+  const gpu::Stream stream(dependent_launch ? site : site.portable());
   if (blocks == 0) return stream.launch(gpu::empty_kernel, {1, gpu::kWarpSize});
   stream.launch(is_deep ? gpu::move_bytes_kernel<kDeepPieces> : gpu::move_bytes_kernel<1>, {blocks, gpu::kThreads},
                 static_cast<const unsigned char*>(source.data()), source.numel(),

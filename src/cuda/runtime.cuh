@@ -4,8 +4,8 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include "arcweld/context.h"
 #include "core/common.h"
+#include "core/site.h"
 #include "cuda/device.h"
 
 namespace arcweld::gpu {
@@ -41,20 +41,16 @@ struct Grid {
 
 // The stream that one op launches on, with its device current.
 //
-// With `dependent_launch`, a kernel may start before the one ahead of it has finished. So every kernel begins with
-// `await_previous_kernel()`.
+// Hopper's back end launches with PDL: a kernel may start before the one ahead of it has finished. So every kernel
+// begins with `await_previous_kernel()`.
 class Stream {
  public:
-  Stream(Device device, const Context& context, bool dependent_launch)
-      : guard_(device),
-        device_(device),
-        stream_(static_cast<cudaStream_t>(context.stream)),
-        dependent_launch_(dependent_launch) {}
+  explicit Stream(const Site& site) : guard_(site.device), site_(site) {}
 
-  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] Device device() const { return site_.device; }
 
   void zero(void* memory, size_t bytes) const {
-    if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, stream_), "zero memory");
+    if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, handle()), "zero memory");
   }
 
   // An empty grid launches nothing.
@@ -72,7 +68,7 @@ class Stream {
     }
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (dependent_launch_) {
+    if (site_.is_hopper()) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -83,17 +79,17 @@ class Stream {
     const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                     .blockDim = static_cast<unsigned>(grid.threads),
                                     .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                                    .stream = stream_,
+                                    .stream = handle(),
                                     .attrs = attributes,
                                     .numAttrs = count};
     check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
   }
 
  private:
+  [[nodiscard]] cudaStream_t handle() const { return static_cast<cudaStream_t>(site_.context.stream); }
+
   DeviceGuard guard_;
-  Device device_;
-  cudaStream_t stream_;
-  bool dependent_launch_;
+  Site site_;
 };
 
 }  // namespace arcweld::gpu

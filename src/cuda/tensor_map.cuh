@@ -1,8 +1,8 @@
 // TMA's description of matrices in global memory.
 #pragma once
 
+#include "core/matrix.h"
 #include "cuda/runtime.cuh"
-#include "gemm/matrix.h"
 
 namespace arcweld::gpu {
 

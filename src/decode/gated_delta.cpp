@@ -6,7 +6,6 @@
 #include <unordered_map>
 
 #include "arcweld/detail/binding.h"
-#include "core/backend.h"
 #include "core/checks.h"
 
 namespace arcweld {
@@ -25,13 +24,8 @@ constexpr int64_t kMaxValueSize = 1024;
 // Takes [B, T, heads, elements], [B, T, heads] or [heads].
 Operand to_operand(const TensorView& tensor) {
   const Dims& strides = tensor.strides();
-  Operand operand{.data = const_cast<void*>(tensor.data()), .dtype = tensor.dtype(), .head_stride = strides[0]};
-  if (tensor.rank() == 1) return operand;
-  operand.batch_stride = strides[0];
-  operand.token_stride = strides[1];
-  operand.head_stride = strides[2];
-  operand.column_stride = tensor.rank() == 4 ? strides[3] : 0;
-  return operand;
+  if (tensor.rank() == 1) return {tensor.data(), tensor.dtype(), {0, 0, strides[0], 0}};
+  return {tensor.data(), tensor.dtype(), {strides[0], strides[1], strides[2], tensor.rank() == 4 ? strides[3] : 0}};
 }
 
 States to_states(const MutableTensorView& tensor, StateLayout layout) {
@@ -39,11 +33,8 @@ States to_states(const MutableTensorView& tensor, StateLayout layout) {
   const int last = tensor.rank() - 1;
   const bool is_kv = layout == StateLayout::kKeyValue;
   return {.data = tensor.mutable_data(),
-          .slot_stride = strides[0],
-          .step_stride = tensor.rank() == 5 ? strides[1] : 0,
-          .head_stride = strides[last - 2],
-          .key_stride = strides[is_kv ? last - 1 : last],
-          .value_stride = strides[is_kv ? last : last - 1]};
+          .strides = {strides[0], tensor.rank() == 5 ? strides[1] : 0, strides[last - 2],
+                      strides[is_kv ? last - 1 : last], strides[is_kv ? last : last - 1]}};
 }
 
 Indices to_indices(const std::optional<TensorView>& tensor) { return tensor ? Indices::of(*tensor) : Indices{}; }
@@ -171,13 +162,9 @@ delta::Softplus check_softplus(const Checks& check, double beta, double threshol
 }
 
 void run(const Checks& check, const Problem& problem, const TensorView& out, const Context& context) {
-  const Backend backend = select_backend(out.device(), context);
-  if (backend == Backend::kCpu) check_indices(check, problem.sequences);
-  if (out.numel() == 0) return;
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return delta::run_cuda(problem, out.device(), context, backend == Backend::kHopper);
-  }
-  delta::run_cpu(problem, context);
+  const Site site = Site::of(out.device(), context);
+  if (site.is_cpu()) check_indices(check, problem.sequences);
+  if (out.numel() > 0) site.run(problem);
 }
 
 }  // namespace

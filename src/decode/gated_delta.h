@@ -1,9 +1,9 @@
 // What the gated delta rule hands to its back ends, once the arguments have been checked.
 #pragma once
 
-#include "arcweld/context.h"
 #include "arcweld/decode/gated_delta.h"
-#include "core/head_vectors.h"
+#include "core/site.h"
+#include "core/strided.h"
 #include "decode/gated_delta_math.h"
 #include "decode/indices.h"
 
@@ -14,18 +14,8 @@ inline constexpr int kMaxKeySize = 256;
 using Operand = HeadVectors;
 
 // States as [slots, steps, HV, K, V]. The layout is all in the strides.
-struct States {
-  void* data = nullptr;
-  int64_t slot_stride = 0;
-  int64_t step_stride = 0;
-  int64_t head_stride = 0;
-  int64_t key_stride = 0;
-  int64_t value_stride = 0;
-
-  [[nodiscard]] ARCWELD_INLINE int64_t offset(int64_t slot, int step, int head, int key, int value) const {
-    return slot * slot_stride + step * step_stride + head * head_stride + key * key_stride + value * value_stride;
-  }
-};
+using States = Strided<void, 5>;
+enum StateAxis : std::uint8_t { kSlotAxis, kStepAxis, kStateHeadAxis, kKeyAxis, kValueAxis };
 
 // Tokens [begin, end) of one batch row.
 struct Span {
@@ -38,17 +28,17 @@ struct Span {
 
 // Which tokens and which slot each sequence has.
 struct Sequences {
-  Indices slots;   // Null data: sequence n has slot n.
-  Indices bounds;  // cu_seqlens. Null data: sequence n is batch row n.
+  Indices slots;   // If not given, sequence n has slot n.
+  Indices bounds;  // cu_seqlens. If not given, sequence n is batch row n.
   int64_t pool_size;
   int64_t pad_slot;
   int count;
   int tokens;  // T.
 
-  [[nodiscard]] ARCWELD_INLINE bool is_packed() const { return bounds.data != nullptr; }
+  [[nodiscard]] ARCWELD_INLINE bool is_packed() const { return bounds.is_given(); }
   [[nodiscard]] ARCWELD_INLINE int batch(int sequence) const { return is_packed() ? 0 : sequence; }
   [[nodiscard]] ARCWELD_INLINE int64_t slot(int sequence) const {
-    return slots.data == nullptr ? sequence : slots[sequence];
+    return slots.is_given() ? slots[sequence] : sequence;
   }
   [[nodiscard]] ARCWELD_INLINE bool is_padding(int64_t slot) const { return slot < 0 || slot == pad_slot; }
   [[nodiscard]] ARCWELD_INLINE bool has_state(int64_t slot) const { return !is_padding(slot) && slot < pool_size; }
@@ -103,6 +93,6 @@ struct Problem {
 };
 
 void run_cpu(const Problem& problem, const Context& context);
-void run_cuda(const Problem& problem, Device device, const Context& context, bool is_hopper);
+void run_cuda(const Problem& problem, const Site& site);
 
 }  // namespace arcweld::delta

@@ -65,15 +65,13 @@ class Block {
     const Sequences& sequences = problem_.sequences;
     Tile<State, kTiling> tile(gpu::warp_index() - kReaderWarps, problem_.key_size, place_.values);
     const auto corner = [&](const States& states, int slot, int step) {
-      const int64_t offset =
-          states.offset(slot, step, place_.head, tile.first_key(), place_.first_value + tile.first_value());
-      return static_cast<State*>(states.data) + offset;
+      return states.at<State>(slot, step, place_.head, tile.first_key(), place_.first_value + tile.first_value());
     };
     State* state = gpu::computed_here(corner(problem_.pool, 0, 0));
 
     gpu::await_previous_kernel();
     const int64_t slot = sequences.slot(place_.sequence);
-    state += slot * problem_.pool.slot_stride;
+    state += slot * problem_.pool.strides[kSlotAxis];
     tile.disconnect_if(!sequences.has_state(slot));
     tile.load(state, problem_.pool);
     const Span span = sequences.span(place_.sequence);
@@ -133,7 +131,7 @@ class Block {
     if (!sequences.is_packed()) reader.prefetch_first();
     if (gpu::thread_index() != 0) return;
     if (sequences.is_packed()) gpu::prefetch_line(sequences.bounds.address(place_.sequence));
-    if (sequences.slots.data != nullptr) gpu::prefetch_line(sequences.slots.address(place_.sequence));
+    if (sequences.slots.is_given()) gpu::prefetch_line(sequences.slots.address(place_.sequence));
   }
 
   // Brings a tile's worth of state into L2 for the block that will take this one's place. It is one stretch of that
@@ -144,7 +142,7 @@ class Block {
     if (next.sequence >= problem_.sequences.count) return;
     const int64_t slot = problem_.sequences.slot(next.sequence);
     if (!problem_.sequences.has_state(slot)) return;
-    const State* head = static_cast<State*>(problem_.pool.data) + problem_.pool.offset(slot, 0, next.head, 0, 0);
+    const State* head = problem_.pool.at<State>(slot, 0, next.head);
     gpu::prefetch_to_l2(head + int64_t{next.first_value} * problem_.key_size,
                         static_cast<uint32_t>(next.values * problem_.key_size) * sizeof(State));
   }

@@ -11,29 +11,6 @@
 namespace arcweld::delta {
 namespace {
 
-// Elements of any float type at even steps in memory.
-struct Line {
-  void* tensor;
-  DType dtype;
-  int64_t first;
-  int64_t stride;
-  int size;
-
-  void read(float* values) const {
-    const void* data = static_cast<const std::byte*>(tensor) + first * size_of(dtype);
-    cpu::load_row({.data = data, .dtype = dtype, .count = 1, .width = size, .column_stride = stride}, 0, values);
-  }
-
-  void write(const float* values) const {
-    if (stride == 1) return cpu::store_floats(values, size, tensor, dtype, first);
-    for (int i = 0; i < size; ++i) cpu::store_floats(values + i, 1, tensor, dtype, first + i * stride);
-  }
-};
-
-Line line_of(const Operand& operand, int batch, int token, int head, int size) {
-  return {operand.data, operand.dtype, operand.offset(batch, token, head), operand.column_stride, size};
-}
-
 ARCWELD_INLINE float dot(const float* left, const float* right, int size) {
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -98,7 +75,7 @@ class Worker {
         k_(problem.key_size),
         v_(problem.value_size),
         out_(problem.value_size),
-        rounded_(columns_) {}
+        rounded_(state_.size()) {}
 
   void run(int sequence, int head) {
     const Sequences& sequences = problem_.sequences;
@@ -107,7 +84,7 @@ class Worker {
     const int64_t slot = sequences.slot(sequence);
     if (span.is_empty() || sequences.is_padding(slot)) return clear(batch, span.begin, span.end, head);
 
-    for (int row = 0; row < rows_; ++row) state_line(problem_.pool, slot, 0, head, row).read(state_row(row));
+    cpu::convert(state_in(problem_.pool, slot, 0, head), own_state(), rows_, columns_);
     for (int token = span.begin; token < span.end; ++token) {
       if (token > span.begin && problem_.state_dtype == DType::kBFloat16) round_state();
       advance(batch, token, head);
@@ -123,15 +100,18 @@ class Worker {
 
  private:
   void advance(int batch, int token, int head) {
+    const auto read = [&](Input input, int input_head, float* values, int size) {
+      cpu::convert(cpu::line_of(problem_.inputs[input], batch, token, input_head), cpu::floats(values), 1, size);
+    };
     const auto scalar = [&](Input input) {
       float value = 0;
-      if (problem_.inputs[input].data != nullptr) line_of(problem_.inputs[input], batch, token, head, 1).read(&value);
+      if (problem_.inputs[input].data != nullptr) read(input, head, &value, 1);
       return value;
     };
     const int key_head = head / problem_.group_size;
-    line_of(problem_.inputs[kInputQ], batch, token, key_head, problem_.key_size).read(q_.data());
-    line_of(problem_.inputs[kInputK], batch, token, key_head, problem_.key_size).read(k_.data());
-    line_of(problem_.inputs[kInputV], batch, token, head, problem_.value_size).read(v_.data());
+    read(kInputQ, key_head, q_.data(), problem_.key_size);
+    read(kInputK, key_head, k_.data(), problem_.key_size);
+    read(kInputV, head, v_.data(), problem_.value_size);
     normalize(q_.data(), problem_.key_size, problem_.l2norm, problem_.scale);
     normalize(k_.data(), problem_.key_size, problem_.l2norm, 1);
     const Gates gates = problem_.gates(scalar(kInputA), scalar(kInputB), scalar(kInputALog), scalar(kInputDtBias));
@@ -141,27 +121,26 @@ class Worker {
   }
 
   void round_state() {
-    const Line line{rounded_.data(), DType::kBFloat16, 0, 1, columns_};
-    for (int row = 0; row < rows_; ++row) {
-      line.write(state_row(row));
-      line.read(state_row(row));
-    }
+    const cpu::Plane rounded(rounded_.data(), DType::kBFloat16, {columns_, 1});
+    cpu::convert(own_state(), rounded, rows_, columns_);
+    cpu::convert(rounded, own_state(), rows_, columns_);
   }
 
   void write_output(int batch, int token, int head) const {
-    line_of(problem_.out, batch, token, head, problem_.value_size).write(out_.data());
+    cpu::convert(cpu::floats(out_.data()), cpu::line_of(problem_.out, batch, token, head), 1, problem_.value_size);
   }
 
   void write_state(const States& states, int64_t slot, int step, int head) {
-    for (int row = 0; row < rows_; ++row) state_line(states, slot, step, head, row).write(state_row(row));
+    cpu::convert(own_state(), state_in(states, slot, step, head), rows_, columns_);
   }
 
-  [[nodiscard]] Line state_line(const States& states, int64_t slot, int step, int head, int row) const {
-    return {states.data, problem_.state_dtype, states.offset(slot, step, head, is_kv_ ? row : 0, is_kv_ ? 0 : row),
-            is_kv_ ? states.value_stride : states.key_stride, columns_};
+  [[nodiscard]] cpu::Plane state_in(const States& states, int64_t slot, int step, int head) const {
+    const AnyStrided<5> all(states.data, problem_.state_dtype, states.strides);
+    const cpu::Plane state(all.address(slot, step, head), all.dtype, {all.strides[kKeyAxis], all.strides[kValueAxis]});
+    return is_kv_ ? state : state.transposed();
   }
 
-  float* state_row(int row) { return state_.data() + int64_t{row} * columns_; }
+  [[nodiscard]] cpu::Plane own_state() const { return cpu::floats(state_.data(), columns_); }
 
   const Problem& problem_;
   bool is_kv_;

@@ -55,24 +55,22 @@ __global__ void __launch_bounds__(block_threads(Kernel::kTiling), Kernel::kTilin
 
 class Launcher {
  public:
-  Launcher(const Problem& problem, Device device, const Context& context, bool is_hopper)
+  Launcher(const Problem& problem, const Site& site)
       : problem_(problem),
-        stream_(device, context, is_hopper),
-        multiprocessors_(gpu::multiprocessor_count(device)),
-        may_prefetch_(is_hopper) {}
+        stream_(site),
+        multiprocessors_(gpu::multiprocessor_count(site.device)),
+        may_prefetch_(site.is_hopper()) {}
 
   template <class State>
   void launch_for_layout() const {
-    if (has_vectors(&States::key_stride, &States::value_stride)) return launch_for_size<State, Access::kAlongKeys>();
-    if (has_vectors(&States::value_stride, &States::key_stride)) return launch_for_size<State, Access::kAlongValues>();
+    if (has_vectors(kKeyAxis, kValueAxis)) return launch_for_size<State, Access::kAlongKeys>();
+    if (has_vectors(kValueAxis, kKeyAxis)) return launch_for_size<State, Access::kAlongValues>();
     if (problem_.key_size > kUsualKeySize) return launch<Kernel<State, Access::kStrided, Shape::kLongKeys>>();
     if (problem_.key_size <= kShortKeySize) return launch<Kernel<State, Access::kStrided, Shape::kShortKeys>>();
     launch<Kernel<State, Access::kStrided, Shape::kNarrow>>();
   }
 
  private:
-  using Stride = int64_t States::*;
-
   // The narrowest tiles whose blocks all run at once, or else the widest.
   template <class State, Access kAccess>
   void launch_for_size() const {
@@ -106,10 +104,11 @@ class Launcher {
   [[nodiscard]] int wave(Tiling tiling) const { return multiprocessors_ * tiling.resident; }
 
   // Whether all states are made of whole, aligned vectors along `inner`.
-  [[nodiscard]] bool has_vectors(Stride inner, Stride outer) const {
+  [[nodiscard]] bool has_vectors(StateAxis inner, StateAxis outer) const {
     const auto allows = [&](const States& states) {
-      const int64_t steps = states.*outer | states.head_stride | states.step_stride | states.slot_stride;
-      return states.*inner == 1 && (steps | problem_.key_size | problem_.value_size) % kRunSize == 0 &&
+      const int64_t steps = states.strides[outer] | states.strides[kStateHeadAxis] | states.strides[kStepAxis] |
+                            states.strides[kSlotAxis];
+      return states.strides[inner] == 1 && (steps | problem_.key_size | problem_.value_size) % kRunSize == 0 &&
              is_aligned(states.data, kRunSize * size_of(problem_.state_dtype));
     };
     return allows(problem_.pool) && (problem_.steps == 0 || allows(problem_.step_states));
@@ -118,9 +117,9 @@ class Launcher {
   // Whether each head's state in the pool is one stretch of memory that `prefetch_to_l2` can take in parts.
   [[nodiscard]] bool has_dense_heads() const {
     const States& pool = problem_.pool;
-    const bool is_dense = (pool.key_stride == 1 && pool.value_stride == problem_.key_size) ||
-                          (pool.value_stride == 1 && pool.key_stride == problem_.value_size);
-    const int64_t steps = pool.slot_stride | pool.head_stride | problem_.key_size;
+    const bool is_dense = (pool.strides[kKeyAxis] == 1 && pool.strides[kValueAxis] == problem_.key_size) ||
+                          (pool.strides[kValueAxis] == 1 && pool.strides[kKeyAxis] == problem_.value_size);
+    const int64_t steps = pool.strides[kSlotAxis] | pool.strides[kStateHeadAxis] | problem_.key_size;
     return is_dense && problem_.key_size > 0 && is_aligned(pool.data, 16) &&
            steps * size_of(problem_.state_dtype) % 16 == 0;
   }
@@ -133,8 +132,8 @@ class Launcher {
 
 }  // namespace
 
-void run_cuda(const Problem& problem, Device device, const Context& context, bool is_hopper) {
-  const Launcher launcher(problem, device, context, is_hopper);
+void run_cuda(const Problem& problem, const Site& site) {
+  const Launcher launcher(problem, site);
   if (problem.state_dtype == DType::kFloat32) return launcher.launch_for_layout<float>();
   launcher.launch_for_layout<gpu::BFloat16>();
 }

@@ -11,6 +11,7 @@
 #include <cuda/std/tuple>
 
 #include "cuda/floats.cuh"
+#include "cuda/reduce.cuh"
 #include "decode/gated_delta.h"
 
 namespace arcweld::delta {
@@ -133,13 +134,10 @@ class Tile {
   }
 
   [[nodiscard]] ARCWELD_DEVICE static Own across_lanes(Own sums) {
+    gpu::butterfly_inwards<kTiling.key_lanes, kIsAlongKeys ? 1 : kTiling.value_lanes()>([&](gpu::Peer peer) {
 #pragma unroll
-    for (int half = kTiling.key_lanes / 2; half > 0; half /= 2) {
-#pragma unroll
-      for (float& sum : sums.values) {
-        sum += __shfl_xor_sync(gpu::kAllLanes, sum, kIsAlongKeys ? half : half * kTiling.value_lanes());
-      }
-    }
+      for (float& sum : sums.values) sum += peer(sum);
+    });
     return sums;
   }
 
@@ -178,7 +176,7 @@ class Tile {
 
   template <class Visit>
   ARCWELD_DEVICE void for_each_piece(State* corner, const States& states, const Visit& visit) const {
-    const int64_t key_stride = kIsAlongKeys ? 1 : states.key_stride;
+    const int64_t key_stride = kIsAlongKeys ? 1 : states.strides[kKeyAxis];
 #pragma unroll
     for (int line = 0; line < kRunPieces; ++line) {
       // Each address is a step from the last. Left alone, the compiler multiplies for each, and keeps them all.
@@ -193,7 +191,7 @@ class Tile {
       }
       const int from = line * kPieceSize;
       const int to = from + kPieceSize;
-      corner += (key_of(to) - key_of(from)) * key_stride + (value_of(to) - value_of(from)) * states.value_stride;
+      corner += (key_of(to) - key_of(from)) * key_stride + (value_of(to) - value_of(from)) * states.strides[kValueAxis];
     }
   }
 

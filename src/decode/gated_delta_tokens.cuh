@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
 #include "decode/gated_delta.h"
 
 namespace arcweld::delta {
@@ -32,8 +33,8 @@ class TokenReader {
     const int gates = problem.has_raw_gates ? 4 : 2;
     const int others = warp_ == kInputV ? values : gates;
     first_ = gpu::computed_here(operand.address(batch, 0, is_key_sized ? key_head : head, first_column));
-    token_bytes_ = gpu::computed_here(operand.token_stride * operand.element_bytes);
-    round_bytes_ = gpu::computed_here(operand.column_stride * operand.element_bytes * gpu::kWarpSize);
+    token_bytes_ = gpu::computed_here(operand.strides[kTokenAxis] * operand.element_bytes);
+    round_bytes_ = gpu::computed_here(operand.column_stride() * operand.element_bytes * gpu::kWarpSize);
     remaining_ = (is_key_sized ? problem.key_size : others) - lane;
     dtype_ = operand.dtype;
   }
@@ -81,11 +82,7 @@ class TokenReader {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) sum = fmaf(elements[i], elements[i], sum);
-#pragma unroll
-    for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
-      sum += __shfl_xor_sync(gpu::kAllLanes, sum, distance);
-    }
-    return sum;
+    return gpu::warp_sum(sum);
   }
 
   ARCWELD_DEVICE static void write_vector(const float (&elements)[kRounds], float factor, float* vector) {

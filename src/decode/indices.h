@@ -1,20 +1,18 @@
-// A vector of int32 or int64, with any stride. Far smaller than `Rows`: each cache line of a decode kernel's parameters
-// is a miss on its critical path.
+// Reads a strided vector of int32 or int64.
 #pragma once
 
-#include "arcweld/tensor.h"
-#include "core/common.h"
+#include "core/strided.h"
 
 namespace arcweld {
 
 struct Indices {
   static Indices of(const TensorView& tensor) {
-    return {.data = static_cast<const std::byte*>(tensor.data()),
-            .byte_stride = tensor.strides()[0] * size_of(tensor.dtype()),
+    return {.bytes = {static_cast<const std::byte*>(tensor.data()), {tensor.strides()[0] * size_of(tensor.dtype())}},
             .is_int64 = tensor.dtype() == DType::kInt64};
   }
 
-  [[nodiscard]] ARCWELD_INLINE const std::byte* address(int64_t index) const { return data + index * byte_stride; }
+  [[nodiscard]] ARCWELD_INLINE bool is_given() const { return bytes.data != nullptr; }
+  [[nodiscard]] ARCWELD_INLINE const std::byte* address(int64_t index) const { return bytes.at(index); }
 
   // Each type has a register of its own, so a GPU goes on without waiting for the load.
   [[nodiscard]] ARCWELD_INLINE int64_t load(const std::byte* address) const {
@@ -25,8 +23,7 @@ struct Indices {
 
   ARCWELD_INLINE int64_t operator[](int64_t index) const { return load(address(index)); }
 
-  const std::byte* data = nullptr;
-  int64_t byte_stride = 0;
+  Strided<const std::byte> bytes;
   bool is_int64 = false;
 };
 

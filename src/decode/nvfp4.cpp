@@ -1,7 +1,6 @@
 // The NVFP4 ops: argument checks, and the choice of back end.
 #include "decode/nvfp4.h"
 
-#include "core/backend.h"
 #include "core/checks.h"
 
 namespace arcweld {
@@ -51,15 +50,6 @@ const float* check_global_scale(Checks& check, const std::optional<TensorView>& 
   return static_cast<const float*>(global_scale->data());
 }
 
-template <class Problem>
-void run(const Problem& problem, const Context& context) {
-  [[maybe_unused]] const Backend backend = select_backend(problem.device, context);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return nvfp4::run_cuda(problem, context, backend == Backend::kHopper);
-  }
-  nvfp4::run_cpu(problem, context);
-}
-
 void quantize(Checks& check, std::string_view input_name, const Rows& input, const std::optional<Rows>& up,
               const Nvfp4Options& options, const Nvfp4Outputs& outputs, const Context& context) {
   if (options.rounding == Nvfp4Rounding::kFlashRt) {
@@ -74,14 +64,13 @@ void quantize(Checks& check, std::string_view input_name, const Rows& input, con
       .shape({"...", static_cast<int>(input.width / 2)})
       .contiguous()
       .aligned(kBlockCols / 2);
-  run(nvfp4::Quantize{.device = outputs.packed.device(),
-                      .input = input,
-                      .up = up,
-                      .global_scale = check_global_scale(check, options.global_scale),
-                      .rounding = options.rounding,
-                      .packed = static_cast<uint8_t*>(outputs.packed.mutable_data()),
-                      .scales = static_cast<uint8_t*>(outputs.scales.mutable_data())},
-      context);
+  const nvfp4::Quantize problem{.input = input,
+                                .up = up,
+                                .global_scale = check_global_scale(check, options.global_scale),
+                                .rounding = options.rounding,
+                                .packed = static_cast<uint8_t*>(outputs.packed.mutable_data()),
+                                .scales = static_cast<uint8_t*>(outputs.scales.mutable_data())};
+  Site::of(outputs.packed.device(), context).run(problem);
 }
 
 }  // namespace
@@ -129,14 +118,13 @@ void nvfp4_dequantize(const TensorView& packed, const TensorView& scales, const 
   const Rows rows = check_width(check, "packed", packed, kBlockCols / 2);
   check_scales(check, scales, rows.count, 2 * rows.width);
   check.tensor("out", out).floating().shape({"...", static_cast<int>(2 * rows.width)}).contiguous().aligned(16);
-  run(nvfp4::Dequantize{.device = packed.device(),
-                        .packed = rows,
-                        .scales = static_cast<const uint8_t*>(scales.data()),
-                        .scale_stride = scales.strides()[0],
-                        .global_scale = check_global_scale(check, global_scale),
-                        .out = out.mutable_data(),
-                        .out_dtype = out.dtype()},
-      context);
+  const nvfp4::Dequantize problem{.packed = rows,
+                                  .scales = static_cast<const uint8_t*>(scales.data()),
+                                  .scale_stride = scales.strides()[0],
+                                  .global_scale = check_global_scale(check, global_scale),
+                                  .out = out.mutable_data(),
+                                  .out_dtype = out.dtype()};
+  Site::of(packed.device(), context).run(problem);
 }
 
 }  // namespace arcweld

@@ -3,14 +3,13 @@
 
 #include <optional>
 
-#include "arcweld/context.h"
 #include "core/rows.h"
+#include "core/site.h"
 #include "decode/nvfp4_math.h"
 
 namespace arcweld::nvfp4 {
 
 struct Quantize {
-  Device device;
   Rows input;              // The gate, if there is an `up`.
   std::optional<Rows> up;  // Without it, the input is quantised as it is.
   const float* global_scale;
@@ -20,7 +19,6 @@ struct Quantize {
 };
 
 struct Dequantize {
-  Device device;
   Rows packed;
   const uint8_t* scales;
   int64_t scale_stride;
@@ -35,7 +33,7 @@ Rows column_range(Rows rows, int64_t first, int64_t width);
 void run_cpu(const Quantize& problem, const Context& context);
 void run_cpu(const Dequantize& problem, const Context& context);
 
-void run_cuda(const Quantize& problem, const Context& context, bool dependent_launch);
-void run_cuda(const Dequantize& problem, const Context& context, bool dependent_launch);
+void run_cuda(const Quantize& problem, const Site& site);
+void run_cuda(const Dequantize& problem, const Site& site);
 
 }  // namespace arcweld::nvfp4

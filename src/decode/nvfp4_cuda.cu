@@ -4,6 +4,7 @@
 #include "core/divisor.h"
 #include "core/silu.h"
 #include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
 #include "cuda/runtime.cuh"
 #include "decode/nvfp4.h"
 
@@ -184,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
     values[i + 1] = pair.y;
   }
   const float own_max = max_magnitude<kWordCols>(values);
-  const float amax = max_magnitude(own_max, __shfl_xor_sync(gpu::kAllLanes, own_max, 1));
+  const float amax = max_magnitude(own_max, gpu::Peer{1}(own_max));
   const auto encoder = BlockEncoder<kRounding>::of(amax, global);
   if (leads_block) *scale = encoder.scale_byte;
   packed[partition.element_at(place) / kWordCols] = encoder.pack(values);
@@ -217,7 +218,7 @@ void launch_quantize(const gpu::Stream& stream, const Quantize& problem) {
   const int64_t data_blocks = partition.blocks<kWordCols>();
   const int64_t padding_lines = input.count % kTileRows == 0 ? 0 : int64_t{partition.tiles_across} * kTileLines;
   // About as many as start while the kernel ahead is still running.
-  const int prefetching_blocks = 4 * gpu::multiprocessor_count(problem.device);
+  const int prefetching_blocks = 4 * gpu::multiprocessor_count(stream.device());
   const auto launch = [&]<class Input>(const Input& input, const Input& up) {
     stream.launch(problem.up ? quantize<T, kRounding, true, Input> : quantize<T, kRounding, false, Input>,
                   {data_blocks + ceil_div(padding_lines, kThreads), kThreads}, partition,
@@ -232,9 +233,9 @@ void launch_quantize(const gpu::Stream& stream, const Quantize& problem) {
 
 }  // namespace
 
-void run_cuda(const Quantize& problem, const Context& context, bool dependent_launch) {
+void run_cuda(const Quantize& problem, const Site& site) {
   if (problem.input.width == 0) return;
-  const gpu::Stream stream(problem.device, context, dependent_launch);
+  const gpu::Stream stream(site);
   if (problem.rounding == Nvfp4Rounding::kFlashRt) {
     return launch_quantize<BFloat16, Nvfp4Rounding::kFlashRt>(stream, problem);
   }
@@ -242,9 +243,9 @@ void run_cuda(const Quantize& problem, const Context& context, bool dependent_la
                        [&]<class T>(T) { launch_quantize<T, Nvfp4Rounding::kNearest>(stream, problem); });
 }
 
-void run_cuda(const Dequantize& problem, const Context& context, bool dependent_launch) {
+void run_cuda(const Dequantize& problem, const Site& site) {
   if (problem.packed.width == 0) return;
-  const gpu::Stream stream(problem.device, context, dependent_launch);
+  const gpu::Stream stream(site);
   const Partition partition(problem.packed.count, 2 * problem.packed.width);
   gpu::with_float_type(problem.out_dtype, [&]<class T>(T) {
     stream.launch(dequantize<T>, {partition.blocks<gpu::kVectorSize<T>>(), kThreads}, partition, problem);

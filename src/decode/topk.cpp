@@ -3,7 +3,6 @@
 
 #include "arcweld/decode/topk.h"
 #include "arcweld/detail/binding.h"
-#include "core/backend.h"
 #include "core/checks.h"
 
 namespace arcweld {
@@ -43,15 +42,14 @@ Problem check_problem(Checks& check, const BlockTopkInputs& inputs) {
   check.at_most("score's heads * B", heads * batch, kMaxSize);
   check.at_most("score's width S", width, topk::kMaxWidth);
   check.at_most("S * block_size", width * block_size, kMaxSize);
-  return {.score = {score.data(), score.strides()[0], score.strides()[1], width > 1 ? score.strides()[2] : 1},
+  return {.score = {score.data(), {score.strides()[0], score.strides()[1], width > 1 ? score.strides()[2] : 1}},
           .seq_lens = Indices::of(inputs.seq_lens),
           .blocks = {.size = Divisor(block_size), .max_tokens = static_cast<int>(width * block_size)},
           .heads = static_cast<int>(heads),
           .batch = static_cast<int>(batch),
           .width = static_cast<int>(width),
           .k = k,
-          .dtype = score.dtype(),
-          .device = score.device()};
+          .dtype = score.dtype()};
 }
 
 topk::Pages check_cache(Checks& check, const Problem& problem, const BlockTopkCache& cache) {
@@ -65,15 +63,6 @@ topk::Pages check_cache(Checks& check, const Problem& problem, const BlockTopkCa
   const int per_block = block_size / page_size;
   check.at_most("k * block_size / page_size", int64_t{problem.k} * per_block, kMaxSize);
   return {.size = Divisor(page_size), .per_block = Divisor(per_block), .last_position = positions - 1};
-}
-
-template <class Output>
-void run(const Problem& problem, const Output& output, const Context& context) {
-  [[maybe_unused]] const Backend backend = select_backend(problem.device, context);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return topk::run_cuda(problem, output, context, backend == Backend::kHopper);
-  }
-  topk::run_cpu(problem, output, context);
 }
 
 int* integers(const MutableTensorView& tensor) { return static_cast<int*>(tensor.mutable_data()); }
@@ -101,8 +90,9 @@ void block_topk(const BlockTopkInputs& inputs, const MutableTensorView& out, con
   Checks check(kName);
   const Problem problem = check_problem(check, inputs);
   check_output(check, "out", out, {"heads", "B", problem.k});
-  if (!problem.device.is_cuda()) detail::check_topk_indices(kName, inputs.seq_lens, std::nullopt, 0);
-  run(problem, topk::IdOutput{{integers(out), out.strides()[0], out.strides()[1], out.strides()[2]}}, context);
+  const Site site = Site::of(inputs.score.device(), context);
+  if (site.is_cpu()) detail::check_topk_indices(kName, inputs.seq_lens, std::nullopt, 0);
+  site.run(problem, topk::IdOutput{{integers(out), {out.strides()[0], out.strides()[1], out.strides()[2]}}});
 }
 
 void block_topk_pages(const BlockTopkInputs& inputs, const BlockTopkCache& cache, const BlockTopkPages& outputs,
@@ -116,16 +106,17 @@ void block_topk_pages(const BlockTopkInputs& inputs, const BlockTopkCache& cache
   check_output(check, "lengths", lengths, {problem.rows()});
   const TensorView& tokens = cache.req_to_token;
   const int64_t requests = tokens.shape()[0];
-  if (!problem.device.is_cuda()) detail::check_topk_indices(kName, inputs.seq_lens, cache.slot_ids, requests);
+  const Site site = Site::of(inputs.score.device(), context);
+  if (site.is_cpu()) detail::check_topk_indices(kName, inputs.seq_lens, cache.slot_ids, requests);
 
   const topk::PageOutput output{
-      .table = {integers(table), table.strides()[0], problem.heads * table.strides()[0], table.strides()[1]},
-      .lengths = {integers(lengths), lengths.strides()[0]},
-      .req_to_token = {static_cast<const int*>(tokens.data()), 0, tokens.strides()[0], tokens.strides()[1]},
+      .table = {integers(table), {table.strides()[0], problem.heads * table.strides()[0], table.strides()[1]}},
+      .lengths = {integers(lengths), {lengths.strides()[0]}},
+      .req_to_token = {static_cast<const int*>(tokens.data()), {0, tokens.strides()[0], tokens.strides()[1]}},
       .slot_ids = Indices::of(cache.slot_ids),
       .requests = requests,
       .pages = pages};
-  run(problem, output, context);
+  site.run(problem, output);
 }
 
 }  // namespace arcweld

@@ -30,15 +30,15 @@ uint32_t keep_best(std::vector<Key>& keys, int k) {
 // Collects the blocks that beat the k-th best so far, and raises that bar whenever their number has doubled. A later
 // block loses a tie, so it must be strictly above.
 std::vector<int> select(const Problem& problem, int head, int sequence, int count) {
-  Rows chunk{.data = problem.score.data, .dtype = problem.dtype, .column_stride = problem.score.stride, .strides = {1}};
+  const AnyStrided<3> score(problem.score.data, problem.dtype, problem.score.strides);
   std::array<float, kChunk> scores;
   std::vector<Key> keys;
   keys.reserve(2 * problem.k + kChunk);
   uint32_t bar = 0;
   for (int start = 0; start < count; start += kChunk) {
-    chunk.width = std::min(kChunk, count - start);
-    cpu::load_row(chunk, problem.score.offset(head, sequence) + start * problem.score.stride, scores.data());
-    std::fill(scores.begin() + chunk.width, scores.end(), kDeadScore);
+    const int width = std::min(kChunk, count - start);
+    cpu::convert(cpu::line_of(score, head, sequence, start), cpu::floats(scores.data()), 1, width);
+    std::fill(scores.begin() + width, scores.end(), kDeadScore);
     for (uint64_t above = scores_above(scores, bar); above != 0; above &= above - 1) {
       const int at = std::countr_zero(above);
       keys.push_back(to_key(scores[at], start + at));
@@ -67,7 +67,7 @@ void for_each_selection(const Problem& problem, const Context& context, const Wr
 
 void run_cpu(const Problem& problem, const IdOutput& output, const Context& context) {
   for_each_selection(problem, context, [&](int head, int sequence, int /*tokens*/, std::span<const int> ids) {
-    const Line<int> out = output.ids.at(head, sequence);
+    const Strided<int> out = output.ids.line(head, sequence);
     for (int i = 0; i < problem.k; ++i) out[i] = i < std::ssize(ids) ? ids[i] : kNoBlock;
   });
 }
@@ -75,8 +75,8 @@ void run_cpu(const Problem& problem, const IdOutput& output, const Context& cont
 void run_cpu(const Problem& problem, const PageOutput& output, const Context& context) {
   for_each_selection(problem, context, [&](int head, int sequence, int tokens, std::span<const int> ids) {
     const Pages& pages = output.pages;
-    const Line<const int> places = output.req_to_token.at(0, output.slot_ids[sequence]);
-    const Line<int> table = output.table.at(head, sequence);
+    const Strided<const int> places = output.req_to_token.line(0, output.slot_ids[sequence]);
+    const Strided<int> table = output.table.line(head, sequence);
     const int selected = static_cast<int>(ids.size());
     const int live_entries = selected * pages.per_block.value();
     for (int entry = 0; entry < problem.k * pages.per_block.value(); ++entry) {

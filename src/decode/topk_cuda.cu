@@ -33,7 +33,7 @@ template <class T>
 struct Job {
   int head;
   int sequence;
-  Line<const T> scores;
+  Strided<const T> scores;
   const std::byte* length;
   const T* own_cache_line;
   bool has_cache_line;
@@ -41,7 +41,7 @@ struct Job {
   ARCWELD_DEVICE Job(const Problem& problem, int prefetched_columns)
       : head(gpu::block_index() % problem.heads),
         sequence(gpu::block_index() / problem.heads),
-        scores(problem.score.at<const T>(head, sequence)),
+        scores(problem.score.line<const T>(head, sequence)),
         length(global_here(problem.seq_lens.address(sequence))) {
     constexpr int kCacheLineBytes = 128;
     const int column = thread_index() * (kCacheLineBytes / static_cast<int>(sizeof(T)));
@@ -66,7 +66,7 @@ ARCWELD_DEVICE void select(const Row<T>& row, Selectors& selectors) {
     for (int i = thread_index(); i < row.k; i += kThreads) row.ids[i] = i < row.count ? i : kNoBlock;
   } else if (row.count <= kWarpSize) {
     if (warp_index() == 0) select_in_warp(row);
-  } else if (row.k > Pruner::kLargestK || row.scores.stride != 1 || !selectors.pruner.select(row)) {
+  } else if (row.k > Pruner::kLargestK || row.scores.column_stride() != 1 || !selectors.pruner.select(row)) {
     selectors.radix.select(row);
   }
 }
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   __shared__ Selectors selectors;
   selectors.pruner.reset();
   const Job<T> job(problem, prefetched_columns);
-  const Line<int> ids{global_here(output.ids.at(job.head, job.sequence).data), output.ids.stride};
+  const Strided<int> ids{global_here(output.ids.at(job.head, job.sequence)), {output.ids.column_stride()}};
   __syncthreads();
 
   job.begin();
@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }
 
 // Each thread owns every 256th entry. Those past the `selected` blocks' are `filler`.
-ARCWELD_DEVICE void write_pages(const Problem& problem, const PageOutput& output, int head, Line<int> table,
-                                Line<const int> places, const int* ids, int selected, int filler) {
+ARCWELD_DEVICE void write_pages(const Problem& problem, const PageOutput& output, int head, Strided<int> table,
+                                Strided<const int> places, const int* ids, int selected, int filler) {
   constexpr int kLoadsInFlight = 8;
   const Pages& pages = output.pages;
   const int entries = problem.k * pages.per_block.value();
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const Job<T> job(problem, prefetched_columns);
   int* ids = &gpu::dynamic_shared<int>();
   const std::byte* slot_address = global_here(output.slot_ids.address(job.sequence));
-  const Line<int> table{global_here(output.table.at(job.head, job.sequence).data), output.table.stride};
+  const Strided<int> table{global_here(output.table.at(job.head, job.sequence)), {output.table.column_stride()}};
   __syncthreads();
 
   if (thread_index() == 0) gpu::prefetch_line(slot_address);
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   __syncthreads();
 
   const int selected = min(row.count, row.k);
-  write_pages(problem, output, job.head, table, output.req_to_token.at(0, is_valid ? slot : 0), ids, selected,
+  write_pages(problem, output, job.head, table, output.req_to_token.line(0, is_valid ? slot : 0), ids, selected,
               is_valid ? 0 : kNoBlock);
   if (thread_index() == kThreads - 1) {
     output.lengths[gpu::block_index()] = is_valid ? problem.blocks.tokens_in(ids, selected, tokens) : kNoBlock;
@@ -143,21 +143,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 // Short rows waste what is prefetched, so a launch risks little more than arrives within one memory latency.
 int columns_to_prefetch(const Problem& problem) {
   constexpr int kColumnsInAll = 262144;
-  if (problem.score.stride != 1 || problem.rows() == 0) return 0;
+  if (problem.score.column_stride() != 1 || problem.rows() == 0) return 0;
   return std::min(problem.width, std::clamp(kColumnsInAll / problem.rows(), 256, 4096));
 }
 
 }  // namespace
 
-void run_cuda(const Problem& problem, const IdOutput& output, const Context& context, bool dependent_launch) {
-  const gpu::Stream stream(problem.device, context, dependent_launch);
+void run_cuda(const Problem& problem, const IdOutput& output, const Site& site) {
+  const gpu::Stream stream(site);
   gpu::with_float_type(problem.dtype, [&]<class T>(T) {
     stream.launch(topk_kernel<T>, {problem.rows(), kThreads}, problem, output, columns_to_prefetch(problem));
   });
 }
 
-void run_cuda(const Problem& problem, const PageOutput& output, const Context& context, bool dependent_launch) {
-  const gpu::Stream stream(problem.device, context, dependent_launch);
+void run_cuda(const Problem& problem, const PageOutput& output, const Site& site) {
+  const gpu::Stream stream(site);
   const gpu::Grid grid{problem.rows(), kThreads, problem.k * static_cast<int>(sizeof(int))};
   gpu::with_float_type(problem.dtype, [&]<class T>(T) {
     stream.launch(topk_pages_kernel<T>, grid, problem, output, columns_to_prefetch(problem));

@@ -26,7 +26,7 @@ ARCWELD_DEVICE void select_in_warp(const Row<T>& row) {
     // The highest bit in which two lanes differ tells which has the lower id, and so wins a tie.
     const int flip = i + 1;
     const uint32_t loses_tie = lane >> (31 - __builtin_clz(flip)) & 1;
-    return __shfl_xor_sync(kAllLanes, level, flip) > level - loses_tie;
+    return gpu::Peer{flip}(level) > level - loses_tie;
   }));
   const int position = earlier_lanes_where(rank < row.k);
   if (rank < row.k) row.ids[position] = lane;
@@ -165,7 +165,7 @@ class Pruner {
       const uint32_t own = levels_[lane_index()];
       better_.mark(AllPairs::rivals_where([&](int rival) { return levels_[rival] > own; }));
       __syncthreads();
-      const uint32_t level = __reduce_min_sync(kAllLanes, __popc(better_.marked()) < k ? own : UINT_MAX);
+      const uint32_t level = gpu::warp_min(__popc(better_.marked()) < k ? own : UINT_MAX);
       const float merit = to_score(level);
       return {.merit = merit, .is_tied = lanes_where(own == level) > 1 || merit == -kInfinity};
     }
@@ -242,7 +242,7 @@ class Pruner {
   }
 
   // Each lane owns one of the first 32 candidates.
-  ARCWELD_DEVICE void write_best(int k, Line<int> ids) {
+  ARCWELD_DEVICE void write_best(int k, Strided<int> ids) {
     const Key own = candidates_[lane_index()];
     const uint32_t better = AllPairs::rivals_where([&](int rival) { return candidates_[rival] > own; });
     const uint32_t earlier = AllPairs::rivals_where([&](int rival) { return id_of(candidates_[rival]) < id_of(own); });

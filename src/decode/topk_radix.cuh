@@ -51,8 +51,8 @@ class RadixSelector {
     constexpr int kLoadsInFlight = 8;
     const int span = ceil_div(row.count, kThreads) * kWarpSize;
     const int end = min((warp_index() + 1) * span, row.count);
-    const T* next = row.scores.data + (warp_index() * span + lane_index()) * row.scores.stride;
-    const int64_t step = kWarpSize * row.scores.stride;
+    const T* next = row.scores.data + (warp_index() * span + lane_index()) * row.scores.column_stride();
+    const int64_t step = kWarpSize * row.scores.column_stride();
     int start = warp_index() * span;
 #pragma unroll 1
     for (; start + kLoadsInFlight * kWarpSize <= end; start += kLoadsInFlight * kWarpSize) {
@@ -94,12 +94,7 @@ class RadixSelector {
   }
 
   ARCWELD_DEVICE int sum_of_earlier_threads(int value) {
-    int sum = value;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane_index() >= distance) sum += earlier;
-    }
+    const int sum = gpu::warp_inclusive_sum(value);
     return sum - value + sum_of_earlier_warps(sum);
   }
 

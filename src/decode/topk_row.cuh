@@ -1,7 +1,7 @@
 // What the ways of selecting share. One thread block owns one row.
 #pragma once
 
-#include "cuda/thread.cuh"
+#include "cuda/reduce.cuh"
 #include "decode/topk.h"
 
 namespace arcweld::topk {
@@ -11,6 +11,7 @@ using gpu::kWarpSize;
 using gpu::lane_index;
 using gpu::thread_index;
 using gpu::warp_index;
+using gpu::warp_sum;
 
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpSize;
@@ -18,18 +19,15 @@ inline constexpr int kWarps = kThreads / kWarpSize;
 // Each way of selecting takes a row with `k < count`, and writes the ids of its `k` best blocks in ascending order.
 template <class T>
 struct Row {
-  Line<const T> scores;
+  Strided<const T> scores;
   int count;
   int k;
-  Line<int> ids;
+  Strided<int> ids;
 };
 
 // A bit for each lane.
 ARCWELD_DEVICE uint32_t vote(bool condition) { return __ballot_sync(kAllLanes, condition ? 1 : 0); }
 ARCWELD_DEVICE int lanes_where(bool condition) { return __popc(vote(condition)); }
 ARCWELD_DEVICE int earlier_lanes_where(bool condition) { return __popc(vote(condition) & ((1U << lane_index()) - 1)); }
-ARCWELD_DEVICE int warp_sum(int value) {
-  return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value)));
-}
 
 }  // namespace arcweld::topk

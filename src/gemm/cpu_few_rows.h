@@ -8,7 +8,7 @@
 #include <cmath>
 #include <vector>
 
-#include "gemm/matrix.h"
+#include "core/matrix.h"
 
 namespace arcweld::cpu::ARCWELD_ISA {
 

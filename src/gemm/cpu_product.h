@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "gemm/matrix.h"
+#include "core/matrix.h"
 
 namespace arcweld::cpu {
 

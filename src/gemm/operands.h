@@ -2,7 +2,7 @@
 // one that `part` gives for its group.
 #pragma once
 
-#include "gemm/matrix.h"
+#include "core/matrix.h"
 
 namespace arcweld::gemm {
 

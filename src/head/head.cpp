@@ -2,7 +2,6 @@
 #include "head/head.h"
 
 #include "arcweld/detail/binding.h"
-#include "core/backend.h"
 #include "head/arguments.h"
 
 namespace arcweld {
@@ -42,28 +41,22 @@ class Call {
  public:
   template <class... Args>
   Call(std::string_view op, const Context& context, const Args&... args)
-      : op_(op),
-        context_(context),
-        pass_(check(op, args...)),
-        backend_(select_backend(pass_.problem.device, context)) {}
+      : op_(op), pass_(check(op, args...)), site_(Site::of(pass_.problem.device, context)) {}
 
   [[nodiscard]] size_t workspace_bytes() const { return Arena::measure(*this); }
 
   void run() const {
-    if (backend_ == Backend::kCpu) pass_.problem.asked.check_values(op_);
-    Arena::run(op_, context_.workspace, *this);
+    if (site_.is_cpu()) pass_.problem.asked.check_values(op_);
+    Arena::run(op_, site_.context.workspace, *this);
   }
 
   void operator()(Arena& arena) const {
     Pass pass = pass_;
     if (pass.sum.reducer.reduces()) take_sum_buffers(pass, arena);
     if constexpr (kHasHopper) {
-      if (backend_ == Backend::kHopper && suits_hopper(pass)) return head::run_hopper(pass, arena, context_);
+      if (site_.is_hopper() && suits_hopper(pass)) return head::run_hopper(pass, arena, site_);
     }
-    if constexpr (kHasCuda) {
-      if (backend_ != Backend::kCpu) return head::run_portable(pass, arena, context_);
-    }
-    head::run_cpu(pass, arena, context_);
+    site_.run(pass, arena);
   }
 
  private:
@@ -77,9 +70,8 @@ class Call {
   }
 
   std::string_view op_;
-  Context context_;
   Pass pass_;
-  Backend backend_;
+  Site site_;
 };
 
 Call<Forward> logp_call(const HeadInputs& inputs, const LogitOptions& options, const LinearLogpOutputs& outputs,

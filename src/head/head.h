@@ -1,9 +1,9 @@
 // What the head's ops hand to their back ends, once the arguments have been checked.
 #pragma once
 
-#include "arcweld/context.h"
 #include "core/arena.h"
 #include "core/rows.h"
+#include "core/site.h"
 #include "head/head_math.h"
 #include "softmax/reduction.h"
 
@@ -100,10 +100,10 @@ struct Backward {
 void run_cpu(const Forward& pass, Arena& arena, const Context& context);
 void run_cpu(const Backward& pass, Arena& arena, const Context& context);
 
-void run_portable(const Forward& pass, Arena& arena, const Context& context);
-void run_portable(const Backward& pass, Arena& arena, const Context& context);
+void run_cuda(const Forward& pass, Arena& arena, const Site& site);
+void run_cuda(const Backward& pass, Arena& arena, const Site& site);
 
-void run_hopper(const Forward& pass, Arena& arena, const Context& context);
-void run_hopper(const Backward& pass, Arena& arena, const Context& context);
+void run_hopper(const Forward& pass, Arena& arena, const Site& site);
+void run_hopper(const Backward& pass, Arena& arena, const Site& site);
 
 }  // namespace arcweld::head

@@ -101,7 +101,7 @@ class SlabWalk {
       weight_ = load_weight(first, cols);
       std::fill_n(bias_, cols, 0.0F);
       if (problem_.bias.data != nullptr)
-        cpu::convert(cpu::plane_of(problem_.bias, first).transposed(), {bias_}, 1, cols);
+        cpu::convert(cpu::plane_of(problem_.bias, first).transposed(), cpu::floats(bias_), 1, cols);
       visit(first);
     }
   }
@@ -142,11 +142,11 @@ class SlabWalk {
   // Rows of adjacent floats are used where they lie.
   [[nodiscard]] Matrix<const float> load_weight(int first, int count) const {
     const cpu::Plane slab = cpu::plane_of(problem_.weight, first);
-    if (slab.has_float_rows() && slab.row_stride >= problem_.width) {
-      return {static_cast<const float*>(slab.data), count, problem_.width, slab.row_stride};
+    if (cpu::has_float_rows(slab) && slab.strides[0] >= problem_.width) {
+      return {static_cast<const float*>(slab.data), count, problem_.width, slab.strides[0]};
     }
     for_each_block(count, problem_.width, [&](const Block& block, int /*thread*/) {
-      cpu::convert(slab.from(block.row, block.col), {block.of(widened_).data, DType::kFloat32, widened_.row_stride},
+      cpu::convert(slab.from(block.row, block.col), cpu::floats(block.of(widened_).data, widened_.row_stride),
                    block.rows, block.cols);
     });
     return widened_.row_range(0, count);

@@ -10,18 +10,17 @@ struct PortableKernels {
   using ScoreScheduler = DenseScheduler<ScoreLoop>;
   using FewRowsLoop = gemm::PortableLoop;
   using GradientLoop = gemm::PortableLoop;
-  static constexpr bool kDependentLaunch = false;
 };
 
 template <class Pass>
-void run(const Pass& pass, Arena& arena, const Context& context) {
+void run(const Pass& pass, Arena& arena, const Site& site) {
   gpu::with_float_type(pass.problem.hidden.dtype,
-                       [&]<class T>(T) { run_gpu<PortableKernels, T>(pass, arena, context); });
+                       [&]<class T>(T) { run_gpu<PortableKernels, T>(pass, arena, site.portable()); });
 }
 
 }  // namespace
 
-void run_portable(const Forward& pass, Arena& arena, const Context& context) { run(pass, arena, context); }
-void run_portable(const Backward& pass, Arena& arena, const Context& context) { run(pass, arena, context); }
+void run_cuda(const Forward& pass, Arena& arena, const Site& site) { run(pass, arena, site); }
+void run_cuda(const Backward& pass, Arena& arena, const Site& site) { run(pass, arena, site); }
 
 }  // namespace arcweld::head

@@ -4,7 +4,6 @@
 //   ScoreScheduler     its scheduler
 //   FewRowsLoop        that product with the same bits, for a forward pass of up to kFewRows tokens
 //   GradientLoop       for the two products of dz
-//   kDependentLaunch   whether a kernel may start while the one before it drains
 #pragma once
 
 #include <algorithm>
@@ -31,7 +30,7 @@ Matrix<const T> weight_matrix(const Problem& problem) {
 // Each row's vocabulary is summed in chains that depend on V alone and are merged in a fixed order, so a token's result
 // doesn't depend on the rest of the batch.
 template <class Kernels, class Loop, class Scheduler, class T, bool kKeeps>
-void summarize(const Forward& pass, Arena& arena, const Context& context) {
+void summarize(const Forward& pass, Arena& arena, const Site& site) {
   const Problem& problem = pass.problem;
   const Kept kept(problem, pass.kept);
   LiveTokens live(problem, arena);
@@ -45,7 +44,7 @@ void summarize(const Forward& pass, Arena& arena, const Context& context) {
     live.row_of_token = kept.row_of_token;
     chains.target_scores = kept.target_scores;
   }
-  const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
+  const gpu::Stream stream(site);
   live.pack(stream, pass);
   Loop::launch(
       stream, live.job_claims, product, tiles,
@@ -54,19 +53,19 @@ void summarize(const Forward& pass, Arena& arena, const Context& context) {
 }
 
 template <class Kernels, class T>
-void run_gpu(const Forward& pass, Arena& arena, const Context& context) {
+void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
   using ScoreLoop = Kernels::ScoreLoop;
   using Scheduler = Kernels::ScoreScheduler;
   using FewRowsLoop = Kernels::FewRowsLoop;
   if (pass.exchange.only_merges()) {
-    if (!arena.is_measuring()) finish_sharded_forward({pass.problem.device, context, Kernels::kDependentLaunch}, pass);
+    if (!arena.is_measuring()) finish_sharded_forward(gpu::Stream(site), pass);
     return;
   }
   if constexpr (sizeof(T) == 2) {
-    if (pass.kept.notes != nullptr) return summarize<Kernels, ScoreLoop, Scheduler, T, true>(pass, arena, context);
+    if (pass.kept.notes != nullptr) return summarize<Kernels, ScoreLoop, Scheduler, T, true>(pass, arena, site);
   }
-  if (pass.problem.tokens > kFewRows) return summarize<Kernels, ScoreLoop, Scheduler, T, false>(pass, arena, context);
-  summarize<Kernels, FewRowsLoop, DenseScheduler<FewRowsLoop>, T, false>(pass, arena, context);
+  if (pass.problem.tokens > kFewRows) return summarize<Kernels, ScoreLoop, Scheduler, T, false>(pass, arena, site);
+  summarize<Kernels, FewRowsLoop, DenseScheduler<FewRowsLoop>, T, false>(pass, arena, site);
 }
 
 inline constexpr int kSlabPitchStep = 64;  // So that the rows of dz start on cache lines.
@@ -92,7 +91,7 @@ int slab_width(const Problem& problem, int64_t taken_bytes) {
 // Slabs are cut along the vocabulary. Each finishes its rows of the weight's gradient in one write, and only the
 // smaller gradient of the hidden states is summed across slabs, in fp32.
 template <class Kernels, class T>
-void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
+void run_gpu(const Backward& pass, Arena& arena, const Site& site) {
   using ScoreLoop = Kernels::ScoreLoop;
   using Loop = Kernels::GradientLoop;
 
@@ -116,7 +115,7 @@ void run_gpu(const Backward& pass, Arena& arena, const Context& context) {
                               : Matrix<float>{};
   if (arena.is_measuring()) return;
 
-  const gpu::Stream stream(problem.device, context, Kernels::kDependentLaunch);
+  const gpu::Stream stream(site);
   pass.zero_padding([&](void* memory, size_t bytes) { stream.zero(memory, bytes); });
   if (problem.vocab == 0) stream.zero(hidden_totals.data, sizeof(float) * hidden_totals.rows * hidden_totals.cols);
   if (const Sum& sum = pass.sum; sum.reducer.reduces())

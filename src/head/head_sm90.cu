@@ -11,18 +11,16 @@ struct HopperKernels {
   using ScoreScheduler = gemm::sm90::FoldingScheduler<ScoreLoop>;
   using FewRowsLoop = gemm::StreamingLoop;
   using GradientLoop = gemm::CooperativeLoop;
-  static constexpr bool kDependentLaunch = true;
 };
 
 template <class Pass>
-void run(const Pass& pass, Arena& arena, const Context& context) {
-  gpu::with_16_bit_type(pass.problem.hidden.dtype,
-                        [&]<class T>(T) { run_gpu<HopperKernels, T>(pass, arena, context); });
+void run(const Pass& pass, Arena& arena, const Site& site) {
+  gpu::with_16_bit_type(pass.problem.hidden.dtype, [&]<class T>(T) { run_gpu<HopperKernels, T>(pass, arena, site); });
 }
 
 }  // namespace
 
-void run_hopper(const Forward& pass, Arena& arena, const Context& context) { run(pass, arena, context); }
-void run_hopper(const Backward& pass, Arena& arena, const Context& context) { run(pass, arena, context); }
+void run_hopper(const Forward& pass, Arena& arena, const Site& site) { run(pass, arena, site); }
+void run_hopper(const Backward& pass, Arena& arena, const Site& site) { run(pass, arena, site); }
 
 }  // namespace arcweld::head

@@ -1,6 +1,7 @@
 // Backward's epilogue, when it recomputes the logits.
 #pragma once
 
+#include "cuda/reduce.cuh"
 #include "head/columns.cuh"
 #include "head/live_tokens.cuh"
 
@@ -52,7 +53,7 @@ struct MakeDz {
         for (int i = 0; i < half; ++i) {
           const float kept = keeps_upper ? sums[half + i] : sums[i];
           const float given = keeps_upper ? sums[i] : sums[half + i];
-          sums[i] = kept + __shfl_xor_sync(gpu::kAllLanes, given, half * Fragment::kLanesPerRow);
+          sums[i] = kept + gpu::Peer{half * Fragment::kLanesPerRow}(given);
         }
       }
       if (own_col + Fragment::col_step(c) < columns.count) out[Fragment::col_step(c)] = sums[0];

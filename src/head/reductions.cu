@@ -1,3 +1,4 @@
+#include "cuda/reduce.cuh"
 #include "head/reductions.cuh"
 
 namespace arcweld::head {
@@ -25,13 +26,11 @@ __global__ void __launch_bounds__(kMergeThreads)
     }
 #pragma unroll
     for (const Summary& part : parts) total.merge(part, map);
-#pragma unroll
-    for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
-      const auto theirs = [&](auto value) { return __shfl_xor_sync(gpu::kAllLanes, value, distance); };
-      total.merge({theirs(total.max), theirs(total.sum), theirs(total.moment), theirs(total.argmax),
-                   theirs(total.total), theirs(total.allowed)},
+    gpu::butterfly_inwards([&](gpu::Peer peer) {
+      total.merge({peer(total.max), peer(total.sum), peer(total.moment), peer(total.argmax), peer(total.total),
+                   peer(total.allowed)},
                   map);
-    }
+    });
   }
   if (gpu::lane_index() == 0) pass.conclude(token, total);
 }

@@ -1,8 +1,9 @@
 // Forward's epilogue: an online softmax over a tile that is still in registers.
 #pragma once
 
-#include <cuda/functional>
+#include <functional>
 
+#include "cuda/reduce.cuh"
 #include "head/columns.cuh"
 #include "head/kept_logits.cuh"
 
@@ -108,9 +109,9 @@ struct Summarize {
 
  private:
   static constexpr int kLanes = 4;
-  using Plus = ::cuda::std::plus<>;
-  using Max = ::cuda::maximum<>;
-  using Min = ::cuda::minimum<>;
+  using Plus = std::plus<>;
+  using Max = gpu::Max;
+  using Min = gpu::Min;
 
   ARCWELD_DEVICE static int own_row() { return gpu::lane_index() % kLanes; }
 
@@ -122,8 +123,7 @@ struct Summarize {
   // Joins the lanes' parts of row r into its owner's `result`.
   template <class T, class Join>
   ARCWELD_DEVICE static void deliver(T part, int r, const Join& join, T& result) {
-    part = join(part, __shfl_xor_sync(gpu::kAllLanes, part, 1));
-    part = join(part, __shfl_xor_sync(gpu::kAllLanes, part, 2));
+    gpu::butterfly_outwards(kLanes, [&](gpu::Peer peer) { part = join(part, peer(part)); });
     result = own_row() == r ? part : result;
   }
 

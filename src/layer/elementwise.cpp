@@ -5,8 +5,6 @@
 #include <cstdlib>
 #include <optional>
 
-#include "core/backend.h"
-
 namespace arcweld::elementwise {
 namespace {
 
@@ -86,22 +84,16 @@ Problem Problem::slice(int axis, int64_t first, int64_t count) const {
 
 void run(const Formula& formula, std::initializer_list<const TensorView*> tensors, const Context& context) {
   const TensorView& first = **tensors.begin();
-  [[maybe_unused]] const Backend backend = select_backend(first.device(), context);
+  const Site site = Site::of(first.device(), context);
   if (first.numel() == 0) return;
-  const auto run_part = [&](const Problem& part) {
-    if constexpr (kHasCuda) {
-      if (backend != Backend::kCpu) return run_cuda(part, context, first.device(), backend == Backend::kHopper);
-    }
-    run_cpu(part, context);
-  };
 
   const Problem problem = describe(formula, tensors);
   const int64_t width = problem.axes[0].size;
   const std::optional<int> across = transposed_axis(problem);
-  if (!across || width < 2 * kStripWidth || problem.rank == kMaxRank) return run_part(problem);
+  if (!across || width < 2 * kStripWidth || problem.rank == kMaxRank) return site.run(problem);
   const int64_t ragged = width % kStripWidth;
-  run_part(in_strips(problem, *across));
-  if (ragged > 0) run_part(problem.slice(0, width - ragged, ragged));
+  site.run(in_strips(problem, *across));
+  if (ragged > 0) site.run(problem.slice(0, width - ragged, ragged));
 }
 
 }  // namespace arcweld::elementwise

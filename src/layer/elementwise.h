@@ -5,8 +5,8 @@
 #include <initializer_list>
 #include <span>
 
-#include "arcweld/context.h"
 #include "arcweld/tensor.h"
+#include "core/site.h"
 #include "layer/elementwise_math.h"
 
 namespace arcweld::elementwise {
@@ -41,6 +41,6 @@ struct Problem {
 void run(const Formula& formula, std::initializer_list<const TensorView*> tensors, const Context& context);
 
 void run_cpu(const Problem& problem, const Context& context);
-void run_cuda(const Problem& problem, const Context& context, Device device, bool is_hopper);
+void run_cuda(const Problem& problem, const Site& site);
 
 }  // namespace arcweld::elementwise

@@ -38,7 +38,7 @@ Tile plane_at(const Problem& problem, int64_t index) {
       rest /= problem.axes[axis].size;
     }
     const int64_t bytes = size_of(dtype);
-    tile.operands[i] = {data, dtype, problem.axes[1].strides[i] / bytes, problem.axes[0].strides[i] / bytes};
+    tile.operands[i] = {data, dtype, {problem.axes[1].strides[i] / bytes, problem.axes[0].strides[i] / bytes}};
   }
   return tile;
 }
@@ -70,7 +70,7 @@ ARCWELD_INLINE void compute_row(const Tile& tile, int64_t row) {
   constexpr int kInputs = input_count(kOperation);
   std::array<float*, operand_count(kOperation)> floats;
   for (size_t j = 0; j < floats.size(); ++j) {
-    floats[j] = static_cast<float*>(tile.operands[j].data) + row * tile.operands[j].row_stride;
+    floats[j] = tile.operands[j].at<float>(row);
   }
   const auto compute_element = [&](int64_t i) __attribute__((always_inline)) {
     std::array<float, kInputs> inputs;
@@ -109,8 +109,8 @@ void compute_in_buffers(const Formula& formula, const Tile& tile) {
   alignas(64) float buffers[kMostOperands][kBufferSize];
   Tile floats = is_packed ? Tile{tile.operands, 1, round_up(size, kLanes)} : tile;
   for (int i = 0; i < operands; ++i) {
-    if (!is_packed && tile.operands[i].has_float_rows()) continue;
-    floats.operands[i] = {.data = buffers[i], .row_stride = tile.columns};
+    if (!is_packed && cpu::has_float_rows(tile.operands[i])) continue;
+    floats.operands[i] = cpu::floats(buffers[i], tile.columns);
     if (i >= inputs) continue;
     cpu::convert(tile.operands[i], floats.operands[i], tile.rows, tile.columns);
     std::fill(buffers[i] + size, buffers[i] + round_up(size, kLanes), 0.0F);
@@ -124,8 +124,8 @@ void compute_in_buffers(const Formula& formula, const Tile& tile) {
 
 void fill(float value, const Tile& tile) {
   uint32_t element = 0;
-  const cpu::Plane everywhere{&element, tile.operands[0].dtype, 0, 0};
-  cpu::convert({&value}, everywhere, 1, 1);
+  const cpu::Plane everywhere{&element, tile.operands[0].dtype, {0, 0}};
+  cpu::convert(cpu::floats(&value), everywhere, 1, 1);
   cpu::convert(everywhere, tile.operands[0], tile.rows, tile.columns);
 }
 
@@ -135,7 +135,7 @@ void run_tile(const Formula& formula, Tile tile) {
     return cpu::convert(tile.operands[0], tile.operands[1], tile.rows, tile.columns);
   }
   const auto operands = std::span(tile.operands).first(operand_count(formula.operation));
-  if (std::ranges::all_of(operands, &cpu::Plane::has_float_rows)) {
+  if (std::ranges::all_of(operands, cpu::has_float_rows)) {
     compute(formula, tile);
     tile = tile.part(0, tile.columns / kLanes * kLanes, tile.rows, kLanes);
     if (tile.columns == 0) return;

@@ -256,8 +256,6 @@ void launch(const Problem& problem, const gpu::Stream& stream) {
 
 }  // namespace
 
-void run_cuda(const Problem& problem, const Context& context, Device device, bool is_hopper) {
-  launch(problem, gpu::Stream(device, context, is_hopper));
-}
+void run_cuda(const Problem& problem, const Site& site) { launch(problem, gpu::Stream(site)); }
 
 }  // namespace arcweld::elementwise

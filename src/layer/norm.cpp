@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "arcweld/layer/norm.h"
-#include "core/backend.h"
 #include "core/checks.h"
 
 namespace arcweld {
@@ -53,12 +52,8 @@ class Call {
 
  private:
   [[nodiscard]] auto on_backend(const Context& context) const {
-    return [this, &context, backend = select_backend(device_, context)](Arena& arena) {
-      if (pass.x.width == 0) return;
-      if constexpr (kHasCuda) {
-        if (backend != Backend::kCpu) return norm::run_cuda(pass, arena, context, device_, backend == Backend::kHopper);
-      }
-      norm::run_cpu(pass, arena, context);
+    return [this, site = Site::of(device_, context)](Arena& arena) {
+      if (pass.x.width > 0) site.run(pass, arena);
     };
   }
 

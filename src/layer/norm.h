@@ -1,9 +1,9 @@
 // What the norms hand to their back ends. An absent tensor has null data.
 #pragma once
 
-#include "arcweld/context.h"
 #include "core/arena.h"
 #include "core/rows.h"
+#include "core/site.h"
 
 namespace arcweld::norm {
 
@@ -41,7 +41,7 @@ struct Backward : Problem {
 void run_cpu(const Forward& pass, Arena& arena, const Context& context);
 void run_cpu(const Backward& pass, Arena& arena, const Context& context);
 
-void run_cuda(const Forward& pass, Arena& arena, const Context& context, Device device, bool is_hopper);
-void run_cuda(const Backward& pass, Arena& arena, const Context& context, Device device, bool is_hopper);
+void run_cuda(const Forward& pass, Arena& arena, const Site& site);
+void run_cuda(const Backward& pass, Arena& arena, const Site& site);
 
 }  // namespace arcweld::norm

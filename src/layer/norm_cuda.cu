@@ -23,13 +23,13 @@ int members_for(int packs, int packs_each) {
 }
 
 // A cut depends on the width, the dtypes and the back end alone. That makes a row's results the same in any batch.
-Cut cut_of(const Forward& pass, bool is_hopper) {
+Cut cut_of(const Forward& pass, const Site& site) {
   constexpr int kBlockThreads = 256;
   constexpr int kBestSlicePacks = 1024;
   const int pieces = pieces_of(pass.x.dtype) + pieces_of(pass.residual);
   const int most_packs = kMostForwardBytes / (16 * pieces * kMaxThreads) * kMaxThreads;
   const int row_packs = padded_width(pass) / kPackSize;
-  const int best_slices = is_hopper ? std::min(ceil_div(row_packs, kBestSlicePacks), kMaxCluster) : 1;
+  const int best_slices = site.is_hopper() ? std::min(ceil_div(row_packs, kBestSlicePacks), kMaxCluster) : 1;
   const int slices = std::max(ceil_div(row_packs, most_packs), best_slices);
   const int packs = ceil_div(row_packs, slices);
   // Few bytes in flight suit the memory best, but a thread needs more of them to pay for an exchange between blocks.
@@ -49,10 +49,10 @@ Cut cut_of(const Backward& pass) {
 // How the slices of a row meet: as a cluster, or through the workspace in several launches.
 class Slices {
  public:
-  Slices(const Problem& problem, const Cut& cut, bool is_hopper, Arena& arena) {
+  Slices(const Problem& problem, const Cut& cut, const Site& site, Arena& arena) {
     const int slices = cut.slices.value();
     if (slices == 1) return;
-    if (is_hopper && slices <= kMaxCluster) {
+    if (site.is_hopper() && slices <= kMaxCluster) {
       cluster_ = slices;
     } else {
       terms_ = arena.take<Sums>(problem.x.count * Relay::kMaxExchanges * slices);
@@ -136,14 +136,14 @@ Schedule schedule_of(const Backward& pass, const Cut& cut, int most_groups) {
 
 }  // namespace
 
-void run_cuda(const Forward& pass, Arena& arena, const Context& context, Device device, bool is_hopper) {
-  const Cut cut = cut_of(pass, is_hopper);
-  const Slices slices(pass, cut, is_hopper, arena);
+void run_cuda(const Forward& pass, Arena& arena, const Site& site) {
+  const Cut cut = cut_of(pass, site);
+  const Slices slices(pass, cut, site, arena);
   if (arena.is_measuring()) return;
 
-  const gpu::Stream stream(device, context, is_hopper);
+  const gpu::Stream stream(site);
   const int64_t blocks = ceil_div(pass.x.count, cut.teams) * cut.slices.value();
-  const int wave = gpu::multiprocessor_count(device) * kBusyThreads / cut.threads;
+  const int wave = gpu::multiprocessor_count(site.device) * kBusyThreads / cut.threads;
   // A short grid of clusters would be resident all at once, and so read everything before it writes anything. Unused
   // shared memory holds it to a wave at a time.
   const bool is_short = slices.cluster() > 0 && pass.residual.data == nullptr && blocks <= int64_t{3} * wave;
@@ -155,15 +155,15 @@ void run_cuda(const Forward& pass, Arena& arena, const Context& context, Device 
                        .most_shared_bytes = kMostForwardBytes};
   const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
   // These keep memory busy while the kernel ahead drains.
-  const int prefetching_blocks = is_hopper ? wave / (is_short ? 2 : 1) : 0;
+  const int prefetching_blocks = site.is_hopper() ? wave / (is_short ? 2 : 1) : 0;
   slices.for_each_launch(
       [&](const Relay& relay) { stream.launch(kernel, grid, pass, cut, relay, prefetching_blocks); });
 }
 
-void run_cuda(const Backward& pass, Arena& arena, const Context& context, Device device, bool is_hopper) {
+void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
   const Cut cut = cut_of(pass);
-  const Slices slices(pass, cut, is_hopper, arena);
-  int most_groups = std::max(gpu::multiprocessor_count(device) / cut.slices.value(), 1);
+  const Slices slices(pass, cut, site, arena);
+  int most_groups = std::max(gpu::multiprocessor_count(site.device) / cut.slices.value(), 1);
   const auto take_shares = [&](const Output& gradient) {
     const int64_t count = std::min<int64_t>(most_groups, pass.x.count) * padded_width(pass);
     return Shares{.values = gradient.data == nullptr ? nullptr : arena.take<float>(count), .gradient = gradient};
@@ -172,7 +172,7 @@ void run_cuda(const Backward& pass, Arena& arena, const Context& context, Device
   const Shares bias = take_shares(pass.grad_bias);
   if (arena.is_measuring()) return;
 
-  const gpu::Stream stream(device, context, is_hopper);
+  const gpu::Stream stream(site);
   if (slices.cluster() > 0) most_groups = std::min(most_groups, resident_clusters(cut));
   const Schedule schedule = schedule_of(pass, cut, most_groups);
   const gpu::Grid grid{.blocks = int64_t{schedule.groups} * cut.slices.value(),

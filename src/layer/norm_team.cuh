@@ -5,6 +5,7 @@
 
 #include "core/divisor.h"
 #include "cuda/ptx_sm90.cuh"
+#include "cuda/reduce.cuh"
 #include "layer/norm_math.h"
 #include "layer/norm_packs.cuh"
 
@@ -131,11 +132,8 @@ class Team {
 
   template <unsigned kFields>
   ARCWELD_DEVICE static void add_lanes(Sums& sums, int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
-      if (distance >= lanes) break;
-      add<kFields>(sums, [&](auto field) { return __shfl_xor_sync(gpu::kAllLanes, sums.*field, distance); });
-    }
+    gpu::butterfly_outwards(lanes,
+                            [&](gpu::Peer peer) { add<kFields>(sums, [&](auto field) { return peer(sums.*field); }); });
   }
 
   template <unsigned kFields>

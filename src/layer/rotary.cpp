@@ -3,7 +3,6 @@
 
 #include "arcweld/detail/rotary.h"
 #include "arcweld/layer/rotary.h"
-#include "core/backend.h"
 #include "core/checks.h"
 #include "core/overlap.h"
 #include "core/rows.h"
@@ -35,12 +34,10 @@ constexpr int kPositionsRank = 1;  // [S]
 
 // `rank` is what the tensor has without a batch axis.
 Operand to_operand(const TensorView& tensor, int rank) {
-  return {.data = const_cast<void*>(tensor.data()),
-          .dtype = tensor.dtype(),
-          .batch_stride = stride_from_end(tensor, rank + 1),
-          .token_stride = stride_from_end(tensor, rank),
-          .head_stride = rank == kHeadsRank ? stride_from_end(tensor, 2) : 0,
-          .column_stride = rank >= kTableRank ? stride_from_end(tensor, 1) : 0};
+  return {tensor.data(),
+          tensor.dtype(),
+          {stride_from_end(tensor, rank + 1), stride_from_end(tensor, rank),
+           rank == kHeadsRank ? stride_from_end(tensor, 2) : 0, rank >= kTableRank ? stride_from_end(tensor, 1) : 0}};
 }
 
 void check_angles(Checks& check, const RotaryAngles& angles, std::string_view x_name, const TensorView& x) {
@@ -95,8 +92,8 @@ void run(const Pass& pass, const TensorView& x, const RotaryAngles& angles, cons
          const Context& context) {
   check_arguments(pass, x, angles, out);
   const int64_t table_rows = size_from_end(angles.cos, kTableRank);
-  const Backend backend = select_backend(x.device(), context);
-  if (backend == Backend::kCpu && angles.positions) detail::check_positions(pass.op, *angles.positions, table_rows);
+  const Site site = Site::of(x.device(), context);
+  if (site.is_cpu() && angles.positions) detail::check_positions(pass.op, *angles.positions, table_rows);
   if (x.numel() == 0) return;
 
   const rope::Problem problem{.x = to_operand(x, kHeadsRank),
@@ -112,10 +109,7 @@ void run(const Pass& pass, const TensorView& x, const RotaryAngles& angles, cons
                               .pairs = static_cast<int>(size_from_end(angles.cos, 1)),
                               .is_interleaved = angles.pairing == RotaryPairing::kInterleaved,
                               .is_backward = pass.is_backward};
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return rope::run_cuda(problem, x.device(), context, backend == Backend::kHopper);
-  }
-  rope::run_cpu(problem, context);
+  site.run(problem);
 }
 
 }  // namespace

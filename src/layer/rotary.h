@@ -1,8 +1,8 @@
 // What the rotary ops hand to their back ends.
 #pragma once
 
-#include "arcweld/context.h"
-#include "core/head_vectors.h"
+#include "core/site.h"
+#include "core/strided.h"
 
 namespace arcweld::rope {
 
@@ -16,8 +16,8 @@ struct Problem {
   // The row of the tables that a token asks for, which they may not have.
   [[nodiscard]] ARCWELD_INLINE int64_t position(int batch, int index) const {
     if (positions.data == nullptr) return index;
-    return positions.dtype == DType::kInt32 ? *positions.token<const std::int32_t>(batch, index)
-                                            : *positions.token<const int64_t>(batch, index);
+    return positions.dtype == DType::kInt32 ? *positions.at<const std::int32_t>(batch, index)
+                                            : *positions.at<const int64_t>(batch, index);
   }
   [[nodiscard]] ARCWELD_INLINE bool has_row(int64_t position) const { return position >= 0 && position < table_rows; }
 
@@ -40,6 +40,6 @@ struct Problem {
 
 // The problem isn't empty. On the CPU its positions are all good.
 void run_cpu(const Problem& problem, const Context& context);
-void run_cuda(const Problem& problem, Device device, const Context& context, bool dependent_launch);
+void run_cuda(const Problem& problem, const Site& site);
 
 }  // namespace arcweld::rope

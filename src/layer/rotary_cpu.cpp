@@ -12,17 +12,10 @@
 namespace arcweld::rope {
 namespace {
 
-template <class T>
-struct Head {
-  ARCWELD_INLINE T& operator[](int64_t column) const { return data[column * stride]; }
-
-  T* data;
-  int64_t stride;
-};
-
 // Apart from its loop, in which OpenMP would keep these structs in memory and give up on vectors.
 template <class T>
-ARCWELD_INLINE void rotate_pair(Head<const T> x, Head<T> out, int64_t first, int64_t second, float cos, float sin) {
+ARCWELD_INLINE void rotate_pair(Strided<const T> x, Strided<T> out, int64_t first, int64_t second, float cos,
+                                float sin) {
   const Pair y = rotate({static_cast<float>(x[first]), static_cast<float>(x[second])}, cos, sin);
   out[first] = T(y.first);
   out[second] = T(y.second);
@@ -30,14 +23,14 @@ ARCWELD_INLINE void rotate_pair(Head<const T> x, Head<T> out, int64_t first, int
 
 // Pair i is the elements `i * step` and `i * step + gap`. `out` may be `x`.
 template <class T>
-ARCWELD_INLINE void rotate_pairs(Head<const T> x, Head<T> out, const float* cos, const float* sin, int64_t pairs,
+ARCWELD_INLINE void rotate_pairs(Strided<const T> x, Strided<T> out, const float* cos, const float* sin, int64_t pairs,
                                  int64_t step, int64_t gap) {
 #pragma omp simd
   for (int64_t i = 0; i < pairs; ++i) rotate_pair(x, out, i * step, i * step + gap, cos[i], sin[i]);
 }
 
 template <class T>
-ARCWELD_INLINE void rotate_head(const Problem& problem, Head<const T> x, Head<T> out, const float* cos,
+ARCWELD_INLINE void rotate_head(const Problem& problem, Strided<const T> x, Strided<T> out, const float* cos,
                                 const float* sin) {
   const int64_t pairs = problem.pairs;
   if (problem.is_interleaved) {
@@ -52,13 +45,13 @@ ARCWELD_INLINE void rotate_head(const Problem& problem, Head<const T> x, Head<T>
 template <class T>
 ARCWELD_INLINE void rotate_heads(const Problem& problem, int batch, int index, const float* cos, const float* sin) {
   for (int head = 0; head < problem.heads; ++head) {
-    const T* x = problem.x.token<T>(batch, index) + head * problem.x.head_stride;
-    T* out = problem.out.token<T>(batch, index) + head * problem.out.head_stride;
+    const T* x = problem.x.at<T>(batch, index, head);
+    T* out = problem.out.at<T>(batch, index, head);
     // Strides that the compiler knows become vector loads and stores.
-    if (problem.x.column_stride == 1 && problem.out.column_stride == 1) {
-      rotate_head<T>(problem, {x, 1}, {out, 1}, cos, sin);
+    if (problem.x.column_stride() == 1 && problem.out.column_stride() == 1) {
+      rotate_head<T>(problem, {x, {1}}, {out, {1}}, cos, sin);
     } else {
-      rotate_head<T>(problem, {x, problem.x.column_stride}, {out, problem.out.column_stride}, cos, sin);
+      rotate_head<T>(problem, {x, {problem.x.column_stride()}}, {out, {problem.out.column_stride()}}, cos, sin);
     }
   }
 }
@@ -70,12 +63,7 @@ ARCWELD_VECTORIZED void rotate_token(const Problem& problem, int batch, int inde
 }
 
 void load_angles(const Operand& table, int batch, int64_t position, std::vector<float>& angles) {
-  const Rows row{.data = table.address(batch, position, 0),
-                 .dtype = table.dtype,
-                 .count = 1,
-                 .width = std::ssize(angles),
-                 .column_stride = table.column_stride};
-  cpu::load_row(row, 0, angles.data());
+  cpu::convert(cpu::line_of(table, batch, position), cpu::floats(angles.data()), 1, std::ssize(angles));
 }
 
 }  // namespace

@@ -89,14 +89,14 @@ struct AngleReader {
 
   template <class Table, bool kIsPack>
   ARCWELD_DEVICE Angles<kSize> read_as() const {
-    const auto* cos = problem.cos.token<const Table>(batch, position);
-    const auto* sin = problem.sin.token<const Table>(batch, position);
+    const auto* cos = problem.cos.at<const Table>(batch, position);
+    const auto* sin = problem.sin.at<const Table>(batch, position);
     Angles<kSize> angles;
 #pragma unroll
     for (int run = 0; run < kSize / kRun; ++run) {
       const int column = piece * kRun + run * (problem.pairs / 2);
-      load_run<kRun, kIsPack>(cos, problem.cos.column_stride, column, &angles.cos[run * kRun]);
-      load_run<kRun, kIsPack>(sin, problem.sin.column_stride, column, &angles.sin[run * kRun]);
+      load_run<kRun, kIsPack>(cos, problem.cos.column_stride(), column, &angles.cos[run * kRun]);
+      load_run<kRun, kIsPack>(sin, problem.sin.column_stride(), column, &angles.sin[run * kRun]);
     }
 #pragma unroll
     for (int i = 0; i < kSize; ++i) angles.sin[i] *= problem.is_backward ? -1.0F : 1.0F;
@@ -140,13 +140,13 @@ template <class T, int kSize>
 class Packs {
  public:
   ARCWELD_DEVICE Packs(const Operand& tensor, const Share& share, const Columns& columns) {
-    const int64_t column_stride = kSize == 1 ? tensor.column_stride : 1;
-    T* first = tensor.token<T>(share.batch, share.index) + columns.first * column_stride;
+    const int64_t column_stride = kSize == 1 ? tensor.column_stride() : 1;
+    T* first = tensor.at<T>(share.batch, share.index) + columns.first * column_stride;
     gap_ = (columns.second - columns.first) * column_stride;
 #pragma unroll
     for (int i = 0; i < kThreadHeads<kSize>; ++i) {
       const int head = share.first_head + (i < share.heads ? i * share.head_step : 0);
-      heads_[i] = first + head * tensor.head_stride;
+      heads_[i] = first + head * tensor.strides[kHeadAxis];
     }
   }
 
@@ -174,10 +174,10 @@ ARCWELD_DEVICE void spoil(const Problem& problem, const Share& share, int pieces
   const Operand& out = problem.out;
 #pragma unroll 1
   for (int head = share.first_head; head < problem.heads; head += share.head_step) {
-    T* row = out.token<T>(share.batch, share.index) + head * out.head_stride;
+    T* row = out.at<T>(share.batch, share.index) + head * out.strides[kHeadAxis];
 #pragma unroll 1
     for (int column = share.piece; column < problem.width; column += pieces) {
-      row[column * out.column_stride] = problem.is_backward ? 0.0F : kNaN;
+      row[column * out.column_stride()] = problem.is_backward ? 0.0F : kNaN;
     }
   }
 }
@@ -238,8 +238,8 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const Problem problem,
 
 // Whether every row of the tensor consists of aligned packs of `size` elements.
 bool has_packs(const Operand& tensor, int size) {
-  const int64_t strides = tensor.batch_stride | tensor.token_stride | tensor.head_stride;
-  return tensor.column_stride == 1 && strides % size == 0 &&
+  const int64_t strides = tensor.strides[kBatchAxis] | tensor.strides[kTokenAxis] | tensor.strides[kHeadAxis];
+  return tensor.column_stride() == 1 && strides % size == 0 &&
          is_aligned(tensor.data, int64_t{size} * tensor.element_bytes);
 }
 
@@ -272,8 +272,8 @@ void launch(const Problem& problem, const gpu::Stream& stream) {
 
 }  // namespace
 
-void run_cuda(const Problem& problem, Device device, const Context& context, bool dependent_launch) {
-  const gpu::Stream stream(device, context, dependent_launch);
+void run_cuda(const Problem& problem, const Site& site) {
+  const gpu::Stream stream(site);
   gpu::with_float_type(problem.x.dtype, [&]<class T>(T) {
     constexpr int kWidest = gpu::kVectorSize<T>;
     if (fits_packs(problem, kWidest)) return launch<T, kWidest>(problem, stream);

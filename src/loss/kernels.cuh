@@ -57,10 +57,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (row >= pass.inputs.rows()) return;
 
   typename Objective::Fold::Summary summary;
-  if (gpu::lane_index() < parts.count) summary = parts.at(row, gpu::lane_index());
+  if (gpu::lane_index() < parts.count) summary = *parts.summaries.at(row, gpu::lane_index());
   const auto opened = pass.objective.open(row);
   for (int part = gpu::lane_index() + kWarpSize; part < parts.count; part += kWarpSize) {
-    opened.fold.merge(summary, parts.at(row, part));
+    opened.fold.merge(summary, *parts.summaries.at(row, part));
   }
   opened.fold.merge_lanes(summary, WarpLanes{});
   if (gpu::lane_index() == 0) pass.close(row, opened, pass.sample(row), summary, pass.weight(), true);

@@ -2,7 +2,6 @@
 #include <numbers>
 
 #include "arcweld/loss.h"
-#include "core/backend.h"
 #include "loss/passes.h"
 #include "softmax/options.h"
 
@@ -122,12 +121,7 @@ class CheckedForward {
   }
 
   [[nodiscard]] auto on_best_backend(const Context& context) const {
-    return [this, &context, backend = select_backend(pass.inputs.device, context)](Arena& arena) {
-      if constexpr (kHasCuda) {
-        if (backend != Backend::kCpu) return loss::run_gpu(pass, arena, context, backend == Backend::kHopper);
-      }
-      return loss::run_cpu(pass, arena, context);
-    };
+    return [this, site = Site::of(pass.inputs.device, context)](Arena& arena) { site.run(pass, arena); };
   }
 
   std::string_view op_;
@@ -208,11 +202,7 @@ void run_backward(Checks& check, const Inputs& inputs, const TensorView& saved, 
   check_saved(check, saved);
   const Backward<Gradient> pass{inputs, static_cast<const Gradient*>(saved.data()), upstream,
                                 check_gradient(check, gradient.logits, inputs), gradient.is_from_forward};
-  [[maybe_unused]] const Backend backend = select_backend(inputs.device, context);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return loss::run_gpu(pass, context, backend == Backend::kHopper);
-  }
-  loss::run_cpu(pass, context);
+  Site::of(inputs.device, context).run(pass);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ template <class Math, class Visit>
 void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Math& math, const Visit& visit) {
   Tile tile;  // NOLINT(*-member-init): clearing it would cost as much as a short row.
   const auto load = [&](const Rows& rows, float banned, float* out) {
-    cpu::convert(cpu::plane_of(rows, row).from(0, tile.first), {out}, 1, tile.count);
+    cpu::convert(cpu::plane_of(rows, row).from(0, tile.first), cpu::floats(out), 1, tile.count);
     std::fill(out + tile.count, out + tile.size(), banned);
   };
   for (tile.first = 0; tile.first < columns; tile.first += kTileColumns) {
@@ -73,7 +73,8 @@ void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context) {
     const auto opened = pass.objective.open(row);
     typename Objective::Fold::Summary summary;
     if (opened.is_live && pass.exchange.only_merges()) {
-      for (int rank = 0; rank < pass.exchange.ranks; ++rank) opened.fold.merge(summary, pass.gathered().at(row, rank));
+      for (int rank = 0; rank < pass.exchange.ranks; ++rank)
+        opened.fold.merge(summary, *pass.gathered().summaries.at(row, rank));
     } else if (opened.is_live) {
       for_each_tile(pass.inputs, row, pass.objective.span.count, opened.fold,
                     [&](Tile& tile) { add(opened.fold, summary, tile); });

@@ -1,7 +1,6 @@
 // The losses on logits on a GPU: how rows are cut, and the sequence of launches.
 #include <algorithm>
 
-#include "core/backend.h"
 #include "cuda/runtime.cuh"
 #include "loss/kernels.cuh"
 #include "softmax/row_sums.cuh"
@@ -37,7 +36,7 @@ void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, co
     const int shared_bytes = slicing.shared_bytes(pass.inputs, Objective::Fold::kHasTeacher);
     stream.launch(summarize_slices<Objective>, {rows * slicing.count, slicing.threads, shared_bytes}, pass, slicing,
                   summaries);
-    parts = {summaries, slicing.count, slicing.count, 1};
+    parts = {{summaries, {slicing.count, 1}}, slicing.count};
   }
   stream.launch(close_rows<Objective>, {ceil_div(rows, kMaxThreads / kWarpSize), kMaxThreads}, pass, parts);
   if (pass.gradient != nullptr) {
@@ -48,11 +47,11 @@ void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, co
 }  // namespace
 
 template <class Objective>
-void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool on_hopper) {
+void run_cuda(Forward<Objective> pass, Arena& arena, const Site& site) {
   const Slicing slicing =
-      cut_rows(pass.inputs, Objective::Fold::kHasTeacher, on_hopper ? cluster_bytes(pass.inputs.device) : 0);
+      cut_rows(pass.inputs, Objective::Fold::kHasTeacher, site.is_hopper() ? cluster_bytes(site.device) : 0);
   const bool only_merges = pass.exchange.only_merges();
-  const bool in_clusters = on_hopper && slicing.count <= kMaxCluster && !only_merges;
+  const bool in_clusters = site.is_hopper() && slicing.count <= kMaxCluster && !only_merges;
 
   pass.place_row_losses(arena);
   const auto partials = softmax::Partials::take(arena);
@@ -61,7 +60,7 @@ void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool
   auto* const weight = arena.take<float>(1);
   if (arena.is_measuring()) return;
 
-  const gpu::Stream stream(pass.inputs.device, context, on_hopper);
+  const gpu::Stream stream(site);
   if (pass.saved != nullptr && pass.reducer.counts_rows) {
     pass.counted_weight = weight;
     softmax::find_weight(stream, pass.reducer, partials, weight);
@@ -80,13 +79,13 @@ void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool
 }
 
 template <class Gradient>
-void run_gpu(const Backward<Gradient>& pass, const Context& context, bool on_hopper) {
-  differentiate(gpu::Stream(pass.inputs.device, context, on_hopper), pass);
+void run_cuda(const Backward<Gradient>& pass, const Site& site) {
+  differentiate(gpu::Stream(site), pass);
 }
 
-template void run_gpu(Forward<SoftmaxObjective>, Arena&, const Context&, bool);
-template void run_gpu(Forward<DistillObjective>, Arena&, const Context&, bool);
-template void run_gpu(const Backward<SoftmaxGradient>&, const Context&, bool);
-template void run_gpu(const Backward<DistillGradient>&, const Context&, bool);
+template void run_cuda(Forward<SoftmaxObjective>, Arena&, const Site&);
+template void run_cuda(Forward<DistillObjective>, Arena&, const Site&);
+template void run_cuda(const Backward<SoftmaxGradient>&, const Site&);
+template void run_cuda(const Backward<DistillGradient>&, const Site&);
 
 }  // namespace arcweld::loss

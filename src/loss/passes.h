@@ -1,8 +1,9 @@
 // What the losses on logits hand to their back ends, once the arguments have been checked.
 #pragma once
 
-#include "arcweld/context.h"
 #include "core/arena.h"
+#include "core/site.h"
+#include "core/strided.h"
 #include "loss/objectives.h"
 
 namespace arcweld::loss {
@@ -24,14 +25,8 @@ struct Inputs {
 // Each row's summaries, from the slices of one rank or from all the ranks.
 template <class Summary>
 struct Parts {
-  const Summary* data;
+  Strided<const Summary, 2> summaries;  // [rows, count]
   int count;
-  int64_t row_stride;
-  int64_t part_stride;
-
-  [[nodiscard]] ARCWELD_INLINE const Summary& at(int64_t row, int part) const {
-    return data[row * row_stride + part * part_stride];
-  }
 };
 
 template <class Objective>
@@ -56,7 +51,7 @@ struct Forward {
 
   [[nodiscard]] ARCWELD_INLINE Summary* own() const { return reinterpret_cast<Summary*>(exchange.own); }
   [[nodiscard]] Parts<Summary> gathered() const {
-    return {reinterpret_cast<const Summary*>(exchange.gathered), exchange.ranks, 1, inputs.rows()};
+    return {{reinterpret_cast<const Summary*>(exchange.gathered), {1, inputs.rows()}}, exchange.ranks};
   }
 
   [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const { return objective.sample(row); }
@@ -141,8 +136,8 @@ template <class Gradient>
 void run_cpu(const Backward<Gradient>& pass, const Context& context);
 
 template <class Objective>
-void run_gpu(Forward<Objective> pass, Arena& arena, const Context& context, bool on_hopper);
+void run_cuda(Forward<Objective> pass, Arena& arena, const Site& site);
 template <class Gradient>
-void run_gpu(const Backward<Gradient>& pass, const Context& context, bool on_hopper);
+void run_cuda(const Backward<Gradient>& pass, const Site& site);
 
 }  // namespace arcweld::loss

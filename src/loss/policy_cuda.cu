@@ -43,23 +43,23 @@ void for_each_sequence(const gpu::Stream& stream, const Sum& sum) {
 
 }  // namespace
 
-void run_cuda(Forward pass, Arena& arena, const Context& context, Device device, bool dependent_launch) {
+void run_cuda(Forward pass, Arena& arena, const Site& site) {
   const auto partials = softmax::Partials::take(arena);
   take_sequences(pass.batch, arena);
   if (arena.is_measuring()) return;
 
-  const gpu::Stream stream(device, context, dependent_launch);
+  const gpu::Stream stream(site);
   for_each_sequence(stream, MeanLogRatio{pass.batch});
   softmax::sum_rows(stream, pass, pass.batch.reducer.live.count(), partials);
 }
 
-void run_cuda(Backward pass, Arena& arena, const Context& context, Device device, bool dependent_launch) {
+void run_cuda(Backward pass, Arena& arena, const Site& site) {
   const auto partials = softmax::Partials::take(arena);
   auto* const weight = arena.take<float>(1);
   take_sequences(pass.batch, arena);
   if (arena.is_measuring()) return;
 
-  const gpu::Stream stream(device, context, dependent_launch);
+  const gpu::Stream stream(site);
   const softmax::Reducer& reducer = pass.batch.reducer;
   if (reducer.counts_rows) softmax::find_weight(stream, reducer, partials, weight);
   for_each_sequence(stream, MeanLogRatio{pass.batch});

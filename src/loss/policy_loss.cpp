@@ -1,8 +1,6 @@
 // `policy_loss`: argument checks, and the choice of back end.
 #include "loss/policy_loss.h"
 
-#include "core/backend.h"
-
 namespace arcweld {
 namespace {
 
@@ -56,12 +54,7 @@ Backward check_backward(const PolicyProblem& problem, const TensorView& grad_los
 
 template <class Pass>
 auto on_backend(const Pass& pass, Device device, const Context& context) {
-  return [pass, device, &context, backend = select_backend(device, context)](Arena& arena) {
-    if constexpr (kHasCuda) {
-      if (backend != Backend::kCpu) return policy::run_cuda(pass, arena, context, device, backend == Backend::kHopper);
-    }
-    return policy::run_cpu(pass, arena, context);
-  };
+  return [pass, site = Site::of(device, context)](Arena& arena) { site.run(pass, arena); };
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What `policy_loss` hands to its back ends, and the steps that they share.
 #pragma once
 
+#include "core/site.h"
 #include "loss/policy_sum.h"
 
 namespace arcweld::policy {
@@ -65,7 +66,7 @@ inline void take_sequences(Batch& batch, Arena& arena) {
 void run_cpu(Forward pass, Arena& arena, const Context& context);
 void run_cpu(Backward pass, Arena& arena, const Context& context);
 
-void run_cuda(Forward pass, Arena& arena, const Context& context, Device device, bool dependent_launch);
-void run_cuda(Backward pass, Arena& arena, const Context& context, Device device, bool dependent_launch);
+void run_cuda(Forward pass, Arena& arena, const Site& site);
+void run_cuda(Backward pass, Arena& arena, const Site& site);
 
 }  // namespace arcweld::policy

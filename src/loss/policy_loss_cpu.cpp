@@ -53,7 +53,7 @@ struct Chunk {
   void load(const Rows& scalars, Floats& values, float otherwise = 0) const {
     if (scalars.data == nullptr) return values.fill(otherwise);
     for_each_run(scalars.rank > 1 ? scalars.sizes[scalars.rank - 1] : first + count, [&](int64_t i, int64_t size) {
-      cpu::convert(cpu::plane_of(scalars, first + i).transposed(), {&values[i]}, 1, size);
+      cpu::convert(cpu::plane_of(scalars, first + i).transposed(), cpu::floats(&values[i]), 1, size);
     });
   }
 

@@ -1,28 +1,16 @@
 // What one block does with one slice of a row: bring it into shared memory, sum it, and write its gradient.
 #pragma once
 
+#include "cuda/reduce.cuh"
 #include "loss/staging.cuh"
 
 namespace arcweld::loss {
 
 // The `Lanes` of a fold: every lane gets the same result.
 struct WarpLanes {
-  ARCWELD_DEVICE static float max(float value) {
-    // Flipping a negative float's other bits makes floats order as integers do.
-    const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
-    return __int_as_float(flip(__reduce_max_sync(gpu::kAllLanes, flip(__float_as_int(value)))));
-  }
-  ARCWELD_DEVICE static int min(int value) { return __reduce_min_sync(gpu::kAllLanes, value); }
-  ARCWELD_DEVICE static int sum(int value) {
-    return static_cast<int>(__reduce_add_sync(gpu::kAllLanes, static_cast<unsigned>(value)));
-  }
-  ARCWELD_DEVICE static float sum(float value) {
-#pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      value += __shfl_xor_sync(gpu::kAllLanes, value, distance);
-    }
-    return value;
-  }
+  ARCWELD_DEVICE static float max(float value) { return gpu::warp_max(value); }
+  ARCWELD_DEVICE static int min(int value) { return gpu::warp_min(value); }
+  ARCWELD_DEVICE static auto sum(auto value) { return gpu::warp_sum(value); }
 };
 
 // Where a block's warps leave their summaries, in shared memory. A barrier goes between the two calls.

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "core/activation.h"
-#include "core/backend.h"
-#include "moe/products.h"
+#include "core/site.h"
 #include "moe/routing.h"
 
 namespace arcweld::moe {
@@ -41,14 +40,7 @@ ARCWELD_INLINE GateTerms gate_terms(float gate, float up, float upstream, float 
           .grad_weight = upstream * activated};
 }
 
-void run_cpu(const GateBackward& step, const Site& site);
+void run_cpu(const GateBackward& step, const Context& context);
 void run_cuda(const GateBackward& step, const Site& site);
-
-inline void run(const GateBackward& step, const Site& site) {
-  if constexpr (kHasCuda) {
-    if (site.backend != Backend::kCpu) return run_cuda(step, site);
-  }
-  run_cpu(step, site);
-}
 
 }  // namespace arcweld::moe

@@ -62,9 +62,9 @@ float differentiate_row(const GateBackward& step, int64_t row, float weight) {
 
 }  // namespace
 
-void run_cpu(const GateBackward& step, const Site& site) {
+void run_cpu(const GateBackward& step, const Context& context) {
   const Slots& slots = step.slots;
-  cpu::parallel_for(slots.tokens, cpu::thread_count(site.context), [&](int64_t token, int /*thread*/) {
+  cpu::parallel_for(slots.tokens, cpu::thread_count(context), [&](int64_t token, int /*thread*/) {
     std::vector<float> weights(slots.per_token);  // Each becomes its gradient.
     cpu::load_row(step.weights, token, weights.data());
     for (int slot = 0; slot < slots.per_token; ++slot) {

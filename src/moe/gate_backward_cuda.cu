@@ -1,4 +1,5 @@
 #include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
 #include "cuda/runtime.cuh"
 #include "moe/gate_backward.h"
 
@@ -55,17 +56,14 @@ __global__ void __launch_bounds__(kThreads) gate_backward_kernel(const __grid_co
   const float weight = gpu::load_float(step.weights.data, step.weights.dtype, weight_at);
   float grad_weight = step.slots.has_row(row) ? differentiate_row<T, kSize>(step, row, weight) : 0;
   if (step.grad_weights == nullptr) return;
-#pragma unroll
-  for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
-    grad_weight += __shfl_xor_sync(gpu::kAllLanes, grad_weight, distance);
-  }
+  grad_weight = gpu::warp_sum(grad_weight);
   if (gpu::lane_index() == 0) gpu::store_float(step.grad_weights, step.weights.dtype, slot, grad_weight);
 }
 
 }  // namespace
 
 void run_cuda(const GateBackward& step, const Site& site) {
-  const gpu::Stream stream(site.device, site.context, site.backend == Backend::kHopper);
+  const gpu::Stream stream(site);
   gpu::with_float_type(step.dtype, [&]<class T>(T) {
     constexpr int kVector = gpu::kVectorSize<T>;
     // The other matrices are in the workspace, which is aligned.

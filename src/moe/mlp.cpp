@@ -92,17 +92,17 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
 
     moe_dispatch(grad_out, plan, routed, context);
     if (passes_down) products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
-    moe::run(moe::GateBackward{.slots = slots,
-                               .weights = Rows::of_vectors(weights),
-                               .kind = kind,
-                               .dtype = x.dtype(),
-                               .width = moe::col_count(down),
-                               .projected = projected.data(),
-                               .upstream = passes_down ? inner.data() : nullptr,
-                               .weighted = gradients.down ? inner.mutable_data() : nullptr,
-                               .grad_projected = reaches_gate ? grad_projected.mutable_data() : nullptr,
-                               .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr},
-             products.site());
+    products.site().run(
+        moe::GateBackward{.slots = slots,
+                          .weights = Rows::of_vectors(weights),
+                          .kind = kind,
+                          .dtype = x.dtype(),
+                          .width = moe::col_count(down),
+                          .projected = projected.data(),
+                          .upstream = passes_down ? inner.data() : nullptr,
+                          .weighted = gradients.down ? inner.mutable_data() : nullptr,
+                          .grad_projected = reaches_gate ? grad_projected.mutable_data() : nullptr,
+                          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr});
     if (gradients.down) products.run(moe::OuterSums{routed, inner, *gradients.down});
     if (gradients.gate_up) {
       moe_dispatch(x, plan, routed, context);

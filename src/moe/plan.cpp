@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "arcweld/moe/plan.h"
-#include "core/backend.h"
 #include "core/checks.h"
 
 namespace arcweld {
@@ -48,12 +47,7 @@ auto prepare_sort(const MoeRouting& routing, const MutableTensorView& rows, cons
                        .rows = checked_output(check, "rows", rows, {"...", "k"}),
                        .begins = checked_output(check, "begins", begins, {experts}),
                        .ends = checked_output(check, "ends", ends, {experts})};
-  return [sort, context, device = rows.device(), backend = select_backend(rows.device(), context)](Arena& arena) {
-    if constexpr (kHasCuda) {
-      if (backend != Backend::kCpu) return moe::sort_cuda(sort, arena, device, context, backend == Backend::kHopper);
-    }
-    moe::sort_cpu(sort, arena, context);
-  };
+  return [sort, site = Site::of(rows.device(), context)](Arena& arena) { site.run(sort, arena); };
 }
 
 void check_counts(const Checks& check, const Rows& counts, int64_t num_rows) {
@@ -97,13 +91,9 @@ void moe_plan_from_counts(const TensorView& counts, int64_t num_rows, const Muta
                             .num_rows = static_cast<int>(num_rows),
                             .begins = checked_output(check, "begins", begins, {"E"}),
                             .ends = checked_output(check, "ends", ends, {"E"})};
-  const Backend backend = select_backend(counts.device(), context);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu)
-      return moe::stack_cuda(problem, counts.device(), context, backend == Backend::kHopper);
-  }
-  check_counts(check, problem.counts, num_rows);
-  moe::stack_cpu(problem);
+  const Site site = Site::of(counts.device(), context);
+  if (site.is_cpu()) check_counts(check, problem.counts, num_rows);
+  site.run(problem);
 }
 
 }  // namespace arcweld

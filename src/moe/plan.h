@@ -1,9 +1,9 @@
 // What `moe_plan` and `moe_plan_from_counts` hand to their back ends.
 #pragma once
 
-#include "arcweld/context.h"
 #include "core/arena.h"
 #include "core/rows.h"
+#include "core/site.h"
 
 namespace arcweld::moe {
 
@@ -35,11 +35,11 @@ struct Counts {
   int* ends;
 };
 
-void sort_cpu(const Sort& sort, Arena& arena, const Context& context);
-void sort_cuda(const Sort& sort, Arena& arena, Device device, const Context& context, bool dependent_launch);
+void run_cpu(const Sort& sort, Arena& arena, const Context& context);
+void run_cuda(const Sort& sort, Arena& arena, const Site& site);
 
 // On the CPU the counts are all good.
-void stack_cpu(const Counts& problem);
-void stack_cuda(const Counts& problem, Device device, const Context& context, bool dependent_launch);
+void run_cpu(const Counts& problem, const Context& context);
+void run_cuda(const Counts& problem, const Site& site);
 
 }  // namespace arcweld::moe

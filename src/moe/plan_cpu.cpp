@@ -7,7 +7,7 @@
 
 namespace arcweld::moe {
 
-void sort_cpu(const Sort& sort, Arena& arena, const Context& context) {
+void run_cpu(const Sort& sort, Arena& arena, const Context& context) {
   constexpr int kLeastShare = 1 << 14;
   constexpr int kMostTasks = 64;
   constexpr int kLineCounters = 16;  // Tasks share no cache line.
@@ -40,7 +40,7 @@ void sort_cpu(const Sort& sort, Arena& arena, const Context& context) {
   });
 }
 
-void stack_cpu(const Counts& problem) {
+void run_cpu(const Counts& problem, const Context& /*context*/) {
   for (int expert = 0, row = 0; expert < problem.experts; ++expert) {
     problem.begins[expert] = row;
     row += static_cast<int>(problem.counts.integer(expert));

@@ -254,16 +254,16 @@ void launch_sort(const Sort& sort, const Shares& shares, const gpu::Stream& stre
 
 }  // namespace
 
-void sort_cuda(const Sort& sort, Arena& arena, Device device, const Context& context, bool dependent_launch) {
+void run_cuda(const Sort& sort, Arena& arena, const Site& site) {
   Shares shares = cut_slots(sort);
   shares.table = arena.take<int>(shares.blocks > 1 ? shares.blocks * sort.experts : 0);
   if (arena.is_measuring()) return;
-  const gpu::Stream stream(device, context, dependent_launch);
+  const gpu::Stream stream(site);
   (sort.ids.dtype == DType::kInt32 ? launch_sort<std::int32_t> : launch_sort<int64_t>)(sort, shares, stream);
 }
 
-void stack_cuda(const Counts& problem, Device device, const Context& context, bool dependent_launch) {
-  gpu::Stream(device, context, dependent_launch).launch(stack_counts, {1, kThreads}, problem);
+void run_cuda(const Counts& problem, const Site& site) {
+  gpu::Stream(site).launch(stack_counts, {1, kThreads}, problem);
 }
 
 }  // namespace arcweld::moe

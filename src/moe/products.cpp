@@ -1,38 +1,27 @@
 #include "moe/products.h"
 
 #include "arcweld/layer/pointwise.h"
-#include "core/backend.h"
 
 namespace arcweld::moe {
 namespace {
 
 constexpr int kTmaElements = 8;  // TMA addresses in steps of 16 bytes.
 
-size_t scratch_bytes(const Site& site) {
+size_t scratch_bytes(const Groups& groups, const Site& site) {
   if constexpr (kHasCuda) {
-    if (site.backend != Backend::kCpu) return gpu_scratch_bytes(site.groups);
+    if (!site.is_cpu()) return gpu_scratch_bytes(groups);
   }
   return cpu_scratch_bytes(site.context);
-}
-
-template <class Product>
-void run_anywhere(const Product& product, const Site& site) {
-  if (product.out.numel() == 0) return;
-  if constexpr (kHasCuda) {
-    if (site.backend != Backend::kCpu) return run_portable(product, site);
-  }
-  run_cpu(product, site);
 }
 
 }  // namespace
 
 Products::Products(const Groups& groups, Device device, const Context& context, Arena& arena)
-    : site_{groups, device, select_backend(device, context), context, nullptr} {
-  site_.scratch = arena.take<std::byte>(static_cast<int64_t>(scratch_bytes(site_)));
-}
+    : site_(Site::of(device, context)),
+      common_{groups, arena.take<std::byte>(static_cast<int64_t>(scratch_bytes(groups, site_)))} {}
 
 bool Products::suits_hopper(const TensorView& tensor) const {
-  if (site_.backend != Backend::kHopper || size_of(tensor.dtype()) != 2 || tensor.numel() == 0) return false;
+  if (!site_.is_hopper() || size_of(tensor.dtype()) != 2 || tensor.numel() == 0) return false;
   const auto [data, rows, cols, row_stride, col_stride] = matrix_of<const void>(tensor);
   constexpr int64_t kMostStride = int64_t{1} << 32;
   const int64_t plane_stride = tensor.rank() == 3 ? stack_of<const void>(tensor).stride : row_stride;
@@ -45,7 +34,7 @@ bool Products::suits_hopper_either_way(const TensorView& weight) const {
 }
 
 bool Products::fuses(const TensorView& gate_up) const {
-  return suits_hopper_either_way(gate_up) && site_.groups.rows > 0 && col_count(gate_up) % kTmaElements == 0 &&
+  return suits_hopper_either_way(gate_up) && common_.groups.rows > 0 && col_count(gate_up) % kTmaElements == 0 &&
          row_count(gate_up) % (2 * kTmaElements) == 0;
 }
 
@@ -58,16 +47,16 @@ std::optional<MutableTensorView> Products::take_aligned_twin(Arena& arena, const
 void Products::run(const Projection& product) const {
   if constexpr (kHasHopper) {
     if (suits_hopper(product.x) && suits_hopper_either_way(product.weight) && suits_hopper(product.out)) {
-      return run_hopper(product, site_);
+      return run_hopper(product, common_, site_);
     }
   }
-  run_anywhere(product, site_);
+  if (product.out.numel() > 0) site_.run(product, common_);
 }
 
 void Products::run(const GatedProjection& product) const {
   if constexpr (kHasHopper) {
     if (fuses(product.gate_up) && (!product.projected || suits_hopper(*product.projected))) {
-      return run_hopper(product, site_);
+      return run_hopper(product, common_, site_);
     }
   }
   const MutableTensorView& projected = product.projected.value();  // NOLINT(bugprone-unchecked-optional-access)
@@ -82,12 +71,14 @@ void Products::run(const OuterSums& product) const {
     // A store of a narrower row would spill into the padding after it.
     if (suits_hopper(by_rows.left) && suits_hopper(by_rows.right) && suits_hopper(by_rows.out) &&
         col_count(by_rows.out) % kTmaElements == 0) {
-      return run_hopper(by_rows, site_);
+      return run_hopper(by_rows, common_, site_);
     }
   }
-  run_anywhere(by_rows, site_);
+  if (by_rows.out.numel() > 0) site_.run(by_rows, common_);
 }
 
-void Products::run(const RowSums& sums) const { run_anywhere(sums, site_); }
+void Products::run(const RowSums& sums) const {
+  if (sums.out.numel() > 0) site_.run(sums, common_);
+}
 
 }  // namespace arcweld::moe

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "arcweld/activation.h"
-#include "arcweld/info.h"
+#include "core/site.h"
 #include "moe/groups.h"
 #include "moe/matrices.h"
 
@@ -43,11 +43,8 @@ struct RowSums {
 };
 
 // What every product of a call shares. They run one after another, so they share the scratch memory too.
-struct Site {
+struct Common {
   Groups groups;
-  Device device;
-  Backend backend;
-  Context context;
   void* scratch;
 };
 
@@ -75,21 +72,22 @@ class Products {
   [[nodiscard]] bool suits_hopper_either_way(const TensorView& weight) const;
 
   Site site_;
+  Common common_;
 };
 
 // `OuterSums::out` has contiguous rows by now, and no result is empty.
 size_t cpu_scratch_bytes(const Context& context);
-void run_cpu(const Projection& product, const Site& site);
-void run_cpu(const OuterSums& product, const Site& site);
-void run_cpu(const RowSums& sums, const Site& site);
+void run_cpu(const Projection& product, const Common& common, const Context& context);
+void run_cpu(const OuterSums& product, const Common& common, const Context& context);
+void run_cpu(const RowSums& sums, const Common& common, const Context& context);
 
 size_t gpu_scratch_bytes(const Groups& groups);
-void run_portable(const Projection& product, const Site& site);
-void run_portable(const OuterSums& product, const Site& site);
-void run_portable(const RowSums& sums, const Site& site);
+void run_cuda(const Projection& product, const Common& common, const Site& site);
+void run_cuda(const OuterSums& product, const Common& common, const Site& site);
+void run_cuda(const RowSums& sums, const Common& common, const Site& site);
 
-void run_hopper(const Projection& product, const Site& site);
-void run_hopper(const GatedProjection& product, const Site& site);
-void run_hopper(const OuterSums& product, const Site& site);
+void run_hopper(const Projection& product, const Common& common, const Site& site);
+void run_hopper(const GatedProjection& product, const Common& common, const Site& site);
+void run_hopper(const OuterSums& product, const Common& common, const Site& site);
 
 }  // namespace arcweld::moe

@@ -23,14 +23,12 @@ struct ThreadScratch {
   float sums[kBlockRows * kBlockCols];
 };
 
-// A strided matrix of any float type.
+// A `cpu::Plane` with its sizes.
 struct AnyMatrix {
   static AnyMatrix of(const TensorView& tensor, int expert = 0) {
     const Matrix<const std::byte> layout = matrix_of<const std::byte>(tensor);
     const int64_t offset = tensor.rank() == 3 ? expert * tensor.strides()[0] * size_of(tensor.dtype()) : 0;
-    return {{const_cast<std::byte*>(layout.data) + offset, tensor.dtype(), layout.row_stride, layout.col_stride},
-            layout.rows,
-            layout.cols};
+    return {{layout.data + offset, tensor.dtype(), {layout.row_stride, layout.col_stride}}, layout.rows, layout.cols};
   }
 
   [[nodiscard]] AnyMatrix transposed() const { return {plane.transposed(), cols, rows}; }
@@ -44,12 +42,12 @@ struct AnyMatrix {
   }
 
   // To and from contiguous floats.
-  void load(float* values) const { cpu::convert(plane, {.data = values, .row_stride = cols}, rows, cols); }
-  void store(float* values) const { cpu::convert({.data = values, .row_stride = cols}, plane, rows, cols); }
+  void load(float* values) const { cpu::convert(plane, cpu::floats(values, cols), rows, cols); }
+  void store(float* values) const { cpu::convert(cpu::floats(values, cols), plane, rows, cols); }
 
   // Where it lies if it is fp32 already, or else in `room`.
   [[nodiscard]] Matrix<const float> as_floats(float* room) const {
-    const bool by_columns = plane.row_stride == 1 && plane.column_stride != 1;
+    const bool by_columns = plane.strides[0] == 1 && plane.column_stride() != 1;
     return by_columns ? transposed().rows_as_floats(room).transposed() : rows_as_floats(room);
   }
 
@@ -59,8 +57,8 @@ struct AnyMatrix {
 
  private:
   [[nodiscard]] Matrix<const float> rows_as_floats(float* room) const {
-    if (plane.has_float_rows() && plane.row_stride >= cols) {
-      return {static_cast<const float*>(plane.data), rows, cols, plane.row_stride};
+    if (cpu::has_float_rows(plane) && plane.strides[0] >= cols) {
+      return {static_cast<const float*>(plane.data), rows, cols, plane.strides[0]};
     }
     load(room);
     return {room, rows, cols, cols};
@@ -83,11 +81,11 @@ void multiply_block(const AnyMatrix& a, const AnyMatrix& b, const std::optional<
 
 // Calls `task(index, first_col, scratch)` in parallel, for each block across `count` things of `cols` columns.
 template <class Task>
-void for_each_block(const Site& site, int64_t count, int cols, const Task& task) {
+void for_each_block(const Common& common, const Context& context, int64_t count, int cols, const Task& task) {
   const int64_t across = ceil_div(cols, kBlockCols);
-  cpu::parallel_for(count * across, cpu::thread_count(site.context), [&](int64_t index, int thread) {
+  cpu::parallel_for(count * across, cpu::thread_count(context), [&](int64_t index, int thread) {
     task(index / across, static_cast<int>(index % across) * kBlockCols,
-         static_cast<ThreadScratch*>(site.scratch)[thread]);
+         static_cast<ThreadScratch*>(common.scratch)[thread]);
   });
 }
 
@@ -120,37 +118,37 @@ void zero_unowned_rows(const Groups& groups, const MutableTensorView& out) {
 
 size_t cpu_scratch_bytes(const Context& context) { return cpu::thread_count(context) * sizeof(ThreadScratch); }
 
-void run_cpu(const Projection& product, const Site& site) {
-  if (product.zeroes_unowned_rows) zero_unowned_rows(site.groups, product.out);
-  const std::vector<gemm::Group> slices = list_slices(site.groups);
-  for_each_block(site, std::ssize(slices), col_count(product.out), [&](int64_t index, int col, ThreadScratch& scratch) {
+void run_cpu(const Projection& product, const Common& common, const Context& context) {
+  if (product.zeroes_unowned_rows) zero_unowned_rows(common.groups, product.out);
+  const std::vector<gemm::Group> slices = list_slices(common.groups);
+  const auto task = [&](int64_t index, int col, ThreadScratch& scratch) {
     const auto [expert, begin, end] = slices[index];
     std::optional<AnyMatrix> bias;
     if (product.bias) bias = AnyMatrix::of(*product.bias).row_range(expert, 1).col_range(col, kBlockCols);
     multiply_block(rows_of(product.x, {begin, end}),
                    AnyMatrix::of(product.weight, expert).row_range(col, kBlockCols).transposed(), bias,
                    rows_of(product.out, {begin, end}).col_range(col, kBlockCols), scratch);
-  });
+  };
+  for_each_block(common, context, std::ssize(slices), col_count(product.out), task);
 }
 
-void run_cpu(const OuterSums& product, const Site& site) {
+void run_cpu(const OuterSums& product, const Common& common, const Context& context) {
   const int64_t down = ceil_div(row_count(product.out), kBlockRows);
-  for_each_block(
-      site, site.groups.count * down, col_count(product.out), [&](int64_t index, int col, ThreadScratch& scratch) {
-        const int expert = static_cast<int>(index / down);
-        const int row = static_cast<int>(index % down) * kBlockRows;
-        const RowRange owned = site.groups.owned(expert);
-        multiply_block(rows_of(product.left, owned).col_range(row, kBlockRows).transposed(),
-                       rows_of(product.right, owned).col_range(col, kBlockCols), std::nullopt,
-                       AnyMatrix::of(product.out, expert).row_range(row, kBlockRows).col_range(col, kBlockCols),
-                       scratch);
-      });
+  const auto task = [&](int64_t index, int col, ThreadScratch& scratch) {
+    const int expert = static_cast<int>(index / down);
+    const int row = static_cast<int>(index % down) * kBlockRows;
+    const RowRange owned = common.groups.owned(expert);
+    multiply_block(rows_of(product.left, owned).col_range(row, kBlockRows).transposed(),
+                   rows_of(product.right, owned).col_range(col, kBlockCols), std::nullopt,
+                   AnyMatrix::of(product.out, expert).row_range(row, kBlockRows).col_range(col, kBlockCols), scratch);
+  };
+  for_each_block(common, context, common.groups.count * down, col_count(product.out), task);
 }
 
-void run_cpu(const RowSums& sums, const Site& site) {
-  for_each_block(site, site.groups.count, col_count(sums.out), [&](int64_t index, int col, ThreadScratch& scratch) {
+void run_cpu(const RowSums& sums, const Common& common, const Context& context) {
+  const auto task = [&](int64_t index, int col, ThreadScratch& scratch) {
     const int expert = static_cast<int>(index);
-    const AnyMatrix x = rows_of(sums.x, site.groups.owned(expert)).col_range(col, kBlockCols);
+    const AnyMatrix x = rows_of(sums.x, common.groups.owned(expert)).col_range(col, kBlockCols);
     // The rows are summed one after another, which in fp32 would lose digits over a large group.
     std::array<double, kBlockCols> totals{};
     for (int row = 0; row < x.rows; ++row) {
@@ -159,7 +157,8 @@ void run_cpu(const RowSums& sums, const Site& site) {
     }
     std::ranges::transform(totals, scratch.sums, [](double total) { return static_cast<float>(total); });
     AnyMatrix::of(sums.out).col_range(col, kBlockCols).row_range(expert, 1).store(scratch.sums);
-  });
+  };
+  for_each_block(common, context, common.groups.count, col_count(sums.out), task);
 }
 
 }  // namespace arcweld::moe

@@ -6,14 +6,15 @@ namespace arcweld::moe {
 namespace {
 
 template <class Product>
-void run(const Product& product, const Site& site) {
-  const gpu::Stream stream(site.device, site.context, false);
-  gpu::with_float_type(product.out.dtype(), [&]<class T>(T) { launch<gemm::PortableLoop, T>(stream, product, site); });
+void run(const Product& product, const Common& common, const Site& site) {
+  const gpu::Stream stream(site.portable());
+  gpu::with_float_type(product.out.dtype(),
+                       [&]<class T>(T) { launch<gemm::PortableLoop, T>(stream, product, common); });
 }
 
 }  // namespace
 
-void run_portable(const Projection& product, const Site& site) { run(product, site); }
-void run_portable(const OuterSums& product, const Site& site) { run(product, site); }
+void run_cuda(const Projection& product, const Common& common, const Site& site) { run(product, common, site); }
+void run_cuda(const OuterSums& product, const Common& common, const Site& site) { run(product, common, site); }
 
 }  // namespace arcweld::moe

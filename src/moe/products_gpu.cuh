@@ -44,39 +44,39 @@ void with_major(const TensorView& weight, const Visit& visit) {
 
 // `unowned_to_zero` may be null.
 template <class Loop, class Product, class Epilogue>
-void launch_projection(const gpu::Stream& stream, const Site& site, const Product& product, int features,
+void launch_projection(const gpu::Stream& stream, const Common& common, const Product& product, int features,
                        const MutableTensorView* unowned_to_zero, const Epilogue& epilogue) {
   static_assert(Loop::kCols >= kLeastSliceRows);
-  auto* schedule = static_cast<Schedule*>(site.scratch);
-  list_slices(stream, site.groups, Loop::kCols, schedule, unowned_to_zero);
-  const gemm::Extent slice_count{Schedule::most_slices(site.groups, Loop::kCols), &schedule->slice_count};
+  auto* schedule = static_cast<Schedule*>(common.scratch);
+  list_slices(stream, common.groups, Loop::kCols, schedule, unowned_to_zero);
+  const gemm::Extent slice_count{Schedule::most_slices(common.groups, Loop::kCols), &schedule->slice_count};
   gemm::ProjectionScheduler<Loop> tiles(schedule->slices(), slice_count, features, product.b.whole.cols);
   // Waiting pays where slices share a weight, and drift by more than L2 holds.
   constexpr int kLockstepDepth = 16384;
-  if (tiles.depth >= kLockstepDepth && site.groups.rows > int64_t{site.groups.count} * Loop::kCols) {
+  if (tiles.depth >= kLockstepDepth && common.groups.rows > int64_t{common.groups.count} * Loop::kCols) {
     tiles.finished_jobs = &schedule->finished_jobs;
   }
   Loop::launch(stream, &schedule->job_claims, product, tiles, epilogue);
 }
 
 template <class Loop, class T>
-void launch(const gpu::Stream& stream, const Projection& product, const Site& site) {
+void launch(const gpu::Stream& stream, const Projection& product, const Common& common) {
   with_major(product.weight, [&]<gemm::Major kMajor>(MajorTag<kMajor>, const TensorView& stored) {
     const gemm::Projection<T, kMajor> operands{
         stack_of<const T>(stored), {matrix_of<const T>(product.x)}, {matrix_of<T>(product.out)}};
-    launch_projection<Loop>(stream, site, operands, col_count(product.out),
+    launch_projection<Loop>(stream, common, operands, col_count(product.out),
                             product.zeroes_unowned_rows ? &product.out : nullptr, AddBias::of(product.bias));
   });
 }
 
 template <class Loop, class T>
-void launch(const gpu::Stream& stream, const OuterSums& product, const Site& site) {
-  unsigned* job_claims = &static_cast<Schedule*>(site.scratch)->job_claims;
+void launch(const gpu::Stream& stream, const OuterSums& product, const Common& common) {
+  unsigned* job_claims = &static_cast<Schedule*>(common.scratch)->job_claims;
   stream.zero(job_claims, sizeof(unsigned));
   const gemm::OuterSums<T> operands{
       {matrix_of<const T>(product.left)}, {matrix_of<const T>(product.right)}, stack_of<T>(product.out)};
   Loop::launch(stream, job_claims, operands,
-               gemm::OuterSumScheduler<Loop, Groups>(site.groups, row_count(product.out), col_count(product.out)),
+               gemm::OuterSumScheduler<Loop, Groups>(common.groups, row_count(product.out), col_count(product.out)),
                gemm::Store{});
 }
 

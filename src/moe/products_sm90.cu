@@ -44,7 +44,7 @@ struct Gate : gemm::Store {
 };
 
 template <class Loop, class T>
-void launch(const gpu::Stream& stream, const GatedProjection& product, const Site& site) {
+void launch(const gpu::Stream& stream, const GatedProjection& product, const Common& common) {
   const int width = col_count(product.activated);
   with_major(product.gate_up, [&]<gemm::Major kMajor>(MajorTag<kMajor>, const TensorView& stored) {
     gemm::Projection<T, kMajor, gemm::Interleaved<gemm::Stack<const T>>, typename Gate<T>::Sides> operands{
@@ -56,22 +56,28 @@ void launch(const gpu::Stream& stream, const GatedProjection& product, const Sit
       if (product.projected)
         operands.out.sides[side] = {matrix_of<T>(*product.projected).col_range(side * width, width)};
     }
-    launch_projection<Loop>(stream, site, operands, Gate<T>::Sides::rows_for(width),
+    launch_projection<Loop>(stream, common, operands, Gate<T>::Sides::rows_for(width),
                             product.projected ? &*product.projected : nullptr,
                             Gate<T>{{}, matrix_of<T>(product.activated), product.kind, product.projected.has_value()});
   });
 }
 
 template <class Product>
-void run(const Product& product, DType dtype, const Site& site) {
-  const gpu::Stream stream(site.device, site.context, true);
-  gpu::with_16_bit_type(dtype, [&]<class T>(T) { launch<Loop, T>(stream, product, site); });
+void run(const Product& product, DType dtype, const Common& common, const Site& site) {
+  const gpu::Stream stream(site);
+  gpu::with_16_bit_type(dtype, [&]<class T>(T) { launch<Loop, T>(stream, product, common); });
 }
 
 }  // namespace
 
-void run_hopper(const Projection& product, const Site& site) { run(product, product.x.dtype(), site); }
-void run_hopper(const GatedProjection& product, const Site& site) { run(product, product.x.dtype(), site); }
-void run_hopper(const OuterSums& product, const Site& site) { run(product, product.out.dtype(), site); }
+void run_hopper(const Projection& product, const Common& common, const Site& site) {
+  run(product, product.x.dtype(), common, site);
+}
+void run_hopper(const GatedProjection& product, const Common& common, const Site& site) {
+  run(product, product.x.dtype(), common, site);
+}
+void run_hopper(const OuterSums& product, const Common& common, const Site& site) {
+  run(product, product.out.dtype(), common, site);
+}
 
 }  // namespace arcweld::moe

@@ -5,7 +5,6 @@
 
 #include "arcweld/detail/moe.h"
 #include "arcweld/moe/routing.h"
-#include "core/backend.h"
 #include "core/checks.h"
 #include "moe/plan.h"
 
@@ -17,15 +16,6 @@ moe::Slots checked_slots(Checks& check, const MoePlan& plan, std::string_view na
   check.tensor(name, matrix).floating().shape({"num_rows", "H"});
   check.at_most("the width H", matrix.shape()[1], moe::kMostWidth);
   return moe::checked_slots(check, plan, matrix.shape()[0]);
-}
-
-template <class Problem>
-void run(const Problem& problem, Device device, const Context& context) {
-  const Backend backend = select_backend(device, context);
-  if constexpr (kHasCuda) {
-    if (backend != Backend::kCpu) return moe::run_cuda(problem, device, context, backend == Backend::kHopper);
-  }
-  moe::run_cpu(problem, context);
 }
 
 }  // namespace
@@ -78,8 +68,8 @@ void moe_dispatch(const TensorView& x, const MoePlan& plan, const MutableTensorV
   Checks check("moe_dispatch");
   moe::check_tokens(check, x, plan);
   check.tensor("out", out).dtype_of("x", x).contiguous();
-  run(moe::Scatter{checked_slots(check, plan, "out", out), Rows::of_vectors(x), out.mutable_data()}, x.device(),
-      context);
+  const moe::Scatter problem{checked_slots(check, plan, "out", out), Rows::of_vectors(x), out.mutable_data()};
+  Site::of(x.device(), context).run(problem);
 }
 
 void moe_dispatch_backward(const TensorView& grad_out, const MoePlan& plan, const MutableTensorView& grad_x,
@@ -87,7 +77,8 @@ void moe_dispatch_backward(const TensorView& grad_out, const MoePlan& plan, cons
   Checks check("moe_dispatch_backward");
   const moe::Slots slots = checked_slots(check, plan, "grad_out", grad_out);
   check.tensor("grad_x", grad_x).dtype_of("grad_out", grad_out).shape({"...", "H"}).contiguous();
-  run(moe::Gather{slots, Rows::of_vectors(grad_out), Rows{}, grad_x.mutable_data()}, grad_out.device(), context);
+  const moe::Gather problem{slots, Rows::of_vectors(grad_out), Rows{}, grad_x.mutable_data()};
+  Site::of(grad_out.device(), context).run(problem);
 }
 
 void moe_combine(const TensorView& y, const TensorView& weights, const MoePlan& plan, const MutableTensorView& out,
@@ -96,7 +87,8 @@ void moe_combine(const TensorView& y, const TensorView& weights, const MoePlan& 
   const moe::Slots slots = checked_slots(check, plan, "y", y);
   moe::check_weights(check, weights, plan);
   check.tensor("out", out).dtype_of("y", y).shape({"...", "H"}).contiguous();
-  run(moe::Gather{slots, Rows::of_vectors(y), Rows::of_vectors(weights), out.mutable_data()}, y.device(), context);
+  const moe::Gather problem{slots, Rows::of_vectors(y), Rows::of_vectors(weights), out.mutable_data()};
+  Site::of(y.device(), context).run(problem);
 }
 
 void moe_combine_backward(const TensorView& y, const TensorView& weights, const MoePlan& plan,
@@ -110,13 +102,13 @@ void moe_combine_backward(const TensorView& y, const TensorView& weights, const 
     check.tensor("grad_weights", *gradients.weights).dtype_of("weights", weights).shape({"...", "k"}).contiguous();
   }
   if (!gradients.y && !gradients.weights) return;
-  run(moe::GatherBackward{.slots = slots,
-                          .y = Rows::of_vectors(y),
-                          .weights = Rows::of_vectors(weights),
-                          .grad_out = Rows::of_vectors(grad_out),
-                          .grad_y = gradients.y ? gradients.y->mutable_data() : nullptr,
-                          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr},
-      y.device(), context);
+  const moe::GatherBackward problem{.slots = slots,
+                                    .y = Rows::of_vectors(y),
+                                    .weights = Rows::of_vectors(weights),
+                                    .grad_out = Rows::of_vectors(grad_out),
+                                    .grad_y = gradients.y ? gradients.y->mutable_data() : nullptr,
+                                    .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr};
+  Site::of(y.device(), context).run(problem);
 }
 
 }  // namespace arcweld

@@ -1,8 +1,8 @@
 // What dispatch and combine hand to their back ends. Outputs are contiguous.
 #pragma once
 
-#include "arcweld/context.h"
 #include "core/rows.h"
+#include "core/site.h"
 #include "moe/groups.h"
 
 namespace arcweld::moe {
@@ -56,8 +56,8 @@ void run_cpu(const Scatter& problem, const Context& context);
 void run_cpu(const Gather& problem, const Context& context);
 void run_cpu(const GatherBackward& problem, const Context& context);
 
-void run_cuda(const Scatter& problem, Device device, const Context& context, bool dependent_launch);
-void run_cuda(const Gather& problem, Device device, const Context& context, bool dependent_launch);
-void run_cuda(const GatherBackward& problem, Device device, const Context& context, bool dependent_launch);
+void run_cuda(const Scatter& problem, const Site& site);
+void run_cuda(const Gather& problem, const Site& site);
+void run_cuda(const GatherBackward& problem, const Site& site);
 
 }  // namespace arcweld::moe

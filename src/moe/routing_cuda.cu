@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "core/divisor.h"
+#include "cuda/reduce.cuh"
 #include "cuda/runtime.cuh"
 #include "moe/pieces.cuh"
 #include "moe/plan.h"
@@ -199,10 +200,7 @@ ARCWELD_DEVICE float add_dot(const Piece& first, const Piece& second, float sum)
 // Only thread 0 gets the sum.
 ARCWELD_DEVICE float sum_over_block(float value) {
   __shared__ float warp_sums[kMostBackwardThreads / kWarpSize];
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(gpu::kAllLanes, value, distance);
-  }
+  value = gpu::warp_sum(value);
   if (gpu::lane_index() == 0) warp_sums[gpu::warp_index()] = value;
   __syncthreads();
   if (gpu::thread_index() > 0) return 0;
@@ -292,8 +290,8 @@ void launch_gather(const Gather& problem, const gpu::Stream& stream) {
 
 }  // namespace
 
-void run_cuda(const Scatter& problem, Device device, const Context& context, bool dependent_launch) {
-  const gpu::Stream stream(device, context, dependent_launch);
+void run_cuda(const Scatter& problem, const Site& site) {
+  const gpu::Stream stream(site);
   const auto launch = [&]<class Cut>(Cut) {
     for_each_launch(problem.slots.tokens, problem.x.width, Cut::kSize, [&](TokenThreads threads, int blocks) {
       const Zeroers zeroers = threads.first_token == 0 ? Zeroers(problem.slots.groups) : Zeroers();
@@ -304,8 +302,8 @@ void run_cuda(const Scatter& problem, Device device, const Context& context, boo
   with_cut(launch, problem.out, {problem.x});
 }
 
-void run_cuda(const Gather& problem, Device device, const Context& context, bool dependent_launch) {
-  const gpu::Stream stream(device, context, dependent_launch);
+void run_cuda(const Gather& problem, const Site& site) {
+  const gpu::Stream stream(site);
   // Four loads in flight cover the memory's latency. With more slots, eight save a small batch a round trip.
   const auto launch = [&]<class Cut>(Cut) {
     if constexpr (Cut::kHasWholeAccesses) {
@@ -317,8 +315,8 @@ void run_cuda(const Gather& problem, Device device, const Context& context, bool
   with_cut(launch, problem.out, {problem.y});
 }
 
-void run_cuda(const GatherBackward& problem, Device device, const Context& context, bool dependent_launch) {
-  const gpu::Stream stream(device, context, dependent_launch);
+void run_cuda(const GatherBackward& problem, const Site& site) {
+  const gpu::Stream stream(site);
   const Slots& slots = problem.slots;
   const Zeroers zeroers = problem.grad_y != nullptr ? Zeroers(slots.groups) : Zeroers();
   const auto launch = [&]<class Cut>(Cut) {

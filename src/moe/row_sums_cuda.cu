@@ -50,15 +50,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void run_portable(const RowSums& sums, const Site& site) {
-  const gpu::Stream stream(site.device, site.context, site.backend == Backend::kHopper);
+void run_cuda(const RowSums& sums, const Common& common, const Site& site) {
+  const gpu::Stream stream(site);
   gpu::with_float_type(sums.x.dtype(), [&]<class T>(T) {
     constexpr int kVector = gpu::kVectorSize<T>;
     const auto x = matrix_of<const T>(sums.x);
     const bool in_vectors = Rows::of_vectors(sums.x).is_vectorizable() && x.cols % kVector == 0;
     const int64_t blocks_across = ceil_div(x.cols, kThreadsAcross * (in_vectors ? kVector : 1));
     stream.launch(in_vectors ? row_sums_kernel<T, kVector> : row_sums_kernel<T, 1>,
-                  {.blocks = site.groups.count * blocks_across, .threads = kThreads}, site.groups, x,
+                  {.blocks = common.groups.count * blocks_across, .threads = kThreads}, common.groups, x,
                   sums.out.mutable_data(), sums.out.dtype());
   });
 }

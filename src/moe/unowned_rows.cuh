@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/pack.cuh"
+#include "cuda/reduce.cuh"
 #include "moe/groups.h"
 
 namespace arcweld::moe {
@@ -54,7 +55,7 @@ class Zeroers {
         bits |= static_cast<unsigned>(bits_below(gap.end) - bits_below(gap.begin));
       }
     }
-    return __reduce_or_sync(gpu::kAllLanes, bits);
+    return gpu::warp_or(bits);
   }
 
   int block_rows_ = 1;

@@ -1,31 +1,23 @@
 // Runs a `Sum` of row_sums.h on the GPU, with no atomics: the order of its additions depends on the row count alone.
 #pragma once
 
+#include "cuda/reduce.cuh"
 #include "cuda/runtime.cuh"
-#include "cuda/thread.cuh"
 #include "softmax/row_sums.h"
 
 namespace arcweld::softmax {
-
-template <size_t kTerms>
-ARCWELD_DEVICE void sum_over_warp(std::array<double, kTerms>& totals) {
-#pragma unroll
-  for (int distance = gpu::kWarpSize / 2; distance > 0; distance /= 2) {
-    for (double& total : totals) total += __shfl_xor_sync(gpu::kAllLanes, total, distance);
-  }
-}
 
 // Leaves the block's totals in its first warp. A second call needs a barrier between the two.
 template <int kThreads, size_t kTerms>
 ARCWELD_DEVICE void sum_over_block(std::array<double, kTerms>& totals) {
   constexpr int kWarps = kThreads / gpu::kWarpSize;
   __shared__ std::array<double, kTerms> of_warps[kWarps];
-  sum_over_warp(totals);
+  totals = gpu::warp_sum(totals);
   if (gpu::lane_index() == 0) of_warps[gpu::warp_index()] = totals;
   __syncthreads();
   if (gpu::warp_index() > 0) return;
   totals = gpu::lane_index() < kWarps ? of_warps[gpu::lane_index()] : std::array<double, kTerms>{};
-  sum_over_warp(totals);
+  totals = gpu::warp_sum(totals);
 }
 
 // A block owns every `block_count()`th run of kThreads * kUnroll rows. A lone block also finishes the sum.
