@@ -1,6 +1,8 @@
 """The `arcweld` command."""
 
+import io
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +16,8 @@ from arcweld.bench._errors import UsageError
 from arcweld.bench._files import check_writable
 from arcweld.bench._printer import Printer, Section
 from arcweld.bench._results import Report, Settings
-from arcweld.bench._suite import AnySuite, all_variants
+from arcweld.bench._selection import AnySuite, all_variants
+from arcweld.bench._step.suite import Training
 from arcweld.bench._tables import report_sections
 
 _EXIT_FAILED = 1
@@ -63,13 +66,18 @@ def _describe_suite(suite: AnySuite, device: torch.device) -> Section:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SUITE]...", help="Suites, families or Python files. By default every built-in suite."),
+        typer.Argument(
+            metavar="[SUITE]...",
+            help="Suites, families, Python files or a model's config.json. By default every built-in suite.",
+        ),
     ] = None,
     list_suites: Annotated[bool, typer.Option("--list", help="List the suites, their shapes and variants.")] = False,
     shape: Annotated[list[str] | None, typer.Option(metavar="N,H,V", help="Sizes to run. Repeatable.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16 (default on a GPU), fp16 or fp32 (on the CPU).")] = None,
     variant: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")] = None,
+    lora: Annotated[int | None, typer.Option(metavar="RANK", min=1, help="A step trains LoRA adapters.")] = None,
+    checkpointing: Annotated[bool, typer.Option("--checkpointing", help="A step checkpoints its layers.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="The first shape only, and short timings.")] = False,
     warm: Annotated[bool, typer.Option("--warm", help="Leave the inputs in the cache.")] = False,
     max_autotune: Annotated[bool, typer.Option("--max-autotune", help="Let torch.compile autotune.")] = False,
@@ -89,7 +97,8 @@ def bench(
     """Time and check kernels beside their floor and their peers."""
     chosen_device = _hardware.choose_device(device)
     chosen_dtype = _selection.choose_dtype(dtype, chosen_device)
-    found = _selection.find_suites(suites or [])
+    training = Training(lora_rank=lora, checkpointing=checkpointing)
+    found = _selection.with_training(_selection.find_suites(suites or []), training)
     printer = Printer(markdown=markdown)
     if list_suites:
         printer.show(*(_describe_suite(suite, chosen_device) for suite in found))
@@ -161,6 +170,8 @@ def info() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=arguments, prog_name="arcweld")
     except UsageError as error:

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from arcweld._cli import main
+from arcweld.bench import _run
+from bench.planted import CEILINGS
 
 Outcome = namedtuple("Outcome", "code out err")
 
@@ -18,6 +20,11 @@ def arcweld(capsys):
         return Outcome(exit_info.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def known_ceilings(monkeypatch):
+    monkeypatch.setattr(_run, "measure_ceilings", lambda *arguments: CEILINGS)
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from arcweld.bench import _run
-from bench.planted import CEILINGS
+pytestmark = pytest.mark.usefixtures("known_ceilings")
 
 BRIEFLY = ["--device", "cpu", "--budget", "0.001", "--turn", "0.001", "--min-reps", "2", "--warm"]
 
@@ -26,16 +25,11 @@ suite = Suite("mine", dims=["n"], shapes=[(8,), (16,)], case=case, reference=lam
 """
 
 
-@pytest.fixture(autouse=True)
-def known_ceilings(monkeypatch):
-    monkeypatch.setattr(_run, "measure_ceilings", lambda *arguments: CEILINGS)
-
-
 @pytest.fixture
 def bench(arcweld, tmp_path):
-    def run(variants, *options):
+    def run(variants, *options, change=("", "")):
         path = tmp_path / "suite.py"
-        path.write_text(SUITE.format(variants=variants))
+        path.write_text(SUITE.format(variants=variants).replace(*change), encoding="utf-8")
         return arcweld("bench", path, *BRIEFLY, *options)
 
     return run
@@ -72,6 +66,45 @@ def test_options_choose_what_runs(bench, tmp_path):
 def test_saved_file_prints_what_the_run_printed(bench, arcweld, tmp_path):
     outcome = bench("Variant('nan', lambda x: x * torch.nan, peer=True)", "--json", tmp_path / "out.json")
     assert arcweld("report", tmp_path / "out.json").out == outcome.out
+
+
+@pytest.mark.parametrize(
+    ("variants", "change"),
+    [
+        ("", ("flops=n", "flops=n / 3, read=n * 0.5625, written=0.5")),
+        ("", ("flops=n", "flops=torch.tensor(n), read=torch.tensor(n).numpy().sum()")),
+        ("Variant('v', lambda x: exec('raise OSError(chr(0xDC80))'), peer=True)", ("", "")),
+    ],
+    ids=["fractions", "tensors", "undecodable message"],
+)
+def test_whatever_is_written_opens(bench, arcweld, tmp_path, variants, change):
+    outcome = bench(variants, "--json", tmp_path / "out.json", change=change)
+    assert outcome.code == 0
+    assert arcweld("report", tmp_path / "out.json") == outcome
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (("flops=n)", "flops=n), label=5"), "a case's label must be a string, got 5"),
+        (("flops=n)", "flops=n), label=chr(0xDC80)"), "a case's label must be valid Unicode"),
+        (("flops=n)", "flops=n), max_abs_error={'output': -1}"), "max_abs_error"),
+        (("flops=n", "flops=float('nan')"), "bytes and FLOPs must be finite numbers"),
+        (("flops=n", "flops='8'"), "bytes and FLOPs must be finite numbers"),
+        (("Work(flops=n)", "n"), "forward must be a Work"),
+        (("Variant('v'", "Variant(5"), "a variant's name must be a string, got 5"),
+        (('["n"]', "[5]"), "a name in dims or outputs must be a string, got 5"),
+        (("(16,)", "(1.5,)"), "as integers, got (1.5,)"),
+        (('"mine"', "5"), "a suite's name"),
+        (('"mine"', '"a·b"'), "a suite's name"),
+    ],
+)
+def test_a_wrong_type_is_refused_before_measuring(bench, tmp_path, change, cause):
+    mark = tmp_path / "measured"
+    outcome = bench(f"Variant('v', lambda x: open({str(mark)!r}, 'w').close() or -x)", change=change)
+    assert outcome.code in (1, 2)
+    assert cause in outcome.out + outcome.err
+    assert not mark.exists()
 
 
 def test_interrupted_run_keeps_what_it_finished(bench, arcweld, tmp_path):

@@ -81,7 +81,14 @@ def test_plot(arcweld, saved, tmp_path):
         pytest.param(slow_down("eager", 1.1), "+10.0%", False, id="slower peer"),
         pytest.param(lambda _, rows: rows["ours"].update(status="wrong"), "broke REGRESSION", True, id="wrong"),
         pytest.param(lambda _, rows: rows["ours"].update(peak_bytes=9 << 20), "+5 REGRESSION", True, id="memory"),
-        pytest.param(lambda _, rows: rows["eager"].update(variant="new"), "Only in the old file", False, id="renamed"),
+        pytest.param(
+            lambda _, rows: rows["eager"].update(variant="new"), "Only in the old file", False, id="peer gone"
+        ),
+        pytest.param(lambda _, rows: rows["ours"].update(variant="new"), "gone REGRESSION", True, id="renamed"),
+        pytest.param(lambda document, _: document["cases"][0]["passes"].pop(), "gone REGRESSION", True, id="pass gone"),
+        pytest.param(
+            lambda _, rows: rows["ours"].update(status="wrong", peer=True), "broke REGRESSION", True, id="now a peer"
+        ),
     ],
 )
 def test_compare(arcweld, saved, edited, edit, shown, regressed):
@@ -89,6 +96,27 @@ def test_compare(arcweld, saved, edited, edit, shown, regressed):
     assert shown in outcome.out
     assert (outcome.code, outcome.err) == (int(regressed), "")
     assert arcweld("compare", saved, edited(edit)).code == 0
+
+
+def test_compare_fails_when_every_variant_is_renamed(arcweld, saved, edited):
+    def rename(document, _):
+        for row in (row for case in document["cases"] for result in case["passes"] for row in result["rows"]):
+            row["variant"] += "2"
+
+    assert arcweld("compare", saved, edited(rename), "--fail-on-regression").code == 1
+
+
+def test_compare_fails_when_a_case_is_gone(arcweld, saved, edited):
+    longer = edited(lambda document, _: document["cases"].append(document["cases"][0] | {"suite": "other"}))
+    assert arcweld("compare", longer, saved, "--fail-on-regression").code == 1
+    assert arcweld("compare", saved, longer, "--fail-on-regression").code == 0
+
+
+def test_saved_fractional_work_opens(arcweld, saved, edited):
+    def add_a_quarter(document, _):
+        document["cases"][0]["passes"][0]["work"]["flops"] += 0.25
+
+    assert arcweld("report", edited(add_a_quarter)) == arcweld("report", saved)
 
 
 def test_compare_warns_of_other_hardware(arcweld, saved, edited):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from arcweld import reference
-from arcweld.bench import Case, Suite, Variant, Work, _chunks, _results
+from arcweld.bench import Case, Suite, Variant, Work, _chunks, _peers, _results
 from arcweld.bench._selection import find_suites, parse_shape
 from arcweld.bench._suites import head, loss
 
@@ -49,6 +49,21 @@ def test_head_with_half_ignored_is_timed_against_none_ignored():
     assert (case.inputs["target"] == head.IGNORED).sum() == 32
     assert 2 * case.forward.flops == whole.forward.flops
     assert suite.floor.prepare(**case.inputs)["target"].min() >= 0
+
+
+def test_every_peer_with_a_faster_setting_also_runs_at_it():
+    for suite in find_suites([]):
+        names = {variant.name for variant in suite.variants}
+        if "compile" in names and isinstance(suite, Suite):
+            assert "compile-tuned" in names, suite.name
+    for suite in find_suites(["linear_logp", "linear_cross_entropy", "moe_mlp", "step"]):
+        assert {"compile", "liger", "liger-tuned"} <= {variant.name for variant in suite.variants}, suite.name
+
+
+@pytest.mark.parametrize(("tokens", "width", "chunks"), [(512, 2048, 1), (4096, 2048, 1), (16384, 4096, 4)])
+def test_tuned_liger_takes_large_chunks(tokens, width, chunks):
+    bound = _peers.chunk_mem_const(tokens, torch.empty(151936, width, device="meta"))
+    assert math.ceil(151936 / (bound * width)) == chunks
 
 
 def test_grpo_case_clips_few_tokens():

@@ -22,6 +22,7 @@ _VARIANTS = {
     "eager": "PyTorch eager",
     "liger": "Liger",
     "liger-cutedsl": "Liger, CuTe DSL",
+    "liger-in-place": "Liger, in place",
     "loop": "Loop over experts",
     "plain": "Plain",
     "quack": "quack",
@@ -40,6 +41,10 @@ def microseconds(_: Measurement, timing: Timing) -> str:
 
 def floor_ratio(_: Measurement, timing: Timing) -> str:
     return f"{timing.floor_ratio.median:.2f}" if timing.floor_ratio else BLANK
+
+
+def floor_time(_: Measurement, timing: Timing) -> str:
+    return duration(timing.floor_seconds.median) if timing.floor_seconds else BLANK
 
 
 def floor_microseconds(_: Measurement, timing: Timing) -> str:
@@ -85,8 +90,9 @@ def error(value: float | None) -> str:
     return BLANK if value is None else f"{value:.1e}".replace("e-0", "e-")
 
 
-def logp_error(passes: Sequence[Measurement]) -> str:
-    return error(max((each.row.accuracy["logp"].max_abs for each in passes if each.row.accuracy), default=None))
+def output_error(passes: Sequence[Measurement]) -> str:
+    results = (item for each in passes for item in each.row.accuracy.items())
+    return error(max((accuracy.max_abs for name, accuracy in results if not name.startswith("grad_")), default=None))
 
 
 def gradient_error(passes: Sequence[Measurement]) -> str:
@@ -116,6 +122,8 @@ def speed_up(passes: Sequence[Measurement], rivals: Sequence[Measurement]) -> st
 def variant_name(name: str) -> str:
     if name.startswith("arcweld"):
         return "**" + _VARIANTS.get(name, f"Arcweld, `{name.removeprefix('arcweld-')}`") + "**"
+    if name.endswith("-tuned"):
+        return f"{variant_name(name.removesuffix('-tuned'))}, tuned"
     return _VARIANTS.get(name, f"`{name}`")
 
 

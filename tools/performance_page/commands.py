@@ -8,8 +8,7 @@ import torch
 from arcweld._cli import _FULL
 from arcweld.bench._hardware import summary
 from arcweld.bench._results import Report
-from arcweld.bench._selection import choose_dtype, default_shapes, dtype_name, find_suites
-from arcweld.bench._suite import all_variants
+from arcweld.bench._selection import all_variants, choose_dtype, default_shapes, dtype_name, find_suites
 
 from .results import Case, Run
 

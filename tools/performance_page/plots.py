@@ -23,7 +23,8 @@ class Plot:
         self.file = f"{cases[0].suite}.png"
         self._report = cases[0].run.report
         self._cases = [_merged(case) for case in cases if case.run.report.dtype == self._report.dtype]
-        self.digest = hashlib.sha256("".join(case.model_dump_json() for case in self._cases).encode()).hexdigest()
+        rows = "".join(case.model_dump_json(exclude_defaults=True) for case in self._cases)
+        self.digest = hashlib.sha256(rows.encode()).hexdigest()
 
     def draw(self) -> bytes:
         full, small, info = io.BytesIO(), io.BytesIO(), PngImagePlugin.PngInfo()

@@ -5,6 +5,8 @@ from itertools import permutations
 
 from arcweld.bench._metrics import least_seconds
 from arcweld.bench._results import Ceilings
+from arcweld.bench._step.kernels import KINDS
+from arcweld.bench._tables import figure
 
 from . import cells
 from .cells import BLANK, Metric, cell, variant_name
@@ -92,8 +94,16 @@ def by_shape(cases: Sequence[Case], metric: Metric) -> str:
     return markdown(["Suite", "Variant", *shapes], rows, ditto=1)
 
 
-def head(cases: Sequence[Case]) -> str:
-    columns = ["N × H × V", "Variant", "Forward", "Forward + backward", "Extra MiB", "Log-prob error", "Gradient error"]
+def head(cases: Sequence[Case], output: str) -> str:
+    columns = [
+        "N × H × V",
+        "Variant",
+        "Forward",
+        "Forward + backward",
+        "Extra MiB",
+        f"{output} error",
+        "Gradient error",
+    ]
     rows = [
         [
             _shape(case),
@@ -101,7 +111,7 @@ def head(cases: Sequence[Case]) -> str:
             cell(passes[:1], cells.time_and_products),
             cell(passes[1:], cells.time_and_products),
             cell(passes, cells.memory).replace("†", ""),
-            cells.logp_error(passes),
+            cells.output_error(passes),
             cells.gradient_error(passes),
         ]
         for case in cases
@@ -112,19 +122,28 @@ def head(cases: Sequence[Case]) -> str:
 
 def steps(cases: Sequence[Case]) -> str:
     headings, names = _suite_columns(cases)
-    peers = [name for name in _variants(cases) if not any(name in case.ours for case in cases)]
-    rows = [
-        [
-            *name,
-            variant_name(variant),
-            *(cell(passes, metric) for metric in (cells.time, cells.tokens_a_second, cells.gibibytes)),
-            *(cells.speed_up(passes, case.variants.get(peer, [])) for peer in peers),
-        ]
-        for name, case in zip(names, cases, strict=True)
-        for variant, passes in case.variants.items()
-    ]
-    speed_ups = [f"Speed-up over {variant_name(peer)}".replace("Plain", "plain") for peer in peers]
-    return markdown([*headings, "Variant", "Step", "Tokens/s", "Peak GiB", *speed_ups], rows, ditto=len(headings))
+    metrics = cells.time, cells.floor_ratio, cells.tokens_a_second, cells.gibibytes
+    rows = []
+    for name, case in zip(names, cases, strict=True):
+        rows.append([*name, "Floor", cell(_default(case), cells.floor_time), *[BLANK] * len(metrics)])
+        for variant, passes in case.variants.items():
+            figures = (cell(passes, metric) for metric in metrics)
+            rows.append([*name, variant_name(variant), *figures, cells.speed_up(passes, _peers(case))])
+    columns = [*headings, "Variant", "Step", "× floor", "Tokens/s", "Peak GiB", "Speed-up"]
+    return markdown(columns, rows, ditto=len(headings))
+
+
+def kernel_kinds(cases: Sequence[Case], variants: Sequence[str]) -> str:
+    """The milliseconds of GPU time in the floor's step, and in those of `variants`."""
+    rows = []
+    for case in cases:
+        profiles = {"Floor": _default(case)[0].result.floor_kernel_seconds} | {
+            variant_name(name): case.variants[name][0].row.kernel_seconds for name in variants if name in case.variants
+        }
+        for name, seconds in profiles.items():
+            times = (figure(1e3 * seconds[kind]) if kind in seconds else BLANK for kind in KINDS)
+            rows.append([f"`{case.suite}`, {_times(case.source.shape[:2])}", name, *times])
+    return markdown(["Suite, B × S", "Variant", *map(str.capitalize, KINDS)], rows, ditto=1)
 
 
 def on_the_cpu(cases: Sequence[Case]) -> str:

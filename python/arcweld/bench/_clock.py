@@ -39,6 +39,12 @@ class Frequency(NamedTuple):
     power_capped: bool
 
 
+class KernelTime(NamedTuple):
+    name: str
+    start_ns: int
+    end_ns: int
+
+
 class Clock:
     """Times the CPU by wall clock. `CudaClock` overrides what is different on an asynchronous device."""
 
@@ -79,6 +85,10 @@ class Clock:
 
     def frequency(self) -> Frequency | None:
         return None
+
+    def kernel_times(self, action: Action) -> list[KernelTime]:
+        """The kernels and copies that `action` runs on the device. A CPU has none, and doesn't run it."""
+        return []
 
     @cached_property
     def _flush_buffer(self) -> Tensor:

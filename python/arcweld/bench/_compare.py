@@ -57,7 +57,10 @@ def _growth(old: Estimate, new: Estimate, threshold: float) -> float | None:
     return factor - 1 if max(factor, 1 / factor) - 1 > max(threshold, 2 * (old.spread + new.spread)) else None
 
 
-def _changes(old_entry: _Entry, new_entry: _Entry, threshold: float) -> Iterator[Change]:
+def _changes(old_entry: _Entry, new_entry: _Entry | None, threshold: float) -> Iterator[Change]:
+    if new_entry is None:
+        yield Change("status", old_entry.row.status, "missing", "gone", worse=True)
+        return
     old, new = old_entry.row, new_entry.row
     if old.status != new.status:
         verdict = "broke" if old.status == "ok" else "fixed" if new.status == "ok" else "still failing"
@@ -99,22 +102,25 @@ def compare(old: Report, new: Report, threshold: float) -> Comparison:
     if old.dtype != new.dtype:
         raise UsageError(f"nothing to compare: the old run is in {old.dtype} and the new one in {new.dtype}")
     before, after = _entries(old), _entries(new)
+    if {(key.suite, key.shape) for key in before}.isdisjoint((key.suite, key.shape) for key in after):
+        raise UsageError("nothing to compare: the files share no suite and shape")
     common = [key for key in after if key in before]
-    if not common:
-        raise UsageError("nothing to compare: the files share no suite, shape and variant")
+    # A variant under test that is no longer measured could have any fault.
+    gone = [key for key in before if key not in after and not before[key].row.peer]
 
     comparison = Comparison()
     tables: dict[str, list[list[str]]] = {}
     unchanged = 0
-    for key in common:
-        changes = list(_changes(before[key], after[key], threshold))
+    for key in [*common, *gone]:
+        changes = list(_changes(before[key], after.get(key), threshold))
+        latest = after.get(key, before[key])
         unchanged += not changes
         for change in changes:
-            regression = change.worse and not after[key].row.peer
+            regression = change.worse and not (before[key].row.peer and latest.row.peer)
             comparison.regressions += regression
             verdict = f"{change.verdict} REGRESSION" if regression else change.verdict
             cells = [key.variant, change.quantity, change.old, change.new, verdict]
-            tables.setdefault(after[key].title, []).append(cells)
+            tables.setdefault(latest.title, []).append(cells)
     columns = ["variant", "quantity", "old", "new", "change"]
     comparison.sections = [Section(title, columns, rows, text_columns=2) for title, rows in tables.items()]
 
@@ -125,7 +131,7 @@ def compare(old: Report, new: Report, threshold: float) -> Comparison:
     ]
     for side, own, other in (("old", before, after), ("new", after, before)):
         alone: dict[str, list[str]] = {}
-        for key in (key for key in own if key not in other):
+        for key in (key for key in own if key not in other and key not in gone):
             alone.setdefault(own[key].title, []).append(key.variant)
         notes += [f"Only in the {side} file: {title}: {', '.join(names)}" for title, names in alone.items()]
     title = f"Rows within noise: {unchanged} of {len(common)}. Regressions: {comparison.regressions}."

@@ -1,16 +1,19 @@
 """Timing on a CUDA device."""
 
+import os
+import time
 from collections import deque
 
 import pynvml
 import torch
 
-from arcweld.bench._clock import Action, Clock, Cost, Frequency, Reading
+from arcweld.bench._clock import Action, Clock, Cost, Frequency, KernelTime, Reading
 
 # Below this, the gaps between separately launched kernels would show in the time.
 _GRAPH_BELOW_SECONDS = 0.5e-3
 _LONGEST_PROBE_SECONDS = 0.05
 _SPIN_CYCLES_PER_SECOND = 2e9
+_DETACH_SECONDS = 0.05
 
 
 def _spin(seconds: float) -> None:
@@ -102,6 +105,21 @@ class CudaClock(Clock):
         reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._nvml)
         megahertz = pynvml.nvmlDeviceGetClockInfo(self._nvml, pynvml.NVML_CLOCK_SM)
         return Frequency(megahertz, bool(reasons & pynvml.nvmlClocksEventReasonSwPowerCap))
+
+    def kernel_times(self, action: Action) -> list[KernelTime]:
+        # CUPTI would otherwise stay attached, and make every later launch about a third slower.
+        os.environ.setdefault("TEARDOWN_CUPTI", "1")
+        with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profile:
+            action()
+        # It detaches on another thread, at the next CUDA call after that has started.
+        time.sleep(_DETACH_SECONDS)
+        self.synchronize()
+        assert profile.kineto_results is not None
+        return [
+            KernelTime(event.name(), event.start_ns(), event.end_ns())
+            for event in profile.kineto_results.events()
+            if event.device_type().name == "CUDA" and not event.is_user_annotation()
+        ]
 
     def peak_bytes(self, action: Action) -> int:
         # Requested bytes, since the size of a reused block depends on what ran before.

@@ -15,12 +15,19 @@ from arcweld.bench._ceilings import same_bytes_floor
 from arcweld.bench._clock import Clock
 from arcweld.bench._errors import one_line
 from arcweld.bench._metrics import byte_seconds, flop_seconds
+from arcweld.bench._peers import MAX_AUTOTUNE
 from arcweld.bench._results import Accuracy, CaseResult, Ceilings, Estimate, PassResult, Row, Settings, Status, Timing
 from arcweld.bench._schedule import Contest, interleave, warm_up
 from arcweld.bench._suite import REFERENCE, Case, Suite, Variant, Work
 
 SEED = 0
 _PEER_BUDGET_SHARE = 0.5
+
+
+def compile_mode(variant: Variant, settings: Settings) -> str | None:
+    if isinstance(variant.compile, str):
+        return variant.compile
+    return MAX_AUTOTUNE if settings.max_autotune else None
 
 
 def failed_row(variant: Variant, error: Exception, context: str = "") -> Row:
@@ -98,8 +105,7 @@ class Runner:
     def _compiled(self, variant: Variant) -> Variant:
         if not variant.compile:
             return variant
-        # The runner captures graphs itself, for every variant alike.
-        mode = "max-autotune-no-cudagraphs" if self.settings.max_autotune else None
+        mode = compile_mode(variant, self.settings)
         return dataclasses.replace(variant, forward=torch.compile(variant.forward, mode=mode, dynamic=False))
 
 

@@ -14,6 +14,7 @@ from arcweld.bench._files import replace_file
 from arcweld.bench._metrics import least_seconds
 from arcweld.bench._results import CaseResult, PassResult, Report, Row
 from arcweld.bench._tables import duration
+from arcweld.bench._text import plot_text
 
 _MARKERS = "osD^vP*X"
 
@@ -45,7 +46,8 @@ def _draw_variants(
         if wrong := [x for x in values if rows[x].status == "wrong"]:
             heights = [values[x] for x in wrong]
             axes.plot(wrong, heights, "o", color="black", fillstyle="none", markersize=11, label="outside tolerance")
-    axes.set_xticks(range(len(points)), [label for label, _ in points], rotation=20, ha="right", fontsize=8)
+    labels = [plot_text(label) for label, _ in points]
+    axes.set_xticks(range(len(points)), labels, rotation=20, ha="right", fontsize=8)
     axes.set_xlim(-0.3, len(points) - 0.7)
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
@@ -92,10 +94,15 @@ def _figure(cases: Sequence[CaseResult], report: Report) -> Figure:
     for panels, points in zip(figure.subplots(len(passes), 3, squeeze=False), passes.values(), strict=True):
         _draw_pass(panels, points, variants, report)
     dims = f" by {'×'.join(cases[0].dims)}" if cases[0].dims else ""
-    figure.suptitle(f"{cases[0].suite}{dims}, {report.dtype}, {report.hardware.name}")
+    figure.suptitle(plot_text(f"{cases[0].suite}{dims}, {report.dtype}, {report.hardware.name}"))
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
-    labels = [name for name in dict.fromkeys([*variants, *lines]) if name in lines and not name.startswith("_")]
-    figure.legend([lines[name] for name in labels], labels, loc="outside lower center", ncols=9, frameon=False)
+    others = (name for name in lines if not name.startswith("_"))
+    shown = [name for name in dict.fromkeys([*variants, *others]) if name in lines]
+    # The labels come afterwards, since matplotlib before 3.10 drops those that start with an underscore.
+    handles, blanks = [lines[name] for name in shown], [""] * len(shown)
+    legend = figure.legend(handles, blanks, loc="outside lower center", ncols=7, frameon=False)
+    for text, name in zip(legend.get_texts(), shown, strict=True):
+        text.set_text(plot_text(name))
     return figure
 
 

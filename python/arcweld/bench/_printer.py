@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from arcweld.bench._text import markdown_block, markdown_inline, printable
+
 _REDIRECTED_WIDTH = 100
 
 
@@ -36,25 +38,26 @@ class Printer:
                 self._show_plain(section)
 
     def _show_plain(self, section: Section) -> None:
-        self._console.print(section.title, style="bold", soft_wrap=True)
+        self._console.print(printable(section.title), style="bold", soft_wrap=True)
         if section.rows:
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
             for index, column in enumerate(section.columns):
-                table.add_column(column, justify="left" if index < section.text_columns else "right", overflow="fold")
+                is_text = index < section.text_columns
+                table.add_column(printable(column), justify="left" if is_text else "right", overflow="fold")
             for row in section.rows:
-                table.add_row(*row)
+                table.add_row(*map(printable, row))
             self._console.print(table)
         for note in section.notes:
-            self._console.print(f"- {note}", soft_wrap=True)
+            self._console.print(f"- {printable(note)}", soft_wrap=True)
         self._console.print()
 
 
 def _as_markdown(section: Section) -> str:
-    blocks = [f"**{section.title}**"]
+    blocks = [f"**{markdown_inline(section.title)}**"]
     if section.rows:
         alignment = ["---" if index < section.text_columns else "---:" for index in range(len(section.columns))]
-        lines = [[cell.replace("|", "\\|") for cell in row] for row in (section.columns, alignment, *section.rows)]
+        lines = [map(markdown_inline, row) for row in (section.columns, alignment, *section.rows)]
         blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
     if section.notes:
-        blocks.append("\n".join(f"- {note}" for note in section.notes))
+        blocks.append("\n".join(f"- {markdown_block(note)}" for note in section.notes))
     return "\n\n".join(blocks) + "\n"

@@ -1,6 +1,7 @@
 """The result file. Times are in seconds, sizes in bytes, and rates in bytes or FLOPs a second."""
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ PassName = Literal["forward", "forward + backward", "training step"]
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="strings")
+    model_config = ConfigDict(ser_json_inf_nan="strings", validate_assignment=True)
 
 
 class Settings(_Record):
@@ -76,6 +77,11 @@ class Estimate(_Record):
         low, median, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else [samples[0]] * 3
         return cls(median=median, spread=max(high - low, 0) / 2 / median, samples=len(samples))
 
+    def over(self, other: "Estimate") -> "Estimate":
+        """The ratio to an independent estimate."""
+        spread = math.hypot(self.spread, other.spread)
+        return Estimate(median=self.median / other.median, spread=spread, samples=self.samples)
+
 
 class Timing(_Record):
     seconds: Estimate
@@ -104,6 +110,7 @@ class Row(_Record):
     timing: Timing | None = None
     peak_bytes: NonNegativeInt | None = None
     accuracy: dict[str, Accuracy] = {}
+    kernel_seconds: dict[str, Positive] = {}
 
 
 class PassResult(_Record):
@@ -112,6 +119,7 @@ class PassResult(_Record):
     tokens: PositiveInt | None = None
     floor: str | None = None
     floor_failure: str | None = None
+    floor_kernel_seconds: dict[str, Positive] = {}
     rows: list[Row]
 
 

@@ -16,9 +16,9 @@ from arcweld.bench._cuda import CudaClock
 from arcweld.bench._measure import Runner
 from arcweld.bench._printer import Printer
 from arcweld.bench._results import Report, Settings
-from arcweld.bench._selection import Selection, dtype_name
-from arcweld.bench._steps import StepRunner
-from arcweld.bench._suite import StepSuite
+from arcweld.bench._selection import Selection, dtype_name, requirements
+from arcweld.bench._step.runner import StepRunner
+from arcweld.bench._step.suite import StepSuite
 from arcweld.bench._tables import case_sections, header_section
 
 
@@ -41,7 +41,7 @@ def _start_report(selection: Selection, clock: Clock, dtype: torch.dtype, settin
     hardware.datasheet = _hardware.datasheet(hardware.name, dtype)
     if isinstance(clock, CudaClock):
         hardware.top_megahertz = clock.top_megahertz
-    required = {variant.requires for job in selection.jobs for variant in job.variants if variant.requires}
+    required = {name for job in selection.jobs for variant in job.variants for name in requirements(job.suite, variant)}
     return Report(
         format_version=_results.FORMAT_VERSION,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -67,7 +67,7 @@ def run(
     for done, job in enumerate(jobs):
         with _progress_bar(f"{job.suite.name} {'×'.join(map(str, job.shape))}", done, len(jobs)) as announce:
             if isinstance(job.suite, StepSuite):
-                case = StepRunner(clock, dtype, settings).run_case(job.suite, job.shape, job.variants, announce)
+                case = StepRunner(job.suite, job.shape, clock, dtype, settings).run(job.variants, announce)
             else:
                 case = runner.run_case(job.suite, job.shape, job.variants, announce)
         report.cases.append(case)

@@ -6,14 +6,17 @@ import re
 import runpy
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from arcweld.bench import _suites
 from arcweld.bench._errors import UsageError, one_line
-from arcweld.bench._suite import AnySuite, Variant, all_variants
+from arcweld.bench._step.suite import StepSuite, Training, load_config
+from arcweld.bench._suite import REFERENCE, Suite, Variant
+
+AnySuite = Suite | StepSuite
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -31,6 +34,17 @@ class Selection:
     left_out: list[str] = field(default_factory=list)
 
 
+def all_variants(suite: AnySuite) -> list[Variant]:
+    if isinstance(suite, StepSuite):
+        return list(suite.variants)
+    return [*suite.variants, Variant(REFERENCE, suite.reference, peer=True)]
+
+
+def requirements(suite: AnySuite, variant: Variant) -> list[str]:
+    shared = suite.requirements if isinstance(suite, StepSuite) else []
+    return [*shared, variant.requires] if variant.requires else shared
+
+
 def _suites_among(values: Iterable[object]) -> list[AnySuite]:
     return [value for value in values if isinstance(value, AnySuite)]
 
@@ -42,6 +56,8 @@ def _families() -> dict[str, list[AnySuite]]:
 
 
 def _load_file(path: Path) -> list[AnySuite]:
+    if path.suffix == ".json":
+        return [load_config(path)]
     if not path.is_file():
         raise UsageError(f"no suite file {path}")
     # As for a script, the modules beside it can be imported.
@@ -56,18 +72,33 @@ def _load_file(path: Path) -> list[AnySuite]:
 
 
 def find_suites(names: Sequence[str]) -> list[AnySuite]:
-    """Each name is a suite, a family of suites or a Python file. No names mean every built-in suite."""
+    """Each name is a suite, a family, a Python file or a model's config. No names mean every built-in suite."""
     families = _families()
     built_in = [suite for family in families.values() for suite in family]
     known = families | {suite.name: [suite] for suite in built_in}
     found: dict[str, AnySuite] = {}
     for name in dict.fromkeys(names):
-        if not name.endswith(".py") and name not in known:
-            raise UsageError(f"unknown suite {name!r}: expected a .py file or one of {', '.join(sorted(known))}")
+        if not name.endswith((".py", ".json")) and name not in known:
+            expected = f"a .py file, a model's config.json or one of {', '.join(sorted(known))}"
+            raise UsageError(f"unknown suite {name!r}: expected {expected}")
         for suite in known.get(name) or _load_file(Path(name)):
             if found.setdefault(suite.name, suite) is not suite:
                 raise UsageError(f"two suites are named {suite.name}")
     return list(found.values()) or built_in
+
+
+def with_training(suites: Sequence[AnySuite], training: Training) -> list[AnySuite]:
+    """Adds `training` to each step's own. Suites that become the same are joined."""
+    if training == Training():
+        return list(suites)
+    joined: dict[str, StepSuite] = {}
+    for suite in suites:
+        if not isinstance(suite, StepSuite):
+            raise UsageError(f"--lora and --checkpointing are for training steps, and {suite.name} isn't one")
+        changed = replace(suite, training=suite.training | training)
+        first = joined.get(changed.name, changed)
+        joined[changed.name] = replace(first, shapes=list(dict.fromkeys([*first.shapes, *changed.shapes])))
+    return list(joined.values())
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
@@ -85,6 +116,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def parse_shape(text: str, suite: AnySuite) -> tuple[int, ...]:
     sizes = [size.strip() for size in re.split("[,x×]", text)]
+    if isinstance(suite, StepSuite) and len(sizes) >= 2:  # After B and S, the model's sizes are optional.
+        sizes += map(str, suite.shapes[0][len(sizes) :])
     # A dimension such as a skew may be 0 if it is so in one of the suite's own shapes.
     zeros = {index for shape in suite.shapes for index, size in enumerate(shape) if size == 0}
     patterns = ("[1-9][0-9]{0,17}" + ("|0" if index in zeros else "") for index in range(len(sizes)))
@@ -98,19 +131,19 @@ def default_shapes(suite: AnySuite, device: torch.device) -> list[tuple[int, ...
     return [tuple(shape) for shape in (suite.cpu_shapes if device.type == "cpu" and suite.cpu_shapes else suite.shapes)]
 
 
-def _obstacle(variant: Variant, device: torch.device, *, in_a_hurry: bool) -> str | None:
+def _obstacle(suite: AnySuite, variant: Variant, device: torch.device, *, in_a_hurry: bool) -> str | None:
     if device.type not in variant.devices:
         return f"runs only on {', '.join(variant.devices)}"
     if variant.compile and in_a_hurry and device.type == "cpu":
         return "is slow to build on the CPU; drop --quick or name it with --variant"
-    if variant.requires:
+    for requirement in requirements(suite, variant):
         try:
-            pkgutil.resolve_name(variant.requires)
+            pkgutil.resolve_name(requirement)
         except ModuleNotFoundError as error:
             return f"needs {error.name}, which isn't installed"
         except Exception as error:  # Another version, or a broken installation, can raise anything.
-            is_absent = isinstance(error, AttributeError) and variant.requires.endswith(f":{error.name}")
-            return f"needs {variant.requires}" + ("" if is_absent else f" ({one_line(error)})")
+            is_absent = isinstance(error, AttributeError) and requirement.endswith(f":{error.name}")
+            return f"needs {requirement}" + ("" if is_absent else f" ({one_line(error)})")
     return None
 
 
@@ -133,7 +166,7 @@ def select(
         for variant in all_variants(suite):
             if variant_names and variant.name not in variant_names:
                 continue
-            if obstacle := _obstacle(variant, device, in_a_hurry=quick and not variant_names):
+            if obstacle := _obstacle(suite, variant, device, in_a_hurry=quick and not variant_names):
                 selection.left_out.append(f"{suite.name}: {variant.name} {obstacle}")
             else:
                 variants.append(variant)

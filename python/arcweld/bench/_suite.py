@@ -1,26 +1,55 @@
 """What a suite file declares."""
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Integral
+from typing import Annotated, Any, SupportsFloat
 
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor
 
 REFERENCE = "reference"
 
 
+def fits_a_name(character: str) -> bool:
+    """A suite's name is also that of its plot's file."""
+    return character.isalpha() or character.isdecimal() or character in "_-"
+
+
+def _check_text(what: str, value: object) -> None:
+    """The result file couldn't hold anything else, and that would show only after the measurements."""
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, got {value!r}")
+    if re.search(r"[\ud800-\udfff]", value):
+        raise ValueError(f"{what} must be valid Unicode, got {value!r}")
+
+
+def _count(value: object) -> int:
+    if not isinstance(value, SupportsFloat) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"bytes and FLOPs must be finite numbers and not negative, got {value!r}")
+    return value if isinstance(value, int) else round(float(value))
+
+
+_Count = Annotated[int, BeforeValidator(_count)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """The least that any implementation must do: bytes read and written, each once, and floating-point operations."""
+    """The least that any implementation must do: bytes read and written, each once, and floating-point operations.
 
-    read: int = 0
-    written: int = 0
-    flops: int = 0
+    Fractions, such as those of 4-bit values, are rounded.
+    """
+
+    read: _Count = 0
+    written: _Count = 0
+    flops: _Count = 0
 
     def __post_init__(self) -> None:
-        if min(self.read, self.written, self.flops) < 0:
-            raise ValueError(f"bytes and FLOPs can't be negative, got {self}")
+        for each in fields(self):
+            object.__setattr__(self, each.name, _count(getattr(self, each.name)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +75,15 @@ class Case:
     def __post_init__(self) -> None:
         if (self.forward_backward is None) != (self.upstream is None):
             raise ValueError("a case needs both forward_backward and upstream, or neither")
+        if not isinstance(self.forward, Work) or not isinstance(self.forward_backward, Work | None):
+            raise TypeError("a case's forward must be a Work, and its forward_backward a Work or None")
+        if not all(isinstance(limit, SupportsFloat) and float(limit) >= 0 for limit in self.max_abs_error.values()):
+            raise ValueError(f"max_abs_error's limits must be numbers and not negative, got {self.max_abs_error}")
+        if self.label is not None:
+            _check_text("a case's label", self.label)
 
 
-def _autograd_backward(outputs: Sequence[Tensor], upstream: Sequence[Tensor | None], /, **arguments: Any) -> None:
+def autograd_backward(outputs: Sequence[Tensor], upstream: Sequence[Tensor | None], /, **arguments: Any) -> None:
     leaves = [value for value in arguments.values() if isinstance(value, Tensor) and value.requires_grad]
     roots = [output for output, gradient in zip(outputs, upstream, strict=True) if gradient is not None]
     seeds = [gradient for gradient in upstream if gradient is not None]
@@ -69,7 +104,7 @@ class Variant:
         prepare: `prepare(**inputs)` returns arguments to replace (another layout) or to add (buffers).
         reset: `reset(**arguments)` runs before every call. The runner itself restores inputs and clears `.grad`.
         postprocess: Maps the results by name (each output, and `grad_<input>`) to the reference's form.
-        compile: Run `forward` through `torch.compile`, afresh for each case.
+        compile: Run `forward` through `torch.compile`, afresh for each case. A string is its `mode`.
         peer: Somebody else's code. Its wrong result or exception is marked, and doesn't fail the run.
         requires: A `module` or `module:attribute` without which the variant is left out.
         devices: The device types that it runs on.
@@ -78,14 +113,17 @@ class Variant:
     name: str
     forward: Callable[..., Any]
     _: KW_ONLY
-    backward: Callable[..., object] | None = _autograd_backward
+    backward: Callable[..., object] | None = autograd_backward
     prepare: Callable[..., Mapping[str, Any]] | None = None
     reset: Callable[..., object] | None = None
     postprocess: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None
-    compile: bool = False
+    compile: bool | str = False
     peer: bool = False
     requires: str | None = None
     devices: Sequence[str] = ("cpu", "cuda")
+
+    def __post_init__(self) -> None:
+        _check_text("a variant's name", self.name)
 
 
 @dataclass(frozen=True)
@@ -120,54 +158,17 @@ class Suite:
     floor_runs_backward: bool = False
 
     def __post_init__(self) -> None:
-        if not self.name.replace("-", "_").isidentifier():
+        _check_text("a suite's name", self.name)
+        if not self.name or not all(map(fits_a_name, self.name)):
             raise ValueError(f"a suite's name is a word of letters, digits, '_' and '-', got {self.name!r}")
+        for name in (*self.dims, *self.outputs):
+            _check_text("a name in dims or outputs", name)
         names = [REFERENCE, *(variant.name for variant in self.variants)]
         if len(set(names)) < len(names):
             raise ValueError(f"{self.name}: variants need distinct names, got {', '.join(names)}")
         if not self.shapes:
             raise ValueError(f"{self.name}: expected at least one shape")
         for shape in (*self.shapes, *self.cpu_shapes):
-            if len(shape) != len(self.dims):
-                raise ValueError(f"{self.name}: expected shapes of the form {','.join(self.dims)}, got {shape}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepCase:
-    """One training step of a causal LM.
-
-    Attributes:
-        make_model: Makes the model anew. The runner seeds PyTorch first, so that the weights are the same each time.
-        in_float64: Turns that model into the one that gives the truth.
-        tokens: `[B, S]`: the inputs and the labels.
-        work: The least work of a step.
-        checked: The parameters whose gradients are checked, by their names in reports.
-    """
-
-    make_model: Callable[[], Any]
-    in_float64: Callable[[Any], Any]
-    tokens: Tensor
-    work: Work
-    checked: Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class StepSuite:
-    """A `Suite` whose `case` makes a `StepCase`. A variant's `forward(model)` is the context that the steps run in."""
-
-    name: str
-    _: KW_ONLY
-    dims: Sequence[str]
-    shapes: Sequence[Sequence[int]]
-    cpu_shapes: Sequence[Sequence[int]]
-    case: Callable[..., StepCase]
-    variants: Sequence[Variant]
-
-
-AnySuite = Suite | StepSuite
-
-
-def all_variants(suite: AnySuite) -> list[Variant]:
-    if isinstance(suite, StepSuite):
-        return list(suite.variants)
-    return [*suite.variants, Variant(REFERENCE, suite.reference, peer=True)]
+            if len(shape) != len(self.dims) or not all(isinstance(size, Integral) for size in shape):
+                form = ",".join(self.dims)
+                raise ValueError(f"{self.name}: expected shapes of the form {form} as integers, got {shape}")

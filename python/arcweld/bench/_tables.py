@@ -89,20 +89,22 @@ def _speed_table(result: PassResult, report: Report) -> tuple[list[str], list[li
 
 
 def _step_table(result: PassResult, report: Report) -> tuple[list[str], list[list[str]]]:
-    peers = {row.variant: row.timing.seconds.median for row in result.rows if row.peer and row.timing}
-    columns = ["variant", "time", "±%", "tokens/s", *(f"× {name}" for name in peers), "TFLOP/s", "%", "GiB"]
+    columns = ["variant", "time", "±%", "× floor", "× best peer", "tokens/s", "TFLOP/s", "%", "GiB"]
     sheet = report.hardware.datasheet
+    right_peers = [row.timing for row in result.rows if row.peer and row.status == "ok" and row.timing]
+    best = min((timing.seconds.median for timing in right_peers), default=None)
 
     def cells(row: Row) -> list[str]:
         if row.timing is None:
             return _failure_cells(row, len(columns) - 2)
-        seconds = row.timing.seconds.median
+        seconds, ratio = row.timing.seconds.median, row.timing.floor_ratio
         return [
             row.variant,
             duration(seconds),
             f"{100 * row.timing.seconds.spread:.1f}",
-            "WRONG" if row.status == "wrong" else figure((result.tokens or 0) / seconds),
-            *(f"{peer_seconds / seconds:.2f}" for peer_seconds in peers.values()),
+            figure(ratio.median) if ratio else _BLANK,
+            "WRONG" if row.status == "wrong" else f"{best / seconds:.2f}" if best else _BLANK,
+            figure((result.tokens or 0) / seconds),
             *_rate_cells(
                 result.work.flops, seconds, _TERA, report.ceilings.sustained_flops, sheet.flops if sheet else None
             ),
@@ -112,6 +114,20 @@ def _step_table(result: PassResult, report: Report) -> tuple[list[str], list[lis
     return columns, [cells(row) for row in result.rows]
 
 
+def _kernel_section(case: CaseResult, result: PassResult) -> Section | None:
+    profiles = {"floor": result.floor_kernel_seconds} | {row.variant: row.kernel_seconds for row in result.rows}
+    profiles = {name: seconds for name, seconds in profiles.items() if seconds}
+    if not profiles:
+        return None
+    kinds = dict.fromkeys(kind for seconds in profiles.values() for kind in seconds)
+    rows = [
+        [kind, *(figure(1e3 * seconds[kind]) if kind in seconds else _BLANK for seconds in profiles.values())]
+        for kind in kinds
+    ]
+    total = ["all", *(figure(1e3 * sum(seconds.values())) for seconds in profiles.values())]
+    return Section(f"{case_title(case)}: GPU time by kind of kernel, in ms", ["kind", *profiles], [*rows, total])
+
+
 def _span(low: str, high: str) -> str:
     return low if low == high else f"{low} to {high}"
 
@@ -119,7 +135,8 @@ def _span(low: str, high: str) -> str:
 def _speed_notes(result: PassResult, report: Report) -> Iterator[str]:
     timings = {row.variant: row.timing for row in result.rows if row.timing}
     if floors := [timing.floor_seconds.median for timing in timings.values() if timing.floor_seconds]:
-        yield f"Floor: {result.floor}, {_span(duration(min(floors)), duration(max(floors)))} beside the variants"
+        beside = "" if result.tokens else " beside the variants"
+        yield f"Floor: {result.floor}, {_span(duration(min(floors)), duration(max(floors)))}{beside}"
     if result.floor_failure:
         yield f"No floor: {result.floor_failure}"
     if replayed := [name for name, timing in timings.items() if timing.method == "graph"]:
@@ -131,6 +148,8 @@ def _speed_notes(result: PassResult, report: Report) -> Iterator[str]:
         yield f"The power cap was active: the clock ran at {clocks} MHz, of {report.hardware.top_megahertz}"
     if fast := [name for name, timing in timings.items() if above_peak(result.work, timing.seconds.median, report)]:
         yield f"! Above the hardware's peak, so cached or doing less than the stated work: {', '.join(fast)}"
+    if result.tokens and timings and not any(row.accuracy for row in result.rows):
+        yield "Not checked: the model doesn't fit in float64"
     for row in result.rows:
         if row.status != "ok":
             yield f"{row.variant}: {row.status}: {row.reason}"
@@ -172,8 +191,8 @@ def case_sections(case: CaseResult, report: Report) -> list[Section]:
         )
         for result in case.passes
     ]
-    accuracy = _accuracy_section(case)
-    return [*sections, accuracy] if accuracy else sections
+    details = [*(_kernel_section(case, result) for result in case.passes), _accuracy_section(case)]
+    return [*sections, *filter(None, details)]
 
 
 def report_sections(report: Report) -> list[Section]:

@@ -13,6 +13,7 @@ import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
 from arcweld.bench._chunks import chunked_if_float64
+from arcweld.bench._peers import gpu_peer, liger_peer, pytorch_peers
 from arcweld.bench._suites.head import LOGIT_DEVIATION
 
 CLIP = 0.2
@@ -92,10 +93,10 @@ def eager_grpo(logits: Tensor, target: Tensor, advantages: Tensor, old_logp: Ten
     return (KL_COEF * (gap.exp() - gap - 1) - objective).mean()
 
 
-def liger_cross_entropy(logits: Tensor, target: Tensor) -> Any:
+def liger_cross_entropy(logits: Tensor, target: Tensor, softcap: float | None = None) -> Any:
     from liger_kernel.transformers import functional as liger
 
-    return liger.liger_cross_entropy(logits, target, loss_dtype=torch.float32)
+    return liger.liger_cross_entropy(logits, target, softcap=softcap, loss_dtype=torch.float32)
 
 
 def liger_kl(logits: Tensor, teacher: Tensor, kind: str) -> Any:
@@ -115,10 +116,10 @@ def liger_grpo(logits: Tensor, target: Tensor, advantages: Tensor, old_logp: Ten
     return triton_grpo_loss(logits, old_logp, ref_logp, target, advantages[:, 0], reduce=True, **options)[0]
 
 
-def quack_cross_entropy(logits: Tensor, target: Tensor) -> Any:
+def quack_cross_entropy(logits: Tensor, target: Tensor, in_place: bool = False) -> Any:
     import quack
 
-    return quack.cross_entropy(logits, target)
+    return quack.cross_entropy(logits, target, inplace_backward=in_place)
 
 
 def loss_of(grpo_loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,16 +146,11 @@ def loss_suite(
         case=case,
         reference=mean_of_rows,
         outputs=["loss"],
-        variants=[
-            Variant("arcweld", ours),
-            Variant("eager", eager, peer=True),
-            Variant("compile", eager, compile=True, peer=True),
-            *peers,
-        ],
+        variants=[Variant("arcweld", ours), *pytorch_peers(eager), *peers],
     )
 
 
-liger_variant = partial(Variant, "liger", peer=True, requires="liger_kernel.transformers.functional", devices=["cuda"])
+liger_variant = partial(liger_peer, "liger")
 
 
 def distill_suite(kind: str) -> Suite:
@@ -176,7 +172,8 @@ cross_entropy = loss_suite(
     eager=eager_cross_entropy,
     peers=[
         liger_variant(liger_cross_entropy),
-        Variant("quack", quack_cross_entropy, peer=True, requires="quack:cross_entropy", devices=["cuda"]),
+        gpu_peer("quack", quack_cross_entropy, requires="quack:cross_entropy"),
+        gpu_peer("quack-tuned", partial(quack_cross_entropy, in_place=True), requires="quack:cross_entropy"),
     ],
 )
 cross_entropy_softcap = loss_suite(
@@ -185,6 +182,7 @@ cross_entropy_softcap = loss_suite(
     ours=partial(arcweld.cross_entropy, softcap=SOFTCAP),
     plain=partial(reference.cross_entropy, softcap=SOFTCAP),
     eager=lambda logits, target: eager_cross_entropy(SOFTCAP * (logits.float() / SOFTCAP).tanh(), target),
+    peers=[liger_variant(partial(liger_cross_entropy, softcap=SOFTCAP))],
 )
 distill_cross_entropy = distill_suite("cross_entropy")
 distill_forward_kl = distill_suite("forward_kl")

@@ -1,17 +1,8 @@
-"""A whole training step of a transformers model with random weights: as it is, with Liger, and with Arcweld."""
+"""Whole training steps of published models, with random weights."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any
-from unittest import mock
+from dataclasses import replace
 
-import torch
-
-import arcweld
-from arcweld.bench import Variant, Work
-from arcweld.bench._suite import StepCase, StepSuite
+from arcweld.bench._step.suite import StepSuite, Training
 
 QWEN3_1_7B = {
     "model_type": "qwen3",
@@ -21,6 +12,12 @@ QWEN3_1_7B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
     "tie_word_embeddings": True,
+}
+QWEN3_8B = QWEN3_1_7B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
 }
 QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
@@ -33,88 +30,26 @@ QWEN3_30B_A3B = {
     "head_dim": 128,
 }
 VOCAB = 151_936
-
-
-def step_flops(config: Any, batch: int, length: int) -> int:
-    """The products of both passes, with the half of attention that is causal."""
-    has_experts = hasattr(config, "num_experts")
-    inner = config.moe_intermediate_size * config.num_experts_per_tok if has_experts else config.intermediate_size
-    queries, keys = (config.head_dim * heads for heads in (config.num_attention_heads, config.num_key_value_heads))
-    layer = config.hidden_size * (2 * queries + 2 * keys + 3 * inner) + length * queries
-    return int(6 * batch * length * (config.num_hidden_layers * layer + config.hidden_size * config.vocab_size))
-
-
-def in_float64(model: Any) -> Any:
-    model.set_experts_implementation("eager")  # PyTorch's grouped product has no float64.
-    return model.double()
-
-
-def make_case(
-    architecture: dict[str, Any],
-    batch: int,
-    length: int,
-    layers: int,
-    vocab: int,
-    experts: int | None = None,
-    *,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> StepCase:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    settings: dict[str, Any] = {**architecture, "num_hidden_layers": layers, "vocab_size": vocab, "use_cache": False}
-    if experts:
-        settings["num_experts"] = experts
-
-    def make_model() -> Any:
-        with device:
-            return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype).train()
-
-    return StepCase(
-        make_model=make_model,
-        in_float64=in_float64,
-        tokens=torch.randint(vocab, (batch, length), device=device),
-        work=Work(flops=step_flops(AutoConfig.for_model(**settings), batch, length)),
-        checked={"first_norm": "model.layers.0.input_layernorm.weight", "last_norm": "model.norm.weight"},
-    )
-
-
-@contextmanager
-def with_arcweld(model: Any, recompute: bool = True) -> Iterator[None]:
-    arcweld.integrations.transformers.apply(model, recompute=recompute)
-    yield
-
-
-@contextmanager
-def with_liger(model: Any) -> Iterator[None]:
-    """Liger also replaces names in the model's source file, which the next variant must find as they were."""
-    from liger_kernel import transformers as liger
-
-    with mock.patch.dict(vars(sys.modules[type(model).__module__])):
-        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
-        yield
-
-
-VARIANTS = [
-    Variant("arcweld", with_arcweld, requires="transformers"),
-    Variant("arcweld-keep", partial(with_arcweld, recompute=False), requires="transformers"),
-    Variant("liger", with_liger, peer=True, requires="liger_kernel.transformers.monkey_patch", devices=["cuda"]),
-    Variant("plain", nullcontext, peer=True, requires="transformers"),
-]
+LORA = Training(lora_rank=16)
+CHECKPOINTING = Training(checkpointing=True)
 
 qwen3_step = StepSuite(
-    "qwen3_step",
+    "qwen3",
+    QWEN3_1_7B,
     dims=["B", "S", "layers", "V"],
     shapes=[(2, 4096, 28, VOCAB), (4, 4096, 28, VOCAB)],
     cpu_shapes=[(1, 128, 1, 8192)],
-    case=partial(make_case, QWEN3_1_7B),
-    variants=VARIANTS,
 )
+qwen3_8b_step = replace(qwen3_step, model_name="qwen3_8b", config=QWEN3_8B, shapes=[(4, 4096, 12, VOCAB)])
+qwen3_step_lora16 = replace(qwen3_step, training=LORA, shapes=qwen3_step.shapes[1:])
+qwen3_8b_step_lora16 = replace(qwen3_8b_step, training=LORA)
 qwen3_moe_step = StepSuite(
-    "qwen3_moe_step",
+    "qwen3_moe",
+    QWEN3_30B_A3B,
     dims=["B", "S", "layers", "V", "E"],
-    shapes=[(2, 4096, 4, VOCAB, 128)],
+    shapes=[(4, 4096, 4, VOCAB, 128)],
     cpu_shapes=[(1, 128, 1, 8192, 8)],
-    case=partial(make_case, QWEN3_30B_A3B),
-    variants=VARIANTS,
 )
+qwen3_step_checkpointed = replace(qwen3_step, training=CHECKPOINTING, shapes=qwen3_step.shapes[1:])
+# So few tokens that the host's time decides.
+qwen3_step_lora16_checkpointed = replace(qwen3_step, training=LORA | CHECKPOINTING, shapes=[(1, 512, 28, VOCAB)])

@@ -11,6 +11,7 @@ from torch.nn import functional
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import gpu_peer, pytorch_peers
 
 _Layout = Literal["kv", "vk"]
 
@@ -56,16 +57,9 @@ def ours(layout: _Layout, *, has_slots: bool) -> Variant:
     return Variant(name, forward, prepare=with_slots, postprocess=partial(as_kv, layout))
 
 
-def gpu_peer(library: str, layout: _Layout, forward: Callable[..., Any], *, requires: str) -> Variant:
-    return Variant(
-        f"{library}-{layout}",
-        forward,
-        prepare=partial(prepare, layout),
-        postprocess=partial(as_kv, layout),
-        peer=True,
-        requires=requires,
-        devices=["cuda"],
-    )
+def library_peer(library: str, layout: _Layout, forward: Callable[..., Any], *, requires: str) -> Variant:
+    to_layout, from_layout = partial(prepare, layout), partial(as_kv, layout)
+    return gpu_peer(f"{library}-{layout}", forward, prepare=to_layout, postprocess=from_layout, requires=requires)
 
 
 def fla(layout: _Layout) -> Variant:
@@ -86,7 +80,7 @@ def fla(layout: _Layout) -> Variant:
             state_v_first=layout == "vk",
         )
 
-    return gpu_peer("fla", layout, forward, requires="fla.ops.gated_delta_rule.fused_recurrent")
+    return library_peer("fla", layout, forward, requires="fla.ops.gated_delta_rule.fused_recurrent")
 
 
 def flashinfer(layout: _Layout) -> Variant:
@@ -96,7 +90,7 @@ def flashinfer(layout: _Layout) -> Variant:
         decode = gated_delta_rule_decode if layout == "kv" else gated_delta_rule_decode_pretranspose
         return decode(**arguments, output=out)
 
-    return gpu_peer("flashinfer", layout, forward, requires="flashinfer.gdn_decode")
+    return library_peer("flashinfer", layout, forward, requires="flashinfer.gdn_decode")
 
 
 def eager(
@@ -130,8 +124,7 @@ def make_suite(name: str, state_dtype: torch.dtype) -> Suite:
             *(ours(layout, has_slots=has_slots) for has_slots in (True, False) for layout in layouts),
             *map(fla, layouts),
             *map(flashinfer, layouts),
-            Variant("eager", eager, peer=True),
-            Variant("compile", eager, compile=True, peer=True),
+            *pytorch_peers(eager),
         ],
     )
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import pytorch_peers
 
 
 def make_case(rows: int, cols: int, *, dtype: torch.dtype, device: torch.device) -> Case:
@@ -57,8 +58,7 @@ silu_mul_nvfp4 = Suite(
     outputs=["product"],
     variants=[
         *OURS,
-        Variant("eager", reference.silu_mul_nvfp4, postprocess=decode, peer=True),
-        Variant("compile", reference.silu_mul_nvfp4, postprocess=decode, compile=True, peer=True),
+        *pytorch_peers(reference.silu_mul_nvfp4, postprocess=decode),
     ],
 )
 

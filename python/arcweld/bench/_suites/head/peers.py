@@ -1,15 +1,19 @@
 """Other libraries' heads, as variants."""
 
+import importlib
 import os
+import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from arcweld.bench import Variant
+from arcweld.bench._peers import chunk_mem_const, gpu_peer, liger_peer, pytorch_peers
 
 QUACK_CHUNK = 4096  # Its default
 
@@ -23,19 +27,23 @@ def eager_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tenso
     return log_p.gather(-1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def torch_chunked(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    options = torch.nn.LinearCrossEntropyOptions()  # type: ignore[attr-defined,unused-ignore]
+def torch_chunked(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean", **settings: Any) -> Tensor:
+    options = torch.nn.LinearCrossEntropyOptions(**settings)  # type: ignore[attr-defined,unused-ignore]
     loss: Tensor = functional.linear_cross_entropy(  # type: ignore[attr-defined,unused-ignore]
         hidden, weight, target, reduction=reduction, options=options
     )
     return loss.float()
 
 
-def liger(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+def liger(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    loss: Tensor = liger_fused_linear_cross_entropy(hidden, weight, target, reduction=reduction)
+    loss: Tensor = liger_fused_linear_cross_entropy(hidden, weight, target, **options)
     return loss
+
+
+def tuned_liger(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return liger(hidden, weight, target, chunk_mem_const=chunk_mem_const(len(hidden), weight), **options)
 
 
 def cut_cross_entropy(
@@ -45,6 +53,21 @@ def cut_cross_entropy(
 
     loss: Tensor = linear_cross_entropy(hidden, weight, target, reduction=reduction, filter_eps=filter_eps)
     return loss
+
+
+@cache
+def autotuned_cce_package() -> Any:
+    """A second copy of the package, since it reads `CCE_AUTOTUNE` when it is imported."""
+    with mock.patch.dict(os.environ, CCE_AUTOTUNE="1"):
+        first = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("cut_cross_entropy")}
+        try:
+            return importlib.import_module("cut_cross_entropy")
+        finally:
+            sys.modules.update(first)
+
+
+def autotuned_cce(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Any:
+    return autotuned_cce_package().linear_cross_entropy(hidden, weight, target, reduction=reduction)
 
 
 def liger_cutedsl_tokens(hidden: Tensor, weight: Tensor, target: Tensor, entropy: bool = False) -> Any:
@@ -62,15 +85,19 @@ def liger_cutedsl_loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
     return liger_fused_linear_cross_entropy_sm90(hidden, weight, target)
 
 
-def quack(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Any:
-    """Its fused head gives only a reduced loss."""
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy, linear_cross_entropy_func
+def quack_with_logits(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Any:
+    from quack.linear_cross_entropy import linear_cross_entropy_func
 
-    if reduction == "none":
-        return linear_cross_entropy_func(hidden, weight, None, target, reduction=reduction, inplace_backward=True)
+    return linear_cross_entropy_func(hidden, weight, None, target, reduction=reduction, inplace_backward=True)
+
+
+def quack_chunked(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+    """It gives only a reduced loss."""
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
     # It refuses a square chunk, whose rows it can't tell from its columns.
     chunk_size = QUACK_CHUNK * (2 if hidden.shape[-1] == QUACK_CHUNK else 1)
-    return chunked_linear_cross_entropy(hidden, weight, target, chunk_size, reduction=reduction)
+    return chunked_linear_cross_entropy(hidden, weight, target, chunk_size)
 
 
 def as_logp(peer: Variant) -> Variant:
@@ -80,22 +107,30 @@ def as_logp(peer: Variant) -> Variant:
     return replace(peer, forward=forward)
 
 
-PYTORCH = [Variant("eager", eager_loss, peer=True), Variant("compile", eager_loss, compile=True, peer=True)]
-gpu_peer = partial(Variant, peer=True, devices=["cuda"])
 liger_cutedsl = partial(gpu_peer, "liger-cutedsl", requires="liger_kernel.ops.cutedsl.ops")
+quack = partial(gpu_peer, requires="quack.linear_cross_entropy")
+chunked = partial(Variant, peer=True, requires="torch.nn.functional:linear_cross_entropy")
+PYTORCH = pytorch_peers(eager_loss)
 WITH_ANY_REDUCTION = [
     *PYTORCH,
-    Variant("torch-chunked", torch_chunked, peer=True, requires="torch.nn.functional:linear_cross_entropy"),
-    gpu_peer("liger", liger, requires="liger_kernel.transformers.functional"),
+    chunked("torch-chunked", torch_chunked),
+    chunked("torch-chunked-tuned", partial(torch_chunked, chunking_method=None)),
+    liger_peer("liger", liger),
+    liger_peer("liger-tuned", tuned_liger),
     gpu_peer("cce", cut_cross_entropy, requires="cut_cross_entropy"),
     gpu_peer("cce-exact", partial(cut_cross_entropy, filter_eps=None), requires="cut_cross_entropy"),
-    gpu_peer("quack", quack, requires="quack.linear_cross_entropy"),
+    gpu_peer("cce-tuned", autotuned_cce, requires="cut_cross_entropy"),
 ]
 
 PYTORCH_LOGP = [*map(as_logp, PYTORCH)]
-LOGP_PEERS = [*map(as_logp, WITH_ANY_REDUCTION), liger_cutedsl(liger_cutedsl_tokens)]
-LOSS_PEERS = [*WITH_ANY_REDUCTION, liger_cutedsl(liger_cutedsl_loss)]
-ENTROPY_PEERS = [
-    *(replace(peer, forward=eager_entropy) for peer in PYTORCH),
-    liger_cutedsl(partial(liger_cutedsl_tokens, entropy=True)),
+LOGP_PEERS = [
+    *map(as_logp, [*WITH_ANY_REDUCTION, quack("quack", quack_with_logits)]),
+    liger_cutedsl(liger_cutedsl_tokens),
 ]
+LOSS_PEERS = [
+    *WITH_ANY_REDUCTION,
+    quack("quack", quack_chunked),
+    quack("quack-tuned", quack_with_logits),
+    liger_cutedsl(liger_cutedsl_loss),
+]
+ENTROPY_PEERS = [*pytorch_peers(eager_entropy), liger_cutedsl(partial(liger_cutedsl_tokens, entropy=True))]

@@ -11,6 +11,7 @@ from torch.nn import functional
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import gpu_peer, liger_peer, pytorch_peers
 
 RMS_EPS, LAYER_EPS = 1e-6, 1e-5
 SHAPES = [(32768, 1024), (8192, 4096), (2048, 16384), (8192, 1024), (2048, 8192), (512, 16384)]
@@ -54,16 +55,16 @@ def eager_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.layer_norm(x, weight.shape, weight, bias, LAYER_EPS)
 
 
-def liger_rms_norm(x: Tensor, weight: Tensor) -> Any:
+def liger_rms_norm(x: Tensor, weight: Tensor, in_place: bool = False) -> Any:
     from liger_kernel.transformers import functional as liger
 
-    return liger.liger_rms_norm(x, weight, RMS_EPS, in_place=False)
+    return liger.liger_rms_norm(x, weight, RMS_EPS, in_place=in_place)
 
 
-def liger_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
+def liger_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, in_place: bool = False) -> Any:
     from liger_kernel.transformers import functional as liger
 
-    return liger.liger_fused_add_rms_norm(x, residual, weight, RMS_EPS, in_place=False)
+    return liger.liger_fused_add_rms_norm(x, residual, weight, RMS_EPS, in_place=in_place)
 
 
 def liger_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
@@ -78,7 +79,7 @@ def quack_rms_norm(x: Tensor, weight: Tensor, residual: Tensor | None = None) ->
     return quack.rmsnorm(x, weight, residual=residual, eps=RMS_EPS, prenorm=residual is not None)
 
 
-QUACK = Variant("quack", quack_rms_norm, peer=True, requires="quack:rmsnorm", devices=["cuda"])
+QUACK = gpu_peer("quack", quack_rms_norm, requires="quack:rmsnorm")
 
 
 def norm_suite(
@@ -97,9 +98,8 @@ def norm_suite(
         reference=getattr(reference, name),
         variants=[
             Variant("arcweld", getattr(arcweld, name)),
-            Variant("eager", eager, peer=True),
-            Variant("compile", eager, compile=True, peer=True),
-            Variant("liger", liger, peer=True, requires="liger_kernel.transformers.functional", devices=["cuda"]),
+            *pytorch_peers(eager),
+            liger_peer("liger", liger),
             *peers,
         ],
         **options,
@@ -111,6 +111,7 @@ rms_norm = norm_suite(
     partial(make_case, ["x"], ["weight"]),
     eager_rms_norm,
     liger_rms_norm,
+    liger_peer("liger-in-place", partial(liger_rms_norm, in_place=True)),
     QUACK,
     shapes=[*SHAPES, (262144, 128)],
 )
@@ -119,6 +120,7 @@ add_rms_norm = norm_suite(
     partial(make_case, ["x", "residual"], ["weight"]),
     eager_add_rms_norm,
     liger_add_rms_norm,
+    liger_peer("liger-in-place", partial(liger_add_rms_norm, in_place=True)),
     QUACK,
     shapes=SHAPES[:3],
     outputs=["normed", "summed"],

@@ -10,6 +10,7 @@ from torch import Tensor
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import liger_peer, pytorch_peers
 
 
 def activation_case(rows: int, cols: int, *, parts: dict[str, int], dtype: torch.dtype, device: torch.device) -> Case:
@@ -32,12 +33,14 @@ def liger_gated_silu(gate: Tensor, up: Tensor) -> Any:
     return liger.liger_swiglu(gate, up)
 
 
+def liger_merged_silu(gate: Tensor, in_place: bool = False) -> Any:
+    from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
+
+    return LigerFusedGateUpSiLUMulFunction.apply(gate, in_place)
+
+
 def variants(ours: Callable[..., Tensor], plain: Callable[..., Tensor], **options: Any) -> list[Variant]:
-    return [
-        Variant("arcweld", ours, **options),
-        Variant("eager", plain, peer=True, **options),
-        Variant("compile", plain, compile=True, peer=True, **options),
-    ]
+    return [Variant("arcweld", ours, **options), *pytorch_peers(plain, **options)]
 
 
 def activation_suite(
@@ -61,11 +64,17 @@ gated_silu = activation_suite(
     "silu",
     {"gate": 1, "up": 1},
     [(8192, 4096), (8192, 14336), (8192, 8192), (4096, 28672)],
-    Variant("liger", liger_gated_silu, peer=True, requires="liger_kernel.transformers.functional", devices=["cuda"]),
+    liger_peer("liger", liger_gated_silu),
 )
 # With 3420 columns of 16 bits, the second half of each row is aligned to only 8 bytes.
 gated_silu_merged = activation_suite(
-    "gated_silu_merged", "gated_activation", "silu", {"gate": 2}, [(8192, 14336), (8192, 3420)]
+    "gated_silu_merged",
+    "gated_activation",
+    "silu",
+    {"gate": 2},
+    [(8192, 14336), (8192, 3420)],
+    liger_peer("liger", liger_merged_silu),
+    liger_peer("liger-in-place", partial(liger_merged_silu, in_place=True)),
 )
 # The kind with the most arithmetic, over the fewest bytes.
 gelu = activation_suite("gelu", "activation", "gelu", {"x": 1}, [(8192, 8192)])

@@ -8,6 +8,7 @@ from torch import Tensor
 import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import gpu_peer, liger_peer, pytorch_peers
 
 BASE = 10_000
 
@@ -39,6 +40,12 @@ def liger_rotary(x: Tensor, cos: Tensor, sin: Tensor, key: Tensor) -> Any:
     return LigerStridedRopeFunction.apply(x, key, cos, sin, None, 1)[0]
 
 
+def liger_rotary_in_place(x: Tensor, cos: Tensor, sin: Tensor, key: Tensor) -> Any:
+    from liger_kernel.transformers import functional as liger
+
+    return liger.liger_rope(x.transpose(1, 2), key.transpose(1, 2), cos, sin, rotary_dim=x.shape[-1])[0].transpose(1, 2)
+
+
 def one_key_head(x: Tensor, **_: Tensor) -> dict[str, Tensor]:
     return {"key": x[:, :, :1].clone()}
 
@@ -54,15 +61,10 @@ rotary = Suite(
         Variant("arcweld", arcweld.rotary),
         # Forward only, since a case's `x` is a leaf.
         Variant("arcweld-in-place", arcweld.rotary_, backward=None),
-        Variant("eager", eager_rotary, peer=True),
-        Variant("compile", eager_rotary, compile=True, peer=True),
-        Variant(
-            "liger",
-            liger_rotary,
-            prepare=one_key_head,
-            peer=True,
-            requires="liger_kernel.ops.rope:LigerStridedRopeFunction",
-            devices=["cuda"],
+        *pytorch_peers(eager_rotary),
+        gpu_peer(
+            "liger", liger_rotary, prepare=one_key_head, requires="liger_kernel.ops.rope:LigerStridedRopeFunction"
         ),
+        liger_peer("liger-in-place", liger_rotary_in_place, prepare=one_key_head),
     ],
 )

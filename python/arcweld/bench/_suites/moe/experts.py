@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from torch.nn import functional
 import arcweld
 from arcweld import MoePlan, reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import EXPERT_TILE_ROWS, compiled_peers, expert_tiles, liger_peer
+from arcweld.bench._suite import autograd_backward
 from arcweld.bench._suites.moe.routing import route
 
 
@@ -139,22 +140,31 @@ def separate_ops(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor
     return arcweld.moe_combine(project(activated, down), weights, plan)
 
 
+class Experts:
+    """What transformers' function reads of its module."""
+
+    has_gate = True
+    has_bias = is_transposed = has_post_expert_norm = _is_expert_parallel = False
+    _apply_gate = staticmethod(reference.gated_activation)
+
+    def __init__(self, gate_up: Tensor, down: Tensor) -> None:
+        self.num_experts, self.gate_up_proj, self.down_proj = len(down), gate_up, down
+
+
 def transformers_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    experts: Any = SimpleNamespace(
-        num_experts=len(down),
-        gate_up_proj=gate_up,
-        down_proj=down,
-        has_gate=True,
-        has_bias=False,
-        is_transposed=False,
-        has_post_expert_norm=False,
-        _is_expert_parallel=False,
-        _apply_gate=reference.gated_activation,
-    )
+    experts: Any = Experts(gate_up, down)
     return grouped_mm_experts_forward(experts, x, expert_ids, weights)
 
+
+def liger_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Any:
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    return LigerFusedMoEFunction.apply(x, gate_up, down, expert_ids.int(), weights)
+
+
+tuned_tiles = expert_tiles(EXPERT_TILE_ROWS)
 
 moe_mlp = Suite(
     "moe_mlp",
@@ -167,5 +177,8 @@ moe_mlp = Suite(
         Variant("arcweld", arcweld.moe_mlp),
         Variant("arcweld-separate", separate_ops),
         Variant("transformers", transformers_experts, peer=True, requires="transformers.integrations.moe"),
+        *compiled_peers(transformers_experts, requires="transformers.integrations.moe"),
+        liger_peer("liger", liger_experts),
+        liger_peer("liger-tuned", tuned_tiles(liger_experts), backward=tuned_tiles(autograd_backward)),
     ],
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 import arcweld
 from arcweld import MoePlan, reference
 from arcweld.bench import Case, Suite, Variant, Work
+from arcweld.bench._peers import pytorch_peers
 
 SHAPES = [
     (4096, 2, 8, 4096, 0),
@@ -93,13 +94,6 @@ def eager_combine(y: Tensor, weights: Tensor, row_of_slot: Tensor, **_: Any) -> 
     return (y.index_select(0, row_of_slot).view(*weights.shape, -1) * weights[..., None]).sum(1)
 
 
-def peers(function: Callable[..., Any], **options: Any) -> list[Variant]:
-    return [
-        Variant("eager", function, peer=True, **options),
-        Variant("compile", function, compile=True, peer=True, **options),
-    ]
-
-
 moe_plan = Suite(
     "moe_plan",
     dims=["T", "k", "E", "skew"],
@@ -108,7 +102,7 @@ moe_plan = Suite(
     case=plan_case,
     reference=tensors_of(reference.moe_plan),
     outputs=["rows", "begins", "ends"],
-    variants=[Variant("arcweld", tensors_of(arcweld.moe_plan)), *peers(eager_plan)],
+    variants=[Variant("arcweld", tensors_of(arcweld.moe_plan)), *pytorch_peers(eager_plan)],
 )
 moe_dispatch = Suite(
     "moe_dispatch",
@@ -117,7 +111,7 @@ moe_dispatch = Suite(
     cpu_shapes=[(1024, 2, 8, 2048, 0), (512, 8, 128, 2048, 1)],
     case=dispatch_case,
     reference=reference.moe_dispatch,
-    variants=[Variant("arcweld", arcweld.moe_dispatch), *peers(eager_dispatch, prepare=peer_indices)],
+    variants=[Variant("arcweld", arcweld.moe_dispatch), *pytorch_peers(eager_dispatch, prepare=peer_indices)],
 )
 moe_combine = Suite(
     "moe_combine",
@@ -126,5 +120,5 @@ moe_combine = Suite(
     cpu_shapes=moe_dispatch.cpu_shapes,
     case=combine_case,
     reference=reference.moe_combine,
-    variants=[Variant("arcweld", arcweld.moe_combine), *peers(eager_combine, prepare=peer_indices)],
+    variants=[Variant("arcweld", arcweld.moe_combine), *pytorch_peers(eager_combine, prepare=peer_indices)],
 )
