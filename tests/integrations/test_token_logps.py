@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 
+from arcweld.integrations._transformers.guards import forget_warnings
 from arcweld.integrations.transformers import apply, token_logps
-from harness.models import VOCAB, OpCounter, assert_same, batch, gradients, relative_error, tiny_model
+from harness.models import VOCAB, OpCounter, assert_same, batch, gradients, relative_error, tiny_model, with_lora
+
+pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 
 MODELS = {
     "qwen3": {},
@@ -12,7 +16,6 @@ MODELS = {
     "mixtral": {},
     # Its config has a soft cap, which its forward doesn't apply.
     "gemma3": {"final_logit_softcapping": 2.0},
-    # None of these is a family of `apply`.
     "gpt2": {},
     "phi": {},
     "cohere": {"logit_scale": 0.3},
@@ -48,9 +51,7 @@ def test_any_causal_lm(family, device):
 
 
 def wrap_in_lora(model):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["v_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
-    return peft.get_peft_model(model, config)
+    return with_lora(model, target_modules=["v_proj", "lm_head"])
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_the_head_follows_an_autocast_that_wraps_the_forward():
     model, tokens = tiny_model("llama"), batch()["input_ids"]
     with torch.autocast("cpu", torch.bfloat16):
         expected = token_logps(model, tokens, entropy=False)
-    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    model.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))
     assert torch.equal(token_logps(model, tokens).logp, expected.logp)
     assert expected.entropy is None
 
@@ -90,10 +91,15 @@ def test_one_token_has_nothing_to_score():
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [(lambda z: z + 1, "a sum"), (lambda z: z[..., :9], "indexing"), (torch.sigmoid, "sigmoid")],
+    [
+        (lambda z: z + z, "add"),
+        (lambda z: z[..., :-1], "indexing"),
+        (torch.sigmoid, "sigmoid"),
+        (lambda z: z * -2, "mul"),
+    ],
 )
-def test_a_model_that_does_more_to_its_logits_is_refused_and_restored(change, cause):
-    model, tokens = tiny_model("llama"), batch()["input_ids"]
+def test_a_model_that_does_more_to_its_logits_computes_them_and_is_restored(change, cause):
+    model, inputs = tiny_model("llama"), batch()
     own_forward = model.forward
 
     def forward(*args, **kwargs):
@@ -102,10 +108,50 @@ def test_a_model_that_does_more_to_its_logits_is_refused_and_restored(change, ca
         return output
 
     model.forward = forward
-    with pytest.raises(ValueError, match=f"this model's go through {cause}"):
-        token_logps(model, tokens)
+    logp, entropy, _ = from_logits(model, **inputs)
+    forget_warnings()
+    with pytest.warns(UserWarning, match=f"the model's logits go through {cause}"):
+        stats = token_logps(model, **inputs)
+    assert_same(with_gradients(model, stats.logp, stats.entropy), with_gradients(model, logp, entropy))
     assert model.forward is forward
     assert isinstance(model.lm_head, torch.nn.Linear)
+
+
+def test_a_hook_on_the_head_gets_logits():
+    model, inputs = tiny_model("llama"), batch()
+    model.lm_head.register_forward_hook(lambda _module, _args, logits: logits / 4)
+    forget_warnings()
+    with pytest.warns(UserWarning, match="its head has a hook"):
+        assert relative_error(token_logps(model, **inputs).logp, from_logits(model, **inputs)[0]) < 1e-5
+
+
+def test_no_document_predicts_the_next():
+    model, tokens = tiny_model("llama"), batch()["input_ids"][:1]
+    packed = token_logps(model, tokens, position_ids=torch.cat([torch.arange(5), torch.arange(7)])[None]).logp
+    first, second = (token_logps(model, each).logp for each in tokens.split([5, 7], 1))
+    torch.testing.assert_close(packed, torch.cat([first, torch.zeros(1, 1), second], 1))
+
+
+def test_every_one_of_shift_labels_is_scored():
+    model, tokens, targets = tiny_model("llama"), batch()["input_ids"], batch(seed=1)["labels"]
+    expected = -torch.nn.functional.cross_entropy(model(tokens).logits.mT, targets, reduction="none")
+    torch.testing.assert_close(token_logps(model, tokens, shift_labels=targets).logp, expected)
+
+
+@pytest.mark.parametrize(("wrong", "right"), [("temprature", "temperature"), ("position_id", "position_ids")])
+def test_a_misspelt_keyword_is_refused(wrong, right):
+    with pytest.raises(TypeError, match=f"takes '{wrong}'. Did you mean '{right}'"):
+        token_logps(tiny_model("llama"), batch()["input_ids"], **{wrong: 1})
+
+
+def test_hooks_that_look_only_in_tuples_find_every_result():
+    """As those of DeepSpeed's ZeRO-3 do, which put their own tensors in the place of what they find."""
+    model, seen = tiny_model("llama"), []
+    model.register_forward_hook(
+        lambda _module, _args, output: seen.extend(each.clone() for each in output) or tuple(seen)
+    )
+    stats = token_logps(model, batch()["input_ids"], argmax=True)
+    assert list(map(id, seen)) == list(map(id, (stats.logp, stats.lse, stats.entropy, stats.argmax)))
 
 
 def test_bad_arguments():

@@ -1,20 +1,16 @@
-"""What `apply` changes and leaves alone, its options, and what it refuses."""
+"""What `apply` changes and leaves alone, its options, and what it skips."""
 
 import copy
-import functools
 import inspect
 import pickle
+import pickletools
 import weakref
-from types import MethodType
 
 import pytest
 import torch
-import transformers
-from transformers.models.llama import modeling_llama
-from transformers.models.mixtral import modeling_mixtral
+from torch.utils._pytree import tree_map
 
-import arcweld
-from arcweld.integrations.transformers import apply
+from arcweld.integrations.transformers import apply, remove
 from harness.models import VOCAB, OpCounter, assert_same, batch, relative_error, tiny_model, train_once
 
 
@@ -24,13 +20,6 @@ def ops_run_by(model):
         model.eval().generate(batch()["input_ids"][:1], max_new_tokens=2, do_sample=False)
     model.train()
     return counter.calls
-
-
-def assert_refused(model, error, cause):
-    classes = [type(module) for module in model.modules()]
-    with pytest.raises(error, match=cause):
-        apply(model)
-    assert [type(module) for module in model.modules()] == classes
 
 
 def test_other_models_are_untouched():
@@ -97,7 +86,6 @@ def test_when_logits_are_kept(keep_logits, training, is_kept):
     assert_same(train_once(model, inputs), expected)
     output = model(**inputs)
     assert relative_error(output.logits, logits) < 1e-4 if is_kept else output.logits is None
-    assert len(model(**inputs, return_dict=False)) == len(output)
     assert model(inputs["input_ids"]).logits.shape == (3, 12, VOCAB)
 
 
@@ -152,70 +140,12 @@ def test_a_model_without_an_lm_head():
     assert relative_error(model(tokens).last_hidden_state, expected) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("family", "name"),
-    [
-        ("llama", "post_attention_layernorm"),
-        ("gemma2", "pre_feedforward_layernorm"),
-        ("qwen3", "self_attn.k_proj"),
-        ("qwen3", "mlp.up_proj"),
-        ("qwen3", "mlp.down_proj"),
-    ],
-)
-def test_a_hook_on_a_norm_or_a_linear_layer_still_runs(family, name):
-    model = tiny_model(family)
-    model.model.layers[0].get_submodule(name).register_forward_hook(lambda _module, _inputs, output: 2 * output)
-    expected = train_once(model, batch())
-    apply(model)
-    assert_same(train_once(model, batch()), expected)
-
-
-@pytest.mark.parametrize("name", ["model.layers.0.mlp", "model.layers.1.mlp.experts"])
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda module: module.act_fn.register_forward_hook(lambda _module, _inputs, output: 2 * output),
-        lambda module: setattr(module, "act_fn", torch.nn.Mish()),
-    ],
-    ids=["hooked", "swapped"],
-)
-def test_an_activation_that_changes_after_apply(name, change):
-    plain, patched = tiny_model("qwen3_moe"), tiny_model("qwen3_moe")
-    apply(patched)
-    for model in (plain, patched):
-        change(model.get_submodule(name))
-    assert_same(train_once(patched, batch()), train_once(plain, batch()))
-
-
-def test_a_rotation_or_a_gate_of_the_users_own_is_skipped(monkeypatch):
-    rotate = modeling_mixtral.apply_rotary_pos_emb
-    backwards = functools.wraps(rotate)(lambda q, k, cos, sin: rotate(q, k, cos, -sin))
-    monkeypatch.setattr(modeling_mixtral, "apply_rotary_pos_emb", backwards)
-    model = tiny_model("mixtral", num_hidden_layers=1)
-    model.model.layers[0].mlp.experts._apply_gate = lambda gate_up: torch.mul(*gate_up.chunk(2, -1))
-    expected = train_once(model, batch())
-    report = apply(model)
-    assert_same(train_once(model, batch()), expected)
-    assert report.skipped == {
-        "model.layers.0.self_attn": "something has replaced apply_rotary_pos_emb",
-        "model.layers.0.mlp.experts": "it has an _apply_gate of its own",
-    }
-
-
 def test_a_loss_of_the_users_own_is_not_reported_as_replaced():
     model = tiny_model("llama")
     model.loss_function = lambda logits, **_: logits.square().mean()
     report = apply(model, keep_logits=True)
     assert "loss" not in report.replaced
     assert report.skipped == {"": "it has a loss_function of its own"}
-
-
-def test_a_hook_that_changes_the_logits_is_refused():
-    model = tiny_model("llama")
-    apply(model)
-    model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits / 2)
-    with pytest.raises(ValueError, match="a hook on the model's head changes its output"):
-        model(**batch())
 
 
 def test_weights_that_accelerate_has_offloaded(tmp_path):
@@ -232,48 +162,112 @@ def test_weights_that_accelerate_has_offloaded(tmp_path):
     assert (counter.calls["linear_cross_entropy"], counter.calls["rotary"]) == (1, 4)
 
 
-def test_what_needs_logits_is_refused_unless_they_are_kept():
-    own_loss, own_head = tiny_model("llama"), tiny_model("llama")
-    own_loss.loss_function = lambda logits, **_: logits.square().mean()
-    own_head.lm_head = torch.nn.Sequential(own_head.lm_head, torch.nn.Tanh())
-    for model, cause in ((own_loss, "a loss_function of its own"), (own_head, "Sequential, not a torch.nn.Linear")):
-        assert_refused(model, ValueError, f"{cause}: call apply with keep_logits=True")
-        expected = train_once(model, batch())
-        apply(model, keep_logits=True)
-        assert_same(train_once(model, batch()), expected)
+def test_a_head_that_is_not_linear_computes_logits():
+    model = tiny_model("llama")
+    model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
+    expected = train_once(model, batch())
+    assert str(apply(model)).endswith(
+        "the loss: it computes logits, because its head, a Sequential, doesn't run the forward of torch.nn.Linear"
+    )
+    assert_same(train_once(model, batch()), expected)
+    assert "loss" in apply(model, keep_logits=True).replaced
+    assert_same(train_once(model, batch()), expected)
 
 
-def test_other_models_are_refused():
-    assert_refused(tiny_model("olmo2"), ValueError, "Olmo2ForCausalLM is in none of the families llama, ")
-    assert_refused(tiny_model("llama").double(), TypeError, "embed_tokens.weight is float64")
-    assert_refused(torch.nn.Linear(1, 1), TypeError, "one transformers model, but is a Linear with 0")
-    assert_refused(torch.nn.ModuleList([tiny_model("llama"), tiny_model("llama")]), TypeError, "ModuleList with 2")
+def test_an_unknown_class_costs_that_class_alone():
+    class OtherNorm(torch.nn.Module):
+        def forward(self, x):
+            return x.tanh()
+
+    model = tiny_model("llama")
+    model.model.layers[0].post_attention_layernorm = OtherNorm()
+    expected = train_once(model, batch())
+    report = apply(model)
+    assert_same(train_once(model, batch()), expected)
+    assert report.skipped.keys() == {"model.layers.0", "model.layers.0.post_attention_layernorm"}
+    assert str(report).startswith("Replaced loss × 1, rotary × 2, activation × 2, norm × 4, residual × 1\n")
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_no_other_tensor_takes_the_logits_index(family):
+    model, inputs = tiny_model(family), batch() | {"output_hidden_states": True, "use_cache": False}
+    expected = model(**inputs)
+    index = list(expected).index("logits")
+    apply(model)
+    output = model(**inputs)
+    assert isinstance(output, type(expected))
+    # DDP and Accelerate rebuild an output from its items.
+    copies = tree_map(torch.detach, output), type(output)(dict(output)), model(**inputs, return_dict=False)
+    for each in (output, *copies, pickle.loads(pickle.dumps(copies[0]))):
+        assert each[index] is None
+        torch.testing.assert_close(each[index + 1], expected.hidden_states, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [0, torch.tensor(0)])
+@pytest.mark.parametrize("keep_logits", [False, True])
+def test_the_mean_over_no_tokens_is_zero(count, keep_logits, device):
+    model, inputs = tiny_model("llama", device), batch(device)
+    inputs["labels"].fill_(-100)
+    apply(model, keep_logits=keep_logits)
+    assert not any(each.any() for each in train_once(model, inputs | {"num_items_in_batch": count}).values())
+
+
+def test_the_class_of_a_patched_model_makes_plain_ones(tmp_path):
+    model = tiny_model("llama")
+    expected = train_once(model, batch())
+    apply(model)
+    model.save_pretrained(tmp_path)
+    assert not ops_run_by(type(model)(model.config))
+    loaded = type(model).from_pretrained(tmp_path).train()
+    assert_same(train_once(loaded, batch()), expected, 0)
+    assert apply(loaded) == apply(model)
+    assert ops_run_by(loaded) == ops_run_by(model)
+
+
+def test_remove_gives_the_plain_model_back():
+    def state():
+        return [(type(module), sorted(vars(module))) for module in model.modules()]
+
+    model = tiny_model("qwen3_next", output_router_logits=False)
+    expected, before = train_once(model, batch()), state()
+    for _ in range(2):
+        remove(model)
+        apply(model, keep_logits=False)
+    remove(model)
+    assert state() == before
+    assert_same(train_once(model, batch()), expected, 0)
+
+
+def test_a_pickle_names_one_public_function():
+    model = tiny_model("qwen3_next")
+    apply(model)
+    names = {name for op, name, _ in pickletools.genops(pickle.dumps(model, 2)) if op.name == "GLOBAL"}
+    assert {name for name in names if "arcweld" in name} == {"arcweld.integrations.transformers restore_module"}
+
+
+def test_apply_leaves_the_seed_alone():
+    model = tiny_model("qwen3_next")
+    state = torch.get_rng_state()
+    apply(model)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_only_a_call_that_can_replace_nothing_raises():
+    model = tiny_model("llama").double()
+    classes = [type(module) for module in model.modules()]
+    with pytest.raises(ValueError, match=r"(?s)no part that Arcweld can run.*it has float64 parameters"):
+        apply(model)
+    assert [type(module) for module in model.modules()] == classes
+    with pytest.raises(TypeError, match="one transformers model, but is a Linear with 0"):
+        apply(torch.nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="ModuleList with 2"):
+        apply(torch.nn.ModuleList([tiny_model("llama"), tiny_model("llama")]))
     with pytest.raises(TypeError, match="keep_logits must be a bool or None, but is str"):
         apply(tiny_model("llama"), keep_logits="never")
 
 
-def test_a_forward_that_something_else_replaced_is_refused(monkeypatch):
-    model = tiny_model("llama")
-    model.model.norm.forward = MethodType(lambda self, x: x, model.model.norm)
-    assert_refused(model, ValueError, r"forward of model\.norm isn't that of transformers' LlamaRMSNorm")
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
-    assert_refused(tiny_model("llama"), ValueError, r"forward of model\.layers\.0\.mlp isn't")
-    monkeypatch.setattr(modeling_llama, "LlamaRMSNorm", arcweld.nn.RMSNorm)
-    assert_refused(tiny_model("llama"), ValueError, r"arcweld\.nn has replaced transformers' LlamaRMSNorm")
-
-
-def test_a_release_with_other_hooks_is_refused_by_its_version(monkeypatch):
-    def attention(self, x):
-        return self.rotate(x)
-
-    def mlp(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * self.config.multiplier
-
-    model, release = tiny_model("llama"), f"doesn't support transformers {transformers.__version__}: "
-    attention.__module__ = mlp.__module__ = modeling_llama.__name__
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", mlp)
-    assert_refused(model, RuntimeError, release + "LlamaMLP.forward also uses config")
-    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", attention)
-    assert_refused(model, RuntimeError, release + "LlamaAttention.forward doesn't use apply_rotary_pos_emb")
-    monkeypatch.delattr(modeling_llama, "LlamaRMSNorm")
-    assert_refused(model, RuntimeError, release + "it has no LlamaRMSNorm")
+def test_a_patched_model_in_float64_runs_transformers_code():
+    plain, patched = tiny_model("qwen3"), tiny_model("qwen3")
+    apply(patched)
+    with pytest.warns(UserWarning, match="in float64"):
+        assert_same(train_once(patched.double(), batch()), train_once(plain.double(), batch()), 1e-6)

@@ -9,6 +9,7 @@ from harness.models import (
     VOCAB,
     WITH_VISION,
     OpCounter,
+    assert_report_is_true,
     assert_same,
     batch,
     relative_error,
@@ -16,22 +17,17 @@ from harness.models import (
     train_once,
 )
 
-OPS = {
-    "loss": "linear_cross_entropy",
-    "norm": "rms_norm",
-    "residual": "add_rms_norm",
-    "activation": "gated_activation",
-    "rotary": "rotary",
-}
+pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 every_family = pytest.mark.parametrize("family", [*FAMILIES, *WITH_VISION])
 
 
 def is_hybrid(family):
-    return family.startswith(("qwen3_next", "qwen3_5"))
+    return family.startswith(("qwen3_next", "qwen3_5", "qwen4"))
 
 
 def has_experts(family):
-    return "moe" in family or family in ("mixtral", "qwen3_next")
+    others = "mixtral", "qwen3_next", "deepseek_v3", "kimi_k25", "gpt_oss", "minimax_m2", "gemma4"
+    return "moe" in family or family.startswith(others)
 
 
 @every_family
@@ -43,14 +39,21 @@ def test_loss_and_every_gradient_match(family, device):
         actual = train_once(model, inputs)
     assert_same(actual, expected)
 
-    parts = {"loss", "norm", "rotary", "delta_rule" if is_hybrid(family) else "residual"}
-    parts |= {"experts"} if has_experts(family) else set()
-    parts |= {"activation"} if family != "mixtral" else set()
-    assert (report.replaced.keys(), report.skipped) == (parts, {})
-    assert {OPS[part] for part in parts & OPS.keys()} <= counter.calls.keys()
-    assert counter.calls["gated_activation_both_ways"] > 0 or family == "mixtral"
-    assert any(name.startswith("moe") for name in counter.calls) == has_experts(family)
-    assert not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes
+    # Their norms follow each branch, or mix several streams.
+    has_no_sum = family.startswith(("olmo", "qwen4"))
+    optional = {
+        "residual": not has_no_sum,
+        "activation": family not in ("mixtral", "gpt_oss", "minimax_m2", "qwen3_vl_moe"),
+        "experts": has_experts(family),
+        "delta_rule": is_hybrid(family),
+    }
+    assert report.replaced.keys() == {"loss", "norm", "rotary", *(part for part in optional if optional[part])}
+    skipped = {"model.layers.0", "model.layers.1"} if has_no_sum else set()
+    assert report.skipped.keys() == skipped | (
+        {"model.layers.1.self_attn.indexer"} if family == "qwen4_text" else set()
+    )
+    assert_report_is_true(report, counter)
+    assert counter.calls["rms_norm"] + counter.calls["add_rms_norm"] >= len(report.replaced["norm"])
 
 
 @every_family
@@ -69,10 +72,10 @@ def test_greedy_generation_matches(family, device):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama4_text"])
 def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
     # With every expert chosen, no rounding can change a token's route.
-    options = {"num_experts_per_tok": 4} if has_experts(family) else {}
+    options = {"num_experts_per_tok": 4, "top_k_experts": 4} if has_experts(family) else {}
     model, inputs = tiny_model(family, device, **options).bfloat16().float(), batch(device)
 
     def flat_gradient():
@@ -111,8 +114,8 @@ def test_each_activation_is_matched_or_skipped(name):
     expected = train_once(model, batch())
     report = apply(model)
     assert_same(train_once(model, batch()), expected)
-    modules = ["model.layers.0.mlp", "model.layers.1.mlp.experts"] if name == "mish" else []
-    assert report.skipped == dict.fromkeys(modules, "Arcweld has no MishActivation")
+    modules = ["model.layers.0.mlp"] if name == "mish" else []
+    assert report.skipped == dict.fromkeys(modules, "its activation is hooked, or isn't one that Arcweld has")
 
 
 def test_scaled_rotary_tables_and_each_sequences_own_positions():
@@ -135,9 +138,9 @@ def test_the_decode_step_with_other_caches(options):
 
 def test_a_layer_called_by_hand():
     model, hidden = tiny_model("qwen3").model, torch.randn(1, 5, 32)
-    angles = model.rotary_emb(hidden, torch.arange(5)[None])
-    expected = model.layers[0](hidden, position_embeddings=angles)
+    expected = model.layers[0](hidden, position_embeddings=model.rotary_emb(hidden, torch.arange(5)[None]))
     apply(model)
+    angles = model.rotary_emb(hidden, torch.arange(5)[None])
     assert relative_error(model.layers[0](hidden, position_embeddings=angles), expected) < 1e-5
     assert relative_error(model.layers[0](hidden, None, position_embeddings=angles), expected) < 1e-5
 

@@ -1,13 +1,16 @@
 """A patched model under the tools that people train with."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 
-from arcweld.integrations.transformers import apply
-from harness.models import OpCounter, assert_same, batch, relative_error, tiny_model, train_once
+from arcweld.integrations.transformers import apply, remove
+from harness.models import OpCounter, assert_same, batch, relative_error, tiny_model, train_once, with_lora
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,13 +42,6 @@ def test_trainer_with_gradient_accumulation(tmp_path, device):
     with OpCounter() as counter:
         assert_same(train(model), expected)
     assert counter.calls["linear_cross_entropy"] == len(examples)
-
-
-def with_lora(model, **options):
-    peft = pytest.importorskip("peft")
-    torch.manual_seed(0)
-    defaults = {"r": 3, "lora_alpha": 5, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
-    return peft.get_peft_model(model, peft.LoraConfig(**defaults | options))
 
 
 @pytest.mark.parametrize("is_applied_first", [True, False])
@@ -91,12 +87,53 @@ def test_lora_on_the_head_with_dropout_and_merged():
     assert relative_error(model(**batch()).loss, expected_merged) < 1e-5
 
 
-def test_dora_on_the_head_is_refused_even_after_apply():
-    model = tiny_model("llama")
-    apply(model)
-    model = with_lora(model, target_modules=["lm_head"], use_dora=True)
-    with pytest.raises(ValueError, match="DoRA: call apply with keep_logits=True"):
-        model(**batch())
+def test_dora_on_the_head_computes_logits():
+    plain, patched = tiny_model("llama"), tiny_model("llama")
+    apply(patched)
+    plain, patched = (with_lora(each, target_modules=["lm_head"], use_dora=True) for each in (plain, patched))
+    with pytest.warns(UserWarning, match="the logits to transformers: its head has a variant of LoRA"):
+        assert_same(train_once(patched, batch()), train_once(plain, batch()))
+    assert apply(patched).skipped == {"": "it computes logits, because its head has a variant of LoRA, such as DoRA"}
+
+
+def test_a_trainer_stands_for_its_models(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, label_smoothing_factor=0.1)
+    trainer = transformers.Trainer(tiny_model("llama"), arguments)
+    trainer.teacher_model = tiny_model("qwen3")
+    report = apply(trainer)
+    assert {"model.norm", "teacher_model.model.norm"} <= set(report.replaced["norm"])
+    assert report.skipped == dict.fromkeys(["", "teacher_model"], "the trainer computes a loss of its own")
+    remove(trainer)
+    with OpCounter() as counter:
+        train_once(trainer.model, batch())
+        train_once(trainer.teacher_model, batch())
+    assert not counter.calls
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_a_label_outside_the_vocabulary_stops_the_run():
+    """In a process of its own, since a device assertion ends the CUDA context."""
+    script = """
+import torch, arcweld
+from harness.models import VOCAB, batch, tiny_model
+model, tokens = tiny_model("llama", "cuda"), batch("cuda")["input_ids"]
+arcweld.integrations.transformers.apply(model)
+hidden = model.model(tokens)
+model.model.forward = lambda **_: hidden
+torch.cuda.set_sync_debug_mode("error")
+model(tokens, labels=tokens)
+torch.cuda.set_sync_debug_mode("default")
+torch.cuda.synchronize()
+print("the good step passed", flush=True)
+model(tokens, labels=tokens + VOCAB).loss.item()
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
+    )
+    assert "the good step passed" in result.stdout, result.stderr
+    assert "device-side assert" in result.stderr
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -123,7 +160,18 @@ def test_compiles_to_one_graph(family, device):
     assert_same(train_once(compiled, inputs), expected)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert compiled(**inputs).logits is None
-    assert {"arcweld::rotary", "arcweld::linear_cross_entropy"} <= {event.name for event in profile.events()}
+    assert {"arcweld::add_rms_norm", "arcweld::linear_cross_entropy"} <= {event.name for event in profile.events()}
+
+
+def test_a_compiled_layer_that_changes_later():
+    torch.compiler.reset()
+    plain, patched = (tiny_model("qwen3", use_cache=False, num_hidden_layers=1) for _ in range(2))
+    apply(patched)
+    patched.model.layers[0].compile(backend="eager")
+    assert_same(train_once(patched, batch()), train_once(plain, batch()))
+    for model in (plain, patched):
+        model.model.layers[0].mlp.act_fn = torch.nn.Mish()
+    assert_same(train_once(patched, batch()), train_once(plain, batch()))
 
 
 @pytest.mark.download

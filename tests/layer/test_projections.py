@@ -60,3 +60,16 @@ def test_the_activation_is_not_kept():
         return kept.count(3 * 7 * 44)
 
     assert (kept_activations(fused), kept_activations(plain)) == (2, 3)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_results_may_be_written_to(bias):
+    def clamped(layers, x):
+        gate, up = project_together(x, layers[:2])
+        return project_gated(gate.clamp_(max=0.5), up, "silu", layers[2]).mul_(2)
+
+    def plain_clamped(layers, x):
+        return 2 * layers[2](arcweld.gated_activation(layers[0](x).clamp(max=0.5), layers[1](x)))
+
+    layers, x = make_mlp("cpu", torch.float32, bias)
+    torch.testing.assert_close(results(clamped, layers, x), results(plain_clamped, layers, x))

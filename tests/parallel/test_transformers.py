@@ -3,11 +3,12 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from arcweld.integrations.transformers import apply, token_logps
-from harness.models import assert_same, batch, gradients, tiny_model
+from arcweld.integrations.transformers import apply, remove, token_logps
+from harness.models import OpCounter, assert_same, batch, gradients, tiny_model, with_lora
 
 pytestmark = pytest.mark.ranks(1, 2)
 
@@ -68,3 +69,63 @@ def test_ddp_finds_every_parameter_used(rank):
     model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     apply(model)
     assert_both_losses_match(model, expected, rank)
+
+
+@pytest.mark.parametrize("options", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids="+".join)
+@pytest.mark.parametrize("is_applied_first", [True, False])
+def test_fsdp2_with_each_trainable_leaf_of_a_peft_head_on_its_own(rank, options, is_applied_first):
+    plain, model = (with_lora(tiny_model("llama", rank.device), **options) for _ in range(2))
+    if is_applied_first:
+        apply(model)
+    leaves = [each for each in model.modules() if isinstance(each, torch.nn.Linear) and each.weight.requires_grad]
+    for module in (*leaves, model):
+        fully_shard(module, mesh=init_device_mesh(rank.device.type, (rank.count,)))
+    if not is_applied_first:
+        assert "a layer inside its head is hooked or sharded" in apply(model).skipped[""]
+    model(**batch(rank.device, rank.index)).loss.backward()
+    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(plain, rank))
+
+
+def test_fsdp2s_output_dtype_does_not_round_log_probs(rank):
+    plain, model, inputs = tiny_model("llama", rank.device), tiny_model("llama", rank.device), batch(rank.device)
+    policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    for module in (model.lm_head, model):
+        fully_shard(module, mesh=init_device_mesh(rank.device.type, (rank.count,)), mp_policy=policy)
+    expected, actual = (token_logps(each, **inputs).logp for each in (plain, model))
+    torch.testing.assert_close(actual, expected)
+    (expected.sum() + actual.sum()).backward()
+    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, gradients(plain))
+
+
+@pytest.mark.parametrize("is_applied_first", [True, False])
+def test_remove_and_apply_again_under_fsdp2(rank, is_applied_first):
+    expected, model = mean_gradients(tiny_model("llama", rank.device), rank), tiny_model("llama", rank.device)
+    if is_applied_first:
+        apply(model)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh(rank.device.type, (rank.count,)))
+    report = apply(model)
+    remove(model)
+    with OpCounter() as counter:
+        model(**batch(rank.device, rank.index)).loss.backward()
+    assert not counter.calls
+    assert apply(model) == report
+    assert not report.skipped
+    assert_both_losses_match(model, expected, rank)
+
+
+@pytest.mark.ranks(2)
+def test_tensor_parallel_layers_are_called(rank):
+    """On the CPU in every world, since gloo can't gather a DTensor on a GPU."""
+    plain, model = (tiny_model("llama", vocab_size=132) for _ in range(2))
+    columns = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"]
+    plan = {f"model.layers.*.{name}": ColwiseParallel() for name in columns}
+    plan |= {f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
+    parallelize_module(model, init_device_mesh("cpu", (rank.count,)), plan)
+    assert apply(model).skipped.keys() == {""}
+    for each in (plain, model):
+        each(**batch()).loss.backward()
+    assert_same(
+        {"embedding": model.model.embed_tokens.weight.grad}, {"embedding": plain.model.embed_tokens.weight.grad}
+    )

@@ -25,6 +25,12 @@ def _operands(layers: Sequence[nn.Linear]) -> list[Tensor | None]:
     return [each if each is None else autocast_operand(each) for layer in layers for each in (layer.weight, layer.bias)]
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With a bias PyTorch returns a view, which autograd wouldn't let the caller of a custom function write to."""
+    out = nn.functional.linear(x, weight, bias)
+    return out if bias is None else out.detach()
+
+
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
@@ -39,7 +45,7 @@ class _SharedInput(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
-        return tuple(nn.functional.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        return tuple(_linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -62,7 +68,7 @@ class _GatedInput(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, kind: str, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
         ctx.kind = kind
-        return nn.functional.linear(gated_activation(gate, up, kind), weight, bias)
+        return _linear(gated_activation(gate, up, kind), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,10 +1,13 @@
-"""Finds an integration's host, and refuses one that is missing or whose hook has changed."""
+"""What the integrations share: finding a host, refusing one whose hook has changed, and stopping a bad run."""
 
 import inspect
 from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType
+
+import torch
+from torch import Tensor
 
 
 def import_host(host: str) -> ModuleType:
@@ -33,3 +36,10 @@ def require_function(host: str, path: str, parameters: str) -> None:
     found = ", ".join(list(inspect.signature(forward).parameters)[1:])
     if found != parameters:
         raise unknown_release(host, f"{path} must take ({parameters}), but takes ({found})")
+
+
+def stop_at_bad_labels(labels: Tensor, vocab: int, ignore_index: int) -> None:
+    """A device assertion, as in PyTorch's loss. On a GPU the ops only give NaN, which `Trainer`'s logs hide."""
+    if labels.is_cuda:
+        is_valid = (labels.clamp(0, vocab - 1) == labels) | (labels == ignore_index)
+        torch._assert_async(is_valid.all(), "a label is outside the vocabulary")

@@ -1,5 +1,6 @@
 """Arcweld's kernels in Hugging Face transformers models."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +11,18 @@ from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, require
 from arcweld._softmax.tokens import TokenStats
 from arcweld.integrations._hosts import import_host
 
-__all__ = ["Report", "apply", "token_logps"]
+__all__ = ["Report", "apply", "remove", "restore_module", "token_logps"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """What `apply` did. Modules go by their names in the transformers model, whose own name is "".
 
+    Those of a trainer's other models start with "ref_model" or "teacher_model".
+
     Attributes:
         replaced: The modules that now run on Arcweld, by part: "loss", "norm", "residual", "activation", "rotary",
-            "experts" and "delta_rule". Parts that the model lacks are absent.
+            "experts" and "delta_rule", which only decoding reaches. Parts that the model lacks are absent.
         skipped: The modules of those parts that were left as they are, each with the reason.
     """
 
@@ -27,44 +30,67 @@ class Report:
     skipped: Mapping[str, str]
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{part} × {len(names)}" for part, names in self.replaced.items())
-        skipped = (f"Skipped {name or 'the loss'}: {why}" for name, why in self.skipped.items())
-        return "\n".join([f"Replaced {counts}", *skipped])
+        notes = {"delta_rule": " (in decoding)"}
+        counts = ", ".join(f"{part} × {len(names)}{notes.get(part, '')}" for part, names in self.replaced.items())
+        lines = [f"Replaced {counts or 'nothing'}"]
+        for reason in dict.fromkeys(self.skipped.values()):
+            first, *others = (name for name, why in self.skipped.items() if why == reason)
+            lines.append(f"Skipped {first or 'the loss'}{f' and {len(others)} more' if others else ''}: {reason}")
+        return "\n".join(lines)
 
 
-def apply(model: nn.Module, *, keep_logits: bool | None = None, recompute: bool = True) -> Report:
-    """Speeds up this one model, in place. Its state dict stays as it is, and so does the model if this raises.
+def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None = None) -> Report:
+    """Speeds up this one model, in place. It then does what it did, up to rounding, and its state dict is the same.
 
-    A second call only sets the options anew.
+    Each module whose behaviour Arcweld knows is replaced, and the others are skipped. A second call looks again, and
+    sets the options anew.
 
     Args:
-        model: A Llama, Mistral, Qwen2, Qwen3, Gemma 2 or 3, Mixtral, Qwen3-MoE, Qwen3-Next or Qwen3.5, or a wrapper
-            around one.
+        model: Any transformers model, a wrapper around one, or a trainer, which stands for all its models.
         keep_logits: Whether a call with `labels` computes and returns logits. By default it does in evaluation mode,
             and in training mode `logits` is None. A call without `labels` always does.
-        recompute: As for `arcweld.linear_cross_entropy`. False is faster, and holds 2 bytes for each logit.
+        recompute: As for `arcweld.linear_cross_entropy`, whose default None stands for.
+
+    Raises:
+        ValueError: Nothing could be replaced.
     """
-    require("apply", ("a bool or None", (bool, type(None))), keep_logits=keep_logits)
-    require("apply", BOOL, recompute=recompute)
+    require("apply", ("a bool or None", (bool, type(None))), keep_logits=keep_logits, recompute=recompute)
     import_host("transformers")
-    from arcweld.integrations._transformers import families, loss, patching
+    from arcweld.integrations._transformers import guards, select, trainers
 
     replaced: dict[str, tuple[str, ...]] = {}
-    skipped, chosen = {}, []
-    for name, module, patch in families.match_modules(families.unwrap("apply", model)):
-        if patch == loss.LOSS and not keep_logits:
-            loss.require_logit_free(module)
-        if not patching.is_patched(module) and (obstacle := patch.obstacle(module)):
-            skipped[name] = obstacle
-        else:
-            replaced[patch.part] = (*replaced.get(patch.part, ()), name)
-            chosen.append((module, patch))
-    for module, patch in chosen:
-        if not patching.is_patched(module):
-            patching.install(module, patch)
-        if patch == loss.LOSS:
-            loss.configure(module, keep_logits=keep_logits, recompute=recompute)
-    return Report(replaced=replaced, skipped=skipped)
+    skipped, obstacle = {}, trainers.loss_obstacle(model) if keep_logits is None else None
+    for prefix, each in trainers.models_of("apply", model).items():
+        for name, outcome in select.patch_model(
+            each, keep_logits=keep_logits, recompute=recompute, loss_obstacle=obstacle
+        ):
+            name = f"{prefix}.{name}".strip(".")
+            if isinstance(outcome, str):
+                replaced[outcome] = (*replaced.get(outcome, ()), name)
+            else:
+                skipped[name] = str(outcome)
+    report = Report(replaced=replaced, skipped=skipped)
+    if not replaced:
+        raise ValueError(f"apply: this {type(model).__name__} has no part that Arcweld can run\n{report}")
+    guards.forget_warnings()
+    trainers.keep_references_in_step()
+    return report
+
+
+def remove(model: Any) -> None:
+    """Undoes `apply`, for a model, a wrapper around one, or a trainer. A plain model stays as it is."""
+    import_host("transformers")
+    from arcweld.integrations._transformers import select, trainers
+
+    for each in trainers.models_of("remove", model).values():
+        select.unpatch_model(each)
+
+
+def restore_module(host: type[nn.Module]) -> nn.Module:
+    """What the pickle of a patched module calls: an empty `host`, which is patched anew once it has its state."""
+    from arcweld.integrations._transformers import select
+
+    return select.restore_module(host)
 
 
 def token_logps(
@@ -73,6 +99,7 @@ def token_logps(
     attention_mask: Tensor | None = None,
     *,
     labels: Tensor | None = None,
+    shift_labels: Tensor | None = None,
     temperature: float | Tensor = 1.0,
     entropy: bool = True,
     argmax: bool = False,
@@ -84,29 +111,35 @@ def token_logps(
     No other thread may call the model meanwhile. The options that aren't listed are `arcweld.linear_token_stats`'s.
 
     Args:
-        model: A transformers model with a linear head, or a wrapper around one.
+        model: A transformers model with an LM head, or a wrapper around one.
         input_ids: `[B, S]`.
         attention_mask: `[B, S]`. A token is ignored if it, or the one before it, has a 0 here.
         labels: `[B, S]`, not shifted: the tokens to score, with -100 for those to ignore. By default `input_ids`.
-        model_inputs: Passed to the model, such as `position_ids`.
+        shift_labels: `[B, S]`, in place of `labels`: the token that follows each position. Every one is scored.
+        model_inputs: Passed to the model. Where `position_ids` restart, a document's first token is ignored.
 
     Returns:
-        Tensors of shape `[B, S - 1]`, in which column `i` is about token `i + 1`. They are differentiable.
+        Differentiable tensors: `[B, S - 1]`, or `[B, S]` with `shift_labels`. Column `i` is about token `i + 1`.
     """
     require("token_logps", TENSOR, input_ids=input_ids)
-    require("token_logps", OPTIONAL_TENSOR, attention_mask=attention_mask, labels=labels)
+    per_token = {"attention_mask": attention_mask, "labels": labels, "shift_labels": shift_labels}
+    require("token_logps", OPTIONAL_TENSOR, **per_token)
+    require("token_logps", BOOL, recompute=recompute)
     if input_ids.ndim != 2:
         raise ValueError(f"token_logps: input_ids must have shape [B, S], but has shape {list(input_ids.shape)}")
-    for name, tensor in {"attention_mask": attention_mask, "labels": labels}.items():
+    for name, tensor in per_token.items():
         if tensor is not None and tensor.shape != input_ids.shape:
             raise ValueError(
                 f"token_logps: {name} must have shape {list(input_ids.shape)} like input_ids, "
                 f"but has shape {list(tensor.shape)}"
             )
     import_host("transformers")
-    from arcweld.integrations._transformers import families, logps
+    from arcweld.integrations._transformers import logps, select
 
+    inner = select.unwrap("token_logps", model)
+    logps.require_spelling(inner, model_inputs, inspect.signature(token_logps).parameters)
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **model_inputs}
-    target = logps.next_tokens(input_ids if labels is None else labels, attention_mask)
-    options = {"temperature": temperature, "entropy": entropy, "argmax": argmax, "recompute": recompute}
-    return logps.score(model, families.unwrap("token_logps", model), inputs, target, options)
+    if (target := shift_labels) is None:
+        tokens = input_ids if labels is None else labels
+        target = logps.next_tokens(tokens, attention_mask, model_inputs.get("position_ids"))
+    return logps.score(model, inner, inputs, target, recompute, temperature=temperature, entropy=entropy, argmax=argmax)

@@ -1,80 +1,178 @@
-"""Logits that are never computed.
+"""Logits that are computed only if something needs them.
 
 A model's own `forward` runs with a head that only notes its input. What the model then does to the "logits" is noted
-too, so the scale and the soft cap are those that the model applies, whatever its config calls them.
+too, so the scale and the soft cap are those that the model applies, whatever its config calls them. Its own loss
+function runs as well, and the cross-entropy that it ends in becomes Arcweld's. Anything else gets real logits.
 """
 
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from arcweld.integrations._transformers.patching import Overlay
+import arcweld
+from arcweld.integrations._hosts import stop_at_bad_labels
+from arcweld.integrations._transformers.guards import warn_of_fallback
+from arcweld.integrations._transformers.head import Operands, Results, run_in_head, shadowed
 
 
 class DeferredLogits:
-    """`scale * head(hidden)`, or once there is a `cap`, `cap * tanh(scale * head(hidden))`."""
+    """`scale * head(hidden)`, or once there is a `cap`, `cap * tanh(scale * head(hidden))`, viewed as `shape`.
 
-    def __init__(self, hidden: Tensor, scale: float = 1.0, cap: float | None = None) -> None:
-        self.hidden, self._scale, self._cap = hidden, scale, cap
+    Attributes:
+        head: None if `hidden` is logits that exist already, which a loss then reads without a copy in fp32.
+        compute: Makes the tensor in the host's way.
+        settings: More keywords for the head's op.
+    """
+
+    def __init__(self, head: Any, hidden: Tensor, compute: Callable[[], Tensor], **settings: Any) -> None:
+        self.head, self.hidden, self.compute, self.settings = head, hidden, compute, settings
+        self.shape = hidden.shape if head is None else torch.Size((*hidden.shape[:-1], head.out_features))
+        self.device, self.dtype = hidden.device, hidden.dtype
+        self.scale = 1.0
+        self.cap: float | None = None
+        self.value: Tensor | None = None
 
     def options(self) -> dict[str, Any]:
-        """The same function, as the head's ops take it."""
-        return {"logit_scale": self._scale * (self._cap or 1.0), "softcap": self._cap}
+        """The same function, as the ops take it."""
+        return {"logit_scale": self.scale * (self.cap or 1.0), "softcap": self.cap}
 
-    def __mul__(self, factor: float) -> "DeferredLogits":
-        if not isinstance(factor, int | float):
-            _refuse(f"a product with a {type(factor).__name__}")
-        if self._cap is None:
-            return DeferredLogits(self.hidden, self._scale * factor)
-        return DeferredLogits(self.hidden, self._scale, self._cap * factor)
+    def tensor(self, need: str | None = None) -> Tensor:
+        if self.value is None:
+            if need is not None and self.head is not None:
+                warn_of_fallback("the head", f"the model's logits go through {need}")
+            self.value = self.compute()
+        return self.value
+
+    def _then(self, step: Callable[[Tensor], Tensor], **changes: Any) -> Any:
+        if self.value is not None:
+            return step(self.value)
+        new = DeferredLogits(self.head, self.hidden, lambda: step(self.tensor()), **self.settings)
+        state = {"shape": self.shape, "dtype": self.dtype, "scale": self.scale, "cap": self.cap}
+        for name, value in (state | changes).items():
+            setattr(new, name, value)
+        return new
+
+    def _scaled(self, operation: Any, number: Any) -> Any:
+        if not isinstance(number, int | float) or number <= 0:
+            return operation(self.tensor(f"{operation.__name__} by a {type(number).__name__}"), number)
+        name, value = ("scale", self.scale) if self.cap is None else ("cap", self.cap)
+        return self._then(lambda logits: operation(logits, number), **{name: operation(value, number)})
+
+    def __mul__(self, factor: Any) -> Any:
+        return self._scaled(operator.mul, factor)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: float) -> "DeferredLogits":
-        return self * (1 / divisor)
+    def __truediv__(self, divisor: Any) -> Any:
+        return self._scaled(operator.truediv, divisor)
 
-    def tanh(self) -> "DeferredLogits":
-        if self._cap is not None:
-            _refuse("a second tanh")
-        return DeferredLogits(self.hidden, self._scale, 1.0)
+    def tanh(self) -> Any:
+        return self._then(torch.tanh, cap=1.0) if self.cap is None else self.tensor("a second tanh").tanh()
 
-    def to(self, *_args: Any, **_kwargs: Any) -> "DeferredLogits":
-        return self
+    def __getitem__(self, index: Any) -> Any:
+        is_of_tokens = isinstance(index, tuple) and len(index) > 1 and isinstance(index[-1], slice)
+        if not is_of_tokens or index[-1] != slice(None) or len(self.shape) != self.hidden.ndim:
+            return self.tensor("indexing")[index]
+        hidden = self.hidden[index]
+        shape = torch.Size((*hidden.shape[:-1], self.shape[-1]))
+        return self._then(lambda logits: logits[index], hidden=hidden, shape=shape)
+
+    def view(self, *shape: Any) -> Any:
+        if shape != (-1, self.shape[-1]):
+            return self.tensor("view").view(*shape)
+        rows = torch.Size((self.shape[:-1].numel(), shape[-1]))
+        return self._then(lambda logits: logits.view(shape), shape=rows)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def contiguous(self) -> Any:
+        return self._then(Tensor.contiguous)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        return self._then(lambda logits: logits.to(*args, **kwargs))
+
+    def _cross_entropy(self, target: Tensor, **options: Any) -> Any:
+        """`torch.nn.functional.cross_entropy`, or None for a call that the ops don't serve."""
+        used = {name: options.pop(name) for name in ("ignore_index", "reduction", "label_smoothing") if name in options}
+        is_usual = len(self.shape) == 2 and target.shape == self.shape[:1] and target.dtype == torch.int64
+        if self.value is not None or not is_usual or any(value is not None for value in options.values()):
+            return None
+
+        def op(head: Operands) -> Results:
+            labels = target.to(head.hidden.device).reshape(head.hidden.shape[:-1])
+            settings = used | self.options() | self.settings
+            return (arcweld.linear_cross_entropy(head.hidden, head.weight, labels, head.bias, **settings),)
+
+        if self.head is None:
+            loss = arcweld.cross_entropy(self.hidden, target.reshape(self.hidden.shape[:-1]), **used, **self.options())
+        else:
+            # A model with experts adds its router's loss in place, and FSDP2 may have hooked this tensor.
+            loss = run_in_head(self.head, self.hidden, op)[0].clone()
+        stop_at_bad_labels(target, self.shape[-1], used.get("ignore_index", -100))
+        return loss.flatten() if loss.ndim else loss
 
     @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), _kwargs: Any = None) -> "DeferredLogits":
-        if function is not torch.tanh:
-            _refuse(function.__name__)
-        logits: DeferredLogits = args[0]
-        return logits.tanh()
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.tanh and len(args) == 1 and not kwargs:
+            return args[0].tanh()
+        if function is nn.functional.cross_entropy and len(args) == 2:
+            loss = args[0]._cross_entropy(args[1], **kwargs)
+            if loss is not None:
+                return loss
+        args, kwargs = tree_map_only(cls, lambda logits: logits.tensor(function.__name__), (args, kwargs))
+        return function(*args, **kwargs)
 
-    def __add__(self, _term: object) -> NoReturn:
-        _refuse("a sum")
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.tensor(name), name)
 
-    def __getitem__(self, *_: object) -> NoReturn:
-        _refuse("indexing")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_refusal(f".{name}"))
-
-    __setitem__ = __getitem__
-    contiguous = float = to
+    # Last, since it hides the type in this class's annotations.
+    def float(self) -> Any:
+        return self._then(Tensor.float, dtype=torch.float32)
 
 
-class DeferringHead(Overlay):
-    """Stands in for the head while the model's `forward` runs."""
+def _on_real_logits(name: str) -> Callable[..., Any]:
+    return lambda logits, *args: getattr(logits.tensor(name.strip("_")), name)(*args)
+
+
+# Python looks for operators in the class alone.
+_OPERATORS = "add radd sub rsub rtruediv pow neg matmul lt le gt ge setitem len iter"
+for _name in _OPERATORS.split():
+    setattr(DeferredLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))
+
+
+def defer(head: Any, hidden: Tensor, **settings: Any) -> DeferredLogits:
+    return DeferredLogits(head, hidden, lambda: head(hidden), **settings)
+
+
+class DeferringHead:
+    """Stands in for a head while code that Arcweld hasn't rewritten runs."""
+
+    def __init__(self, head: nn.Module, **settings: Any) -> None:
+        self._head, self._settings = head, settings
+        self.autocast_dtype: torch.dtype | None = None
 
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         # Accelerate's autocast ends with the model's `forward`, which may be before the head's op runs.
         device = hidden.device.type
         self.autocast_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        return DeferredLogits(hidden)
+        return defer(self._head, hidden, **self._settings)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+    def inside(self, model: nn.Module) -> AbstractContextManager[None]:
+        owner, _, name = path_to(self._head, model).rpartition(".")
+        return shadowed(model.get_submodule(owner), name, self)
 
 
-def _refusal(operation: str) -> str:
-    return f"Arcweld can scale and soft-cap logits without computing them, but this model's go through {operation}"
-
-
-def _refuse(operation: str) -> NoReturn:
-    raise ValueError(_refusal(operation))
+def path_to(head: nn.Module, model: nn.Module) -> str:
+    return str(next(path for path, module in model.named_modules() if module is head))

@@ -1,54 +1,81 @@
 """Next-token statistics of any causal LM, patched or not."""
 
+import contextlib
+import difflib
+import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.generic import TransformersKwargs
 
 import arcweld
-from arcweld.integrations._transformers.head import Operands, head_obstacle, run_in_head
+from arcweld.integrations._hosts import stop_at_bad_labels
+from arcweld.integrations._transformers.guards import warn_of_fallback
+from arcweld.integrations._transformers.head import Operands, Results, call_with_forward, head_obstacle, run_in_head
 from arcweld.integrations._transformers.logits import DeferredLogits, DeferringHead
-from arcweld.integrations._transformers.patching import shadowed
 
 _IGNORED = -100
 
 
-def next_tokens(labels: Tensor, attention_mask: Tensor | None) -> Tensor:
-    """Padding is neither predicted nor predicts."""
-    if attention_mask is None:
-        return labels[:, 1:]
-    is_real = attention_mask.to(labels.device, torch.bool)
-    return labels[:, 1:].where(is_real[:, 1:] & is_real[:, :-1], _IGNORED)
+def next_tokens(labels: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    """Padding is neither predicted nor predicts, and no document predicts the next."""
+    target = labels[:, 1:]
+    if attention_mask is not None:
+        is_real = attention_mask.to(labels.device, torch.bool)
+        target = target.where(is_real[:, 1:] & is_real[:, :-1], _IGNORED)
+    if position_ids is not None:
+        positions = position_ids.to(labels.device)
+        # An image's tokens have several positions each, which needn't grow.
+        is_first = (positions[..., 1:] == 0).all(0) if positions.ndim == 3 else positions.diff() <= 0
+        target = target.masked_fill(is_first, _IGNORED)
+    return target
+
+
+def require_spelling(model: nn.Module, keywords: Iterable[str], own: Iterable[str]) -> None:
+    """A model passes any keyword on, for its attention function to take or ignore, so only a near miss is refused."""
+    known = {*own, *TransformersKwargs.__annotations__, *inspect.signature(type(model).forward).parameters}
+    for keyword in set(keywords) - known:
+        if near := difflib.get_close_matches(keyword, known, n=1, cutoff=0.8):
+            raise TypeError(f"token_logps: neither it nor the model takes {keyword!r}. Did you mean {near[0]!r}?")
 
 
 def score(
-    wrapped: nn.Module, model: Any, inputs: dict[str, Any], target: Tensor, options: dict[str, Any]
+    wrapped: nn.Module, model: Any, inputs: dict[str, Any], target: Tensor, recompute: bool, **options: Any
 ) -> arcweld.TokenStats:
     """Calls `wrapped`, while the `model` in it returns the statistics. So the wrappers' hooks see all of the work."""
     head = model.get_output_embeddings()
     if head is None or model.config.is_encoder_decoder or not model.can_generate():
         raise ValueError(f"token_logps: model must be a causal LM with a head, but is a {type(model).__name__}")
-    if obstacle := head_obstacle(head):
-        raise ValueError(f"token_logps: can't score with this {type(model).__name__}, because {obstacle}")
-    owner, _, name = next(path for path, module in model.named_modules() if module is head).rpartition(".")
-    own_forward, stand_in = model.forward, DeferringHead(head)
+    own_forward, stand_in, columns = model.forward, DeferringHead(head), target.shape[1]
 
-    def forward(*args: Any, **kwargs: Any) -> arcweld.TokenStats:
-        logits = own_forward(*args, **kwargs).logits
-        if not isinstance(logits, DeferredLogits):
-            raise ValueError(f"token_logps: a {type(model).__name__} computes its logits without calling its head")
-        if (shape := logits.hidden.shape[:-1]) != (expected := inputs["input_ids"].shape):
+    def checked_fields(stats: arcweld.TokenStats, vocab: int) -> Results:
+        stop_at_bad_labels(target, vocab, _IGNORED)
+        return stats.logp, stats.lse, stats.entropy, stats.argmax
+
+    def forward(*args: Any, **kwargs: Any) -> Results:
+        if cause := head_obstacle(head):
+            warn_of_fallback("the logits", cause)
+        with contextlib.nullcontext() if cause else stand_in.inside(model):
+            logits = own_forward(*args, **kwargs).logits
+        if (shape := logits.shape[:-1]) != (expected := inputs["input_ids"].shape):
             raise ValueError(f"token_logps: the model gives logits for {list(shape)} tokens, not {list(expected)}")
 
-        def op(operands: Operands) -> arcweld.TokenStats:
+        def op(operands: Operands) -> Results:
             hidden, weight, bias = operands
-            settings = logits.options() | options
-            return arcweld.linear_token_stats(hidden[:, :-1], weight, target.to(hidden.device), bias, **settings)
+            settings = logits.options() | options | {"recompute": recompute}
+            labels = target.to(hidden.device)
+            stats = arcweld.linear_token_stats(hidden[:, :columns], weight, labels, bias, **settings)
+            return checked_fields(stats, len(weight))
 
-        dtype = stand_in.autocast_dtype
-        with torch.autocast(logits.hidden.device.type, dtype, enabled=dtype is not None):
-            return run_in_head(head, logits.hidden, op)
+        if isinstance(logits, DeferredLogits) and logits.value is None:
+            dtype = stand_in.autocast_dtype
+            with torch.autocast(logits.device.type, dtype, enabled=dtype is not None):
+                return run_in_head(head, logits.hidden, op)
+        stats = arcweld.token_stats(logits[:, :columns, :], target.to(logits.device), **options)
+        return checked_fields(stats, logits.shape[-1])
 
-    with shadowed(model, "forward", forward), shadowed(model.get_submodule(owner), name, stand_in):
-        stats: arcweld.TokenStats = wrapped(**{"use_cache": False, **inputs, "return_dict": True})
-    return stats
+    inputs = {"use_cache": False, **inputs, "return_dict": True}
+    logp, lse, entropy, argmax = call_with_forward(lambda: wrapped(**inputs), model, "forward", forward)
+    return arcweld.TokenStats(logp=logp, lse=lse, entropy=entropy, argmax=argmax)

@@ -1,0 +1,102 @@
+"""What a patch asks at each call, since anything may hook, wrap or shard a module after `apply`. All of it is cheap."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+UNSERVED = "a tensor is sharded, quantised, in float64 or on another kind of device"
+
+_warned: set[str] = set()
+
+
+class Skip(Exception):
+    """Why a module keeps the host's code, as the report says it."""
+
+
+def warn_of_fallback(part: str, cause: str) -> None:
+    if (
+        not torch.compiler.is_compiling()
+        and (message := f"Arcweld leaves {part} to transformers: {cause}") not in _warned
+    ):
+        _warned.add(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def forget_warnings() -> None:
+    _warned.clear()
+
+
+def is_served(tensor: Any) -> bool:
+    """Whether the ops take it. A subclass, such as a DTensor or a quantised weight, has arithmetic of its own."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS and (tensor.is_cuda or tensor.is_cpu)
+
+
+def origin(function: Any) -> str:
+    """The name of the module that defines it. Empty for a wrapper, which may have copied that from what it wraps."""
+    return "" if hasattr(function, "__wrapped__") else getattr(function, "__module__", "") or ""
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
+
+
+def runs_class_forward(module: nn.Module, slot: str = "forward") -> bool:
+    """Whether the instance has nothing else in `slot`. Whoever takes a wrapper off leaves the bound method there."""
+    if slot not in module.__dict__:
+        return True
+    method = module.__dict__[slot]
+    return getattr(method, "__func__", None) is type(module).forward and method.__self__ is module
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call of the module does more than its class's `forward`."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or has_global_hooks()
+        or not runs_class_forward(module)
+    )
+
+
+def is_linear(layer: Any) -> bool:
+    """Whether its class's `forward` is PyTorch's product."""
+    forward = getattr(type(layer), "forward", None)
+    return (
+        forward is nn.Linear.forward
+        and origin(forward) == "torch.nn.modules.linear"
+        and nn.functional.linear is torch._C._nn.linear
+    )
+
+
+def are_bare_linear(*layers: Any) -> bool:
+    """Whether these are products that needn't be called. A subclass may compute its weight on each read."""
+    return all(
+        type(layer) is nn.Linear and is_linear(layer) and not is_hooked(layer) and is_served(layer.weight)
+        for layer in layers
+    )
+
+
+@contextmanager
+def probing() -> Iterator[torch.Generator]:
+    """For trying the host's code on a few numbers, whatever modes the caller is in. It leaves their seeds alone."""
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield torch.Generator().manual_seed(0)
+
+
+def agree(ours: Tensor, theirs: Any) -> bool:
+    return (
+        isinstance(theirs, Tensor) and ours.shape == theirs.shape and torch.allclose(ours, theirs.float(), 1e-4, 1e-5)
+    )

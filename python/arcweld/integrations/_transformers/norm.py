@@ -1,0 +1,174 @@
+"""RMSNorm in any of its spellings, alone and with the residual sum before it."""
+
+import functools
+import inspect
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import arcweld
+from arcweld.integrations._transformers.formula import Formula, read_formula
+from arcweld.integrations._transformers.guards import (
+    UNSERVED,
+    Skip,
+    agree,
+    is_hooked,
+    is_served,
+    probing,
+    warn_of_fallback,
+)
+from arcweld.integrations._transformers.source import Forward, Source
+from arcweld.integrations._transformers.swap import Patch, host_class, running_patch
+
+_Settings = tuple[tuple[str, Any], ...]
+_PROBED_WIDTH, _PROBED_GROUP = 12, 4
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """A norm's `forward`, as the probe found it.
+
+    Attributes:
+        settings: The module's other attributes that the host's code reads, with the values that were probed.
+        eps: The name of that attribute. `group` is the name of the groups' width, if it normalises in groups.
+        promotes: Whether the weight's dtype has a say in the result's.
+        gate: The kind of activation that a second input goes through, if there is one.
+    """
+
+    host: Forward
+    formula: Formula
+    settings: _Settings
+    eps: str
+    group: str | None
+    has_weight: bool
+    zero_centered: bool
+    promotes: bool
+    gate: str | None
+
+    def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        weight = module.weight if self.has_weight else None
+        if kwargs or len(args) != (1 if self.gate is None else 2):
+            cause: str | None = "it is called with other arguments"
+        else:
+            cause = self.obstacle(module, weight, *args)
+        if cause is None:
+            return self.compute(module, weight, *args)
+        warn_of_fallback("a norm", cause)
+        return self.host(module, *args, **kwargs)
+
+    def obstacle(self, module: Any, weight: Tensor | None, x: Tensor, gate: Tensor | None = None) -> str | None:
+        if not is_served(x) or (self.has_weight and not is_served(weight)):
+            return UNSERVED
+        if weight is not None and weight.shape != x.shape[-1:]:
+            return "its weight isn't one row"
+        if self.gate is not None and (gate is None or not is_served(gate) or gate.shape != x.shape):
+            return "its gate isn't like its input"
+        if not self.formula.is_intact(module) or any(getattr(module, name) != was for name, was in self.settings):
+            return "it has changed since apply"
+        return None
+
+    def out_dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
+        return torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype
+
+    def compute(self, module: Any, weight: Tensor | None, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        eps, dtype = getattr(module, self.eps), self.out_dtype(x, weight)
+        if self.group is not None and weight is not None:
+            groups = x.unflatten(-1, (-1, getattr(module, self.group)))
+            normed = arcweld.rms_norm(groups, None, eps, out_dtype=torch.float32).flatten(-2)
+            return (normed * (weight.float() + self.zero_centered)).to(dtype)
+        if gate is None or self.gate is None:
+            return arcweld.rms_norm(x, weight, eps, zero_centered=self.zero_centered, out_dtype=dtype)
+        normed = arcweld.rms_norm(x, weight, eps, zero_centered=self.zero_centered, out_dtype=gate.dtype)
+        return arcweld.gated_activation(gate, normed, self.gate).to(dtype)
+
+
+def plan_norm(module: nn.Module) -> Patch | None:
+    host = host_class(module)
+    if host.forward.__module__.startswith(("torch.", "arcweld.")):
+        return None  # One kernel already.
+    formula = read_formula(host.forward, host)
+    values = {name: getattr(module, name) for name in formula.attributes if hasattr(module, name)}
+    weight = values.pop("weight") if isinstance(values.get("weight"), Tensor) else None
+    eps = next((name for name, value in values.items() if "eps" in name and isinstance(value, float)), None)
+    is_setting = (isinstance(value, bool | int | float | str | None) for value in values.values())
+    if eps is None or not all(is_setting) or (weight is not None and weight.ndim != 1):
+        raise Skip("it isn't an RMSNorm with one row of weights")
+    group = next((name for name, value in values.items() if "group" in name and type(value) is int), None)
+    settings = tuple((name, value) for name, value in values.items() if name not in (eps, group))
+    patch = _identify(host, host.forward, formula, settings, eps, group, weight is not None)
+    if not formula.is_intact(module):
+        raise Skip("something has replaced one of its methods")
+    return patch
+
+
+@functools.cache
+def _identify(
+    host: type[nn.Module],
+    forward: Forward,
+    formula: Formula,
+    settings: _Settings,
+    eps: str,
+    group: Any,
+    has_weight: bool,
+) -> Patch:
+    is_gated = len(inspect.signature(forward).parameters) > 2
+    with probing() as generator:
+        x, gate = torch.randn(2, 4, 5, _PROBED_WIDTH, generator=generator, dtype=torch.float32)
+        weight = torch.randn(_PROBED_WIDTH, generator=generator, dtype=torch.float32) if has_weight else None
+        inputs, module = (x, gate) if is_gated else (x,), object.__new__(host)
+        vars(module).update(settings, **{"weight": weight, eps: 0.3, group or "group": _PROBED_GROUP})
+        try:
+            expected = forward(module, *inputs)
+            promotes = forward(module, *(each.bfloat16() for each in inputs)).dtype == torch.float32
+        except Exception as error:
+            raise Skip(f"it can't be tried on a small input: {error}") from error
+        for zero_centered, kind in itertools.product((False, True), ("silu", "sigmoid") if is_gated else (None,)):
+            norm = _Norm(forward, formula, settings, eps, group, has_weight, zero_centered, promotes, kind)
+            if (has_weight or not promotes) and agree(norm.compute(module, weight, *inputs), expected):
+                return Patch("norm", norm)
+    raise Skip("it doesn't compute an RMSNorm that Arcweld has")
+
+
+def _absorbable(module: nn.Module) -> _Norm | None:
+    """The norm that the module computes, if a layer may compute that without calling it."""
+    patch = running_patch(module)
+    if patch is None or not isinstance(norm := patch.forward, _Norm) or is_hooked(module):
+        return None
+    return norm if norm.gate is None and norm.group is None else None
+
+
+def _add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor, Tensor]:
+    if (norm := _absorbable(module)) is None:
+        cause: str | None = "the norm after it is hooked, wrapped or replaced"
+    else:
+        weight = module.weight if norm.has_weight else None
+        cause = norm.obstacle(module, weight, residual) if is_served(x) else UNSERVED
+        if cause is None and x.shape == residual.shape and residual.dtype in (x.dtype, torch.float32):
+            eps, dtype = getattr(module, norm.eps), norm.out_dtype(residual, weight)
+            return arcweld.add_rms_norm(x, residual, weight, eps, zero_centered=norm.zero_centered, out_dtype=dtype)
+    warn_of_fallback("a residual sum", cause or "its terms differ in shape or dtype")
+    total = residual + x
+    return module(total), total
+
+
+def plan_layer(layer: nn.Module) -> Patch:
+    """Its norms must have had their turn."""
+    patch, norms = _rewrite_layer(host_class(layer).forward)
+    if not all(isinstance(norm := getattr(layer, name, None), nn.Module) and _absorbable(norm) for name in norms):
+        raise Skip("the norm after its residual sum is hooked, wrapped or not Arcweld's")
+    return patch
+
+
+@functools.cache
+def _rewrite_layer(forward: Forward) -> tuple[Patch, list[str]]:
+    source = Source(forward)
+    pattern = "H = R + X; R = H; H = self.{}(H)"
+    norms = [match["CHILD"] for match in source.find(pattern.format("CHILD")) if "norm" in match["CHILD"]]
+    if not norms:
+        raise Skip("it has no residual sum that goes straight into a norm")
+    for name in norms:
+        source.replace(pattern.format(name), f"H, R = FUSED(R, X, self.{name})", _add_and_normalise)
+    return Patch("residual", source.build()), norms
