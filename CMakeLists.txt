@@ -8,7 +8,7 @@ set(ARCWELD_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO t
 set(ARCWELD_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to build for, such as 80,90. Default: those present")
 option(ARCWELD_PYTHON "Build the Python binding" OFF)
 option(ARCWELD_TESTS "Build the C++ tests" OFF)
-option(ARCWELD_STRICT "Fail on a warning, or on a register spill in a Hopper kernel" OFF)
+option(ARCWELD_STRICT "Fail on a warning, or on a register spill or serialised wgmmas in a Hopper kernel" OFF)
 option(ARCWELD_SANITIZE "Check the host's code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -28,6 +28,7 @@ if(ARCWELD_PYTHON)
 endif()
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
+include(cmake/Headers.cmake)
 
 add_library(arcweld_warnings INTERFACE)
 target_compile_options(arcweld_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)

@@ -1,7 +1,10 @@
 find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir
-  OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-find_package(tvm_ffi CONFIG REQUIRED)
+# tvm-ffi's own CMake package imports it three times, and PyTorch with it.
+set(locate "import importlib.metadata as m; print(m.distribution('apache-tvm-ffi').locate_file('tvm_ffi'))")
+execute_process(COMMAND ${Python_EXECUTABLE} -c "${locate}"
+  OUTPUT_VARIABLE tvm_ffi_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+arcweld_add_headers(arcweld_tvm_ffi ${tvm_ffi_dir}/include)
+target_link_libraries(arcweld_tvm_ffi INTERFACE ${tvm_ffi_dir}/lib/libtvm_ffi.so)
 
 add_library(arcweld_binding MODULE
   convert.cpp
@@ -21,6 +24,6 @@ add_library(arcweld_binding MODULE
 if(ARCWELD_HAS_CUDA)
   target_sources(arcweld_binding PRIVATE probe.cpp)
 endif()
-target_link_libraries(arcweld_binding PRIVATE arcweld arcweld_warnings tvm_ffi::header tvm_ffi::shared)
+target_link_libraries(arcweld_binding PRIVATE arcweld arcweld_tvm_ffi arcweld_warnings)
 set_target_properties(arcweld_binding PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS arcweld_binding)

@@ -1,12 +1,12 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 # A Python build gets Eigen from the cmeel-eigen wheel, which unpacks into this folder of site-packages.
 find_path(ARCWELD_EIGEN_DIR Eigen/Core PATH_SUFFIXES cmeel.prefix/include/eigen3 eigen3 REQUIRED)
+arcweld_add_headers(arcweld_eigen ${ARCWELD_EIGEN_DIR})
 
 # What all the library's own sources are compiled with.
 add_library(arcweld_internal INTERFACE)
 target_include_directories(arcweld_internal INTERFACE . ../include)
-target_include_directories(arcweld_internal SYSTEM INTERFACE ${ARCWELD_EIGEN_DIR})
-target_link_libraries(arcweld_internal INTERFACE arcweld_warnings)
+target_link_libraries(arcweld_internal INTERFACE arcweld_eigen arcweld_warnings)
 target_compile_definitions(arcweld_internal INTERFACE
   ARCWELD_HAS_CUDA=${ARCWELD_HAS_CUDA} ARCWELD_HAS_HOPPER=${ARCWELD_HAS_HOPPER} EIGEN_DONT_PARALLELIZE)
 # GCC vectorises a loop that selects between floats only if nothing traps, if its passes leave the selections whole, and
