@@ -1,73 +1,94 @@
-# Every target sets up what it needs, in .venv and build/.
+# Every target sets up what it needs, in .venv and build/. ARCWELD_VENV puts that environment elsewhere.
 
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+VENV := $(abspath $(or $(ARCWELD_VENV),.venv))
+BIN := $(VENV)/bin
 BUILD := build/dev
 export PATH := $(BIN):$(PATH)
 
 CXX_FILES = $(shell find include src bindings examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 SANITIZER_TOOL ?= memcheck
+TEST_PACKAGES := $(VENV)/test.installed $(VENV)/verl.installed
+# The processes already fill the cores, so each gets one thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-gpu test-asan sanitize lint format performance-page build clean
+.PHONY: demo test test-newest-ffi test-gpu test-asan sanitize lint lint-quick tidy format performance-page build \
+	runtime venv clean
 
 demo: build
 	$(BIN)/arcweld info
 	$(BIN)/arcweld bench linear_logp --quick
 
-test: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
-test: .venv/test.installed .venv/verl.installed build
-	$(BUILD)/tests/cpp/arcweld_tests --gtest_brief=1
-	$(BIN)/python -m pytest
+test test-newest-ffi test-gpu tidy: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 
-test-gpu: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
-test-gpu: .venv/test.installed .venv/verl.installed build
+test: $(TEST_PACKAGES) build
+	$(BUILD)/tests/cpp/arcweld_tests --gtest_brief=1
+	$(PYTEST)
+
+# `test` runs on the tvm-ffi that we build against, which is the oldest. These pass every kind of value and error.
+test-newest-ffi: $(TEST_PACKAGES) build
+	rm -rf build/newest-ffi
+	$(BIN)/pip install --target build/newest-ffi "$$($(BIN)/python tools/requirements.py run | grep tvm-ffi)"
+	PYTHONPATH=$(CURDIR)/build/newest-ffi $(PYTEST) -m "not huge" tests/test_info.py tests/*/test_*_arguments.py
+
+test-gpu: $(TEST_PACKAGES) build
 	PYTHON=$(BIN)/python CPP_TESTS=$(BUILD)/tests/cpp/arcweld_tests tools/test_gpu.sh $(STAGES)
 
-test-asan: .venv/base.installed .venv/test.installed
+test-asan: $(VENV)/base.installed $(VENV)/test.installed
 	ARCWELD_CUDA=OFF $(BIN)/pip install --no-build-isolation --no-deps --upgrade --target build/asan/site . \
 		-Cbuild-dir=build/asan -Ccmake.define.ARCWELD_SANITIZE=ON -Ccmake.define.ARCWELD_TESTS=ON
 	PYTHON=$(BIN)/python tools/test_asan.sh build/asan
 
-lint: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
-lint: .venv/test.installed .venv/lint.installed build
+lint: lint-quick tidy
+
+lint-quick: $(TEST_PACKAGES) $(VENV)/lint.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+tidy: $(VENV)/lint.installed build
 	$(BIN)/python tools/clang_tidy.py $(BUILD)
 
-format: .venv/lint.installed
+format: $(VENV)/lint.installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 # Without PyTorch's caching allocator, every tensor has bounds of its own. Graph capture needs that allocator.
-sanitize: .venv/test.installed .venv/verl.installed build
+sanitize: $(TEST_PACKAGES) build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(SANITIZER_TOOL) --error-exitcode 1 \
 		--kernel-name kns=arcweld $(BIN)/python -m pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
 
 performance-page: build
 	$(BIN)/python -m tools.performance_page
 
-build: .venv/base.installed
+build: $(VENV)/base.installed
 	$(BIN)/pip install --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_OPTIONS)
+
+# An environment with only what the package requires, and one with nothing.
+runtime: $(VENV)/run.installed
+venv: $(VENV)/pyvenv.cfg
 
 clean:
 	rm -rf .venv build dist
 
-# The linters' programs must be in .venv even if PYTHON has them.
-.venv/lint.installed: PIP_OPTIONS = --ignore-installed
+$(TEST_PACKAGES): | $(VENV)/base.installed
+# The linters' programs must be in the environment even if PYTHON has them.
+$(VENV)/lint.installed: PIP_OPTIONS = --ignore-installed
 # verl's own bounds on transformers and Python exclude those that the other tests use. Its fused head needs neither.
-.venv/verl.installed: PIP_OPTIONS = --no-deps --ignore-requires-python verl==0.9.1
+$(VENV)/verl.installed: PIP_OPTIONS = --no-deps --ignore-requires-python
 
-.venv/%.installed: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python tools/requirements.py $* > .venv/$*.txt
-	$(BIN)/pip install $(PIP_OPTIONS) --requirement .venv/$*.txt
-	touch $@
+# A stamp lists what was installed. pip runs when that list changes, whatever the checkout's dates.
+$(VENV)/%.installed: venv
+	@$(BIN)/python tools/requirements.py $* > $@.wanted
+	@cmp -s $@.wanted $@ || $(BIN)/pip install $(PIP_OPTIONS) --requirement $@.wanted
+	@mv $@.wanted $@
 
 # If PYTHON already has PyTorch, the new environment sees that installation instead of downloading its own.
-.venv/pyvenv.cfg:
-	$(PYTHON) -m venv .venv
-	$(PYTHON) -c 'import importlib.util as u, os; s = u.find_spec("torch"); s and print(s.origin.rsplit(os.sep, 2)[0])' \
-		> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer_torch.pth"
+# PYTHON is asked first: afterwards the name may mean the new environment's.
+FIND_TORCH := import importlib.util as u, os; s = u.find_spec("torch"); s and print(s.origin.rsplit(os.sep, 2)[0])
+$(VENV)/pyvenv.cfg:
+	outer=$$($(PYTHON) -c '$(FIND_TORCH)') && $(PYTHON) -m venv $(VENV) && \
+		echo "$$outer" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer_torch.pth"

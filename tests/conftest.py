@@ -1,3 +1,7 @@
+import fcntl
+from importlib import metadata
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -18,6 +22,20 @@ def pytest_addoption(parser):
     parser.addoption("--sweep-cases", type=int, default=5, help="random cases for each op on each back end")
     parser.addoption("--sweep-seed", type=int, help="the first case's seed, on every back end")
     parser.addoption("--repeats", type=int, default=100, help="times that each pipelined kernel must give its bits")
+
+
+def pytest_report_header():
+    return ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "apache-tvm-ffi"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Processes that share a GPU take turns at the huge tests."""
+    if not item.get_closest_marker("huge"):
+        return (yield)
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return (yield)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Prints the requirements of one group in pyproject.toml: `base` to build and run, or the name of an extra."""
+"""Prints one group of requirements: `run`, `base` to build and run, `verl`, or an extra in pyproject.toml."""
 
 import sys
 import tomllib
@@ -6,13 +6,16 @@ from pathlib import Path
 
 # An isolated build would fetch these itself. The Makefile's incremental one doesn't.
 BUILD_TOOLS = ["cmake>=3.26", "ninja"]
+# The release that the tests run on. The extra of this name takes any.
+VERL = ["verl==0.9.1"]
 
 
 def main(group: str) -> None:
     config = tomllib.loads(Path("pyproject.toml").read_text())
-    project = config["project"]
-    base = [*config["build-system"]["requires"], *BUILD_TOOLS, *project["dependencies"]]
-    print("\n".join(base if group == "base" else project["optional-dependencies"][group]))
+    run = config["project"]["dependencies"]
+    base = [*config["build-system"]["requires"], *BUILD_TOOLS, *run]
+    groups = config["project"]["optional-dependencies"] | {"run": run, "base": base, "verl": VERL}
+    print("\n".join(groups[group]))
 
 
 if __name__ == "__main__":
