@@ -163,5 +163,7 @@ def test_sglang_signatures(device):
     assert out.tolist() == [[[0, 2], [0, -1]], [[0, 1], [0, -1]]]
     named = {"score": score, "seq_lens": seq_lens, "block_size": 4, "topk": 2}
     assert torch.equal(minimax_decode_topk(**named), out)
+    assert torch.equal(minimax_decode_topk(**named, early_release=True), out)
+    assert torch.equal(minimax_decode_topk(score, seq_lens, 4, 2, None, False), out)
     _, lengths = minimax_decode_topk_page_table(**named, req_to_token=req_to_token, slot_ids=slot_ids, page_size=2)
     assert lengths.tolist() == [6, 8, 3, 3]

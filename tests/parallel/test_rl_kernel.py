@@ -34,6 +34,23 @@ def test_is_linear_logp(device, name):
         assert_same_bits(through(op.apply, call, global_vocab_size=517).run(), call.run())
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1), (9, 3)], ids=str)
+def test_targets_and_bias_may_have_any_shape(device, shape, dtype):
+    op, call = rl_kernel.FusedLinearLogpSM90Op(), unmasked_call(device, rows=(3, 9))
+
+    def reshaped(hidden, weight, target, bias):
+        return op(hidden, weight, target.reshape(shape).to(dtype), bias[None])
+
+    assert_same_bits(replace(call, function=reshaped, options={}).run(), call.run())
+
+
+def test_refuses_another_number_of_targets():
+    call = unmasked_call("cpu", rows=(3, 9))
+    with pytest.raises(ValueError, match="target_ids must have an id for each of the 27 tokens, but has 9"):
+        through(rl_kernel.FusedLinearLogpSM90Op(), call.with_tensors(target=call.tensors["target"][0])).forward()
+
+
 @pytest.mark.parametrize("target", [-100, -1, 517])
 def test_refuses_any_target_out_of_range(device, target):
     call = unmasked_call(device)

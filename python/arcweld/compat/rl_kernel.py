@@ -29,11 +29,12 @@ class FusedLinearLogpSM90Op:
         vocab_start_index: int = 0,
         global_vocab_size: int | None = None,
     ) -> Tensor:
-        """With `tp_group`, `lm_head_weight` holds the rows from `vocab_start_index` on.
+        """`target_ids` and `bias` may have any shape. The result has `hidden`'s, less the last dimension.
 
-        The vocabulary then ends with the last rank's rows, unless `global_vocab_size` says otherwise.
+        With `tp_group`, `lm_head_weight` holds the rows from `vocab_start_index` on. The vocabulary then ends with the
+        last rank's rows, unless `global_vocab_size` says otherwise.
         """
-        target_ids = target_ids.to(hidden.device)
+        target_ids = target_ids.to(hidden.device, torch.promote_types(target_ids.dtype, torch.int32))
         size = len(lm_head_weight)
         extremes = torch.stack(target_ids.aminmax()).long() if target_ids.numel() else target_ids.new_zeros(2).long()
         if tp_group is not None:
@@ -51,7 +52,14 @@ class FusedLinearLogpSM90Op:
                 raise ValueError(
                     f"linear_logp: target_ids out of range: must be in [0, {vocab_size}), but has {target}"
                 )
-        return arcweld.linear_logp(hidden, lm_head_weight, target_ids, bias, shard=shard)
+        tokens = hidden.shape[:-1]
+        if target_ids.numel() != tokens.numel():
+            raise ValueError(
+                f"linear_logp: target_ids must have an id for each of the {tokens.numel()} tokens, "
+                f"but has {target_ids.numel()}"
+            )
+        bias = None if bias is None else bias.flatten()
+        return arcweld.linear_logp(hidden, lm_head_weight, target_ids.reshape(tokens), bias, shard=shard)
 
     apply = __call__
 
