@@ -97,7 +97,7 @@ void check_indices(const Checks& check, const Sequences& sequences) {
 void check_outputs(Checks& check, const DeltaRuleOutputs& outputs, const TensorView& v, StateLayout layout) {
   const Dim row = layout == StateLayout::kKeyValue ? "K" : "V";
   const Dim column = layout == StateLayout::kKeyValue ? "V" : "K";
-  check.tensor("state", outputs.state).dtype({DType::kFloat32, DType::kBFloat16}).shape({"slots", "HV", row, column});
+  check.tensor("state", outputs.state).floating().shape({"slots", "HV", row, column});
   require_distinct_elements(check, "state", outputs.state);
   check.tensor("out", outputs.out).dtype_of("v", v).shape({"B", "T", "HV", "V"});
   require_distinct_elements(check, "out", outputs.out);

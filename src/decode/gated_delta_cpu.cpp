@@ -86,7 +86,7 @@ class Worker {
 
     cpu::convert(state_in(problem_.pool, slot, 0, head), own_state(), rows_, columns_);
     for (int token = span.begin; token < span.end; ++token) {
-      if (token > span.begin && problem_.state_dtype == DType::kBFloat16) round_state();
+      if (token > span.begin && problem_.state_dtype != DType::kFloat32) round_state();
       advance(batch, token, head);
       if (token - span.begin < problem_.steps) write_state(problem_.step_states, sequence, token - span.begin, head);
     }
@@ -121,7 +121,7 @@ class Worker {
   }
 
   void round_state() {
-    const cpu::Plane rounded(rounded_.data(), DType::kBFloat16, {columns_, 1});
+    const cpu::Plane rounded(rounded_.data(), problem_.state_dtype, {columns_, 1});
     cpu::convert(own_state(), rounded, rows_, columns_);
     cpu::convert(rounded, own_state(), rows_, columns_);
   }

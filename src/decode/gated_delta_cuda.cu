@@ -9,7 +9,7 @@ constexpr int kShortKeySize = 64;
 constexpr int kUsualKeySize = 128;
 
 // Narrow tiles spread a few states over the whole GPU. Wide ones keep more bytes in flight, in longer stretches of
-// memory, and a 16-bit state has room for twice their width. The last two are for keys of other sizes than usual.
+// memory, and a bfloat16 state has room for twice their width. The last two are for keys of other sizes than usual.
 enum class Shape : std::uint8_t { kNarrow, kWide, kDoubleWide, kShortKeys, kLongKeys };
 
 // For each shape: keys, key lanes, key warps, own values, value warps, resident blocks.
@@ -76,7 +76,7 @@ class Launcher {
   void launch_for_size() const {
     using Narrow = Kernel<State, kAccess, Shape::kNarrow>;
     using Wide = Kernel<State, kAccess, Shape::kWide>;
-    using Widest = Kernel<State, kAccess, sizeof(State) == 2 ? Shape::kDoubleWide : Shape::kWide>;
+    using Widest = Kernel<State, kAccess, gpu::kIsBFloat16<State> ? Shape::kDoubleWide : Shape::kWide>;
     const auto fits = [&](Tiling tiling) { return blocks(problem_.sequences.count, tiling) <= wave(tiling); };
     if (problem_.key_size > kUsualKeySize) return launch<Kernel<State, kAccess, Shape::kLongKeys>>();
     if (problem_.key_size <= kShortKeySize) return launch<Kernel<State, kAccess, Shape::kShortKeys>>();
@@ -134,8 +134,7 @@ class Launcher {
 
 void run_cuda(const Problem& problem, const Site& site) {
   const Launcher launcher(problem, site);
-  if (problem.state_dtype == DType::kFloat32) return launcher.launch_for_layout<float>();
-  launcher.launch_for_layout<gpu::BFloat16>();
+  gpu::with_float_type(problem.state_dtype, [&]<class State>(State) { launcher.launch_for_layout<State>(); });
 }
 
 }  // namespace arcweld::delta

@@ -196,6 +196,7 @@ class Tile {
   }
 
   // The second use takes other instructions, or the compiler would keep the first's results in twice the registers.
+  // float16 has only one way to widen, and so no room for the widest tiles.
   template <bool kAgain>
   [[nodiscard]] ARCWELD_DEVICE Run widen(int run) const {
     Run elements;
@@ -206,8 +207,13 @@ class Tile {
       memcpy(pairs, &pieces_[run * kRunPieces], sizeof(pairs));
 #pragma unroll
       for (int i = 0; i < kRunElements / 2; ++i) {
-        elements[2 * i] = __uint_as_float(kAgain ? __byte_perm(pairs[i], 0, 0x1044) : pairs[i] << 16U);
-        elements[2 * i + 1] = __uint_as_float(kAgain ? __byte_perm(pairs[i], 0, 0x3244) : pairs[i] & 0xFFFF0000U);
+        if constexpr (gpu::kIsBFloat16<State>) {
+          elements[2 * i] = __uint_as_float(kAgain ? __byte_perm(pairs[i], 0, 0x1044) : pairs[i] << 16U);
+          elements[2 * i + 1] = __uint_as_float(kAgain ? __byte_perm(pairs[i], 0, 0x3244) : pairs[i] & 0xFFFF0000U);
+        } else {
+          elements[2 * i] = __half2float(__ushort_as_half(pairs[i] & 0xFFFFU));
+          elements[2 * i + 1] = __half2float(__ushort_as_half(pairs[i] >> 16U));
+        }
       }
     }
     return elements;

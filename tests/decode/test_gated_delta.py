@@ -16,7 +16,7 @@ def layout(request):
     return request.param
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32 state", "bf16 state"])
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32 state", "bf16 state", "fp16 state"])
 def state_dtype(request):
     return request.param
 

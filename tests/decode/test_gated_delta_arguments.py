@@ -20,7 +20,7 @@ BAD_ARGUMENTS = [
     ({"scale": "1"}, TypeError, "scale must be a number or None, but is str"),
     ({"state_layout": None}, TypeError, "state_layout must be a string, but is NoneType"),
     ({"k": zeros(3, 2, 2, 72).double()}, TypeError, "k must be bfloat16, float16 or float32"),
-    ({"state": zeros(3, 4, 72, 24).half()}, TypeError, "state must be float32 or bfloat16, but is float16"),
+    ({"state": zeros(3, 4, 72, 24, **INT)}, TypeError, "float16 or float32, but is int32"),
     ({"slots": zeros(3)}, TypeError, "slots must be int32 or int64, but is float32"),
     ({"out": zeros(3, 2, 4, 24)}, TypeError, "out must be bfloat16 like v, but is float32"),
     ({"step_states": zeros(3, 1, 4, 72, 24).bfloat16()}, TypeError, "step_states must be float32 like state"),

@@ -122,6 +122,12 @@ def test_an_option_that_we_lack_is_refused_by_name(name):
     assert torch.equal(call.tensors["state"], before)
 
 
+@pytest.mark.parametrize("form", [triton_form, cutedsl_form])
+def test_a_float16_pool(device, form):
+    call = usual_call(device, tokens=1, state_dtype=torch.float16)
+    assert_accurate(call, call.run(form))
+
+
 def test_disable_state_update(device):
     call = usual_call(device)
     results = call.with_options(disable_state_update=True).run(triton_form)

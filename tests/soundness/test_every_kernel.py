@@ -129,7 +129,7 @@ def test_moe_mlp(device, dtype):
     check(experts.mlp_call("cpu", dtype, rows=(5,), width=21, inner=13, experts=2), device)
 
 
-@pytest.mark.parametrize("state_dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("state_dtype", FLOATS, ids=str)
 def test_gated_delta_rule(device, state_dtype):
     make = partial(gated_delta.delta_call, "cpu", state_dtype=state_dtype)
     for key_size in (40, 68, 132):

@@ -59,8 +59,8 @@ struct DeltaRuleOptions {
 
 struct DeltaRuleOutputs {
   MutableTensorView out;  ///< [B, T, HV, V], of v's type. A token that is in no sequence gets 0.
-  /// The pool, read and updated in place: [slots, HV, K, V] or [slots, HV, V, K]. It is float32, or bfloat16 and then
-  /// rounded after each token.
+  /// The pool, read and updated in place: [slots, HV, K, V] or [slots, HV, V, K]. It is float32, or of 16 bits and
+  /// then rounded after each token.
   MutableTensorView state;
   /// [N, steps, HV, ...], in the pool's type and layout: the state after each of a sequence's first `steps` tokens.
   /// Entries for which there is no such token are left as they are.

@@ -26,7 +26,7 @@ def _delta(name, dice):
     )
     rows, tokens = sizes["rows"], sizes["tokens"]
     sizes |= {"rows": (rows,), "value_heads": sizes["heads"] * sizes.pop("group"), "pool": rows + dice.randrange(3)}
-    state_dtype = dice.choice((torch.float32, torch.bfloat16))
+    state_dtype = dice.choice((torch.float32, torch.bfloat16, torch.float16))
     call = dice.make(delta_call, name=name, layout=dice.choice(("kv", "vk")), state_dtype=state_dtype, **sizes)
     call = dice.retype(call, *BY_TOKEN, "dt_bias").with_options(**dice.options(scale=(0.3,), update_state=(False,)))
     state = call.tensors["state"]
