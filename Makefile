@@ -9,8 +9,9 @@ export PATH := $(BIN):$(PATH)
 CXX_FILES = $(shell find include src bindings examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 SANITIZER_TOOL ?= memcheck
 TEST_PACKAGES := $(VENV)/test.installed $(VENV)/verl.installed
-# The processes already fill the cores, so each gets one thread.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# Two threads each keep the CPU kernels' splitting of work under test. The processes fill the cores, so none may spin.
+PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+	--numprocesses logical --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-newest-ffi test-gpu test-asan sanitize lint lint-quick tidy format performance-page build \
 	runtime venv clean
@@ -76,9 +77,9 @@ clean:
 
 $(TEST_PACKAGES): | $(VENV)/base.installed
 # The linters' programs must be in the environment even if PYTHON has them.
-$(VENV)/lint.installed: PIP_OPTIONS = --ignore-installed
+$(VENV)/lint.installed: private PIP_OPTIONS = --ignore-installed
 # verl's own bounds on transformers and Python exclude those that the other tests use. Its fused head needs neither.
-$(VENV)/verl.installed: PIP_OPTIONS = --no-deps --ignore-requires-python
+$(VENV)/verl.installed: private PIP_OPTIONS = --no-deps --ignore-requires-python
 
 # A stamp lists what was installed. pip runs when that list changes, whatever the checkout's dates.
 $(VENV)/%.installed: venv
