@@ -142,6 +142,12 @@ class Share {
   Layout<kOperands>::Offsets offsets_[kPacks];
 };
 
+// Apart from the kernel's nested lambdas, in which nvcc 12.8 doesn't find a pack's subscript operator.
+template <int kPack, class Packs>
+ARCWELD_DEVICE float element_of(const Packs& packs, int i) {
+  return packs[i / kPack][i % kPack];
+}
+
 // A thread reads all its packs before it writes any, and no other touches them, so an output may be an input.
 template <Operation kOperation, int kPack, int kOutputs, class Out, class... In>
 __global__ void __launch_bounds__(kThreads)
@@ -162,7 +168,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kPacks * kPack; ++i) {
         const auto outputs =
-            evaluate<kOperation, decltype(kind)::value>({inputs[i / kPack][i % kPack]...}, formula.constant);
+            evaluate<kOperation, decltype(kind)::value>({element_of<kPack>(inputs, i)...}, formula.constant);
 #pragma unroll
         for (int j = 0; j < kOutputs; ++j) results[j][i / kPack][i % kPack] = outputs[j];
       }
