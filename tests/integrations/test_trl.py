@@ -1,21 +1,31 @@
 """`arcweld.integrations.trl`, against the installed TRL."""
 
+import math
 import re
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+import arcweld
 from arcweld import integrations
 from harness.calls import relative_error
-from harness.models import VOCAB, assert_same, tiny_model
+from harness.models import VOCAB, OpCounter, assert_same, tiny_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Their heads have a bias, a logit scale and a soft cap.
 FAMILIES = ["phi", "cohere", "gemma2"]
 
 pytestmark = pytest.mark.skipif(find_spec("trl") is None, reason="needs TRL")
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
 
 @pytest.fixture
@@ -70,7 +80,7 @@ def assert_apply_changes_nothing(model, inputs, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("outputs", [("log_probs",), ("log_probs", "entropy", "is_top1")])
+@pytest.mark.parametrize("outputs", [("log_probs",), ("log_probs", "entropy", "is_top1", "mean_logits")])
 def test_agrees_with_trls_own_head(device, utils, calls, family, outputs):
     results = assert_apply_changes_nothing(*fused_model(utils, tiny_model(family, device), outputs))
     assert len(calls) == 1
@@ -107,10 +117,9 @@ def test_no_rows_give_a_differentiable_zero(device, utils, calls, monkeypatch):
     assert not any(value.any() for value in results.values())
 
 
-@pytest.mark.parametrize("need", ["mean_logits", "log_sum_sq_probs", "support_ids", "score_ids", "DeepSpeed ZeRO-3"])
+@pytest.mark.parametrize("need", ["support_ids", "score_ids", "DeepSpeed ZeRO-3"])
 def test_what_the_op_lacks_goes_to_trl_with_a_warning(utils, calls, need):
-    is_output = need in ("mean_logits", "log_sum_sq_probs")
-    model, inputs = fused_model(utils, tiny_model("phi"), ("log_probs", need) if is_output else ("log_probs",))
+    model, inputs = fused_model(utils, tiny_model("phi"), ("log_probs",))
     if need.endswith("ids"):
         inputs[need] = torch.stack([inputs["labels"], (inputs["labels"] + 1) % VOCAB], -1).clamp(min=0)
     if need == "DeepSpeed ZeRO-3":
@@ -122,9 +131,85 @@ def test_what_the_op_lacks_goes_to_trl_with_a_warning(utils, calls, need):
 
 def test_applying_twice_is_applying_once(utils):
     integrations.trl.apply()
-    hook = utils._ChunkedLogProbFunction
+    original = utils._ChunkedLogProbFunction.original
     integrations.trl.apply()
-    assert utils._ChunkedLogProbFunction is hook
+    assert utils._ChunkedLogProbFunction.original is original
+
+
+def test_recompute_reaches_the_op(utils):
+    integrations.trl.apply(recompute=False)
+    with mock.patch.object(integrations.trl, "linear_token_stats", wraps=arcweld.linear_token_stats) as op:
+        results_of(*fused_model(utils, tiny_model("phi")))
+    assert op.call_args.kwargs["recompute"] is False
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_sum_of_squared_probabilities(device, utils, family):
+    assert_apply_changes_nothing(*fused_model(utils, tiny_model(family, device), ("log_probs", "log_sum_sq_probs")))
+
+
+def word_tokenizer():
+    words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "2"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+
+
+def first_step(method, order, folder):
+    """The first log of a trainer that loads its own reference, in bf16. `order` says when each call is made."""
+    import trl
+    from datasets import Dataset
+
+    tiny_model("qwen3").save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    options = {"output_dir": folder, "use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1}
+    options |= {"per_device_train_batch_size": 2, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    rows, arguments = {"prompt": ["3 4 5 ", "6 7 8 "]}, {}
+    if method == "DPO":
+        rows |= {"chosen": ["9 10 11 12 "] * 2, "rejected": ["13 14 15 "] * 2}
+    else:
+        options |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
+        arguments = {"reward_funcs": lambda completions, **_: [float(len(each)) for each in completions]}
+    arguments |= {"args": getattr(trl, f"{method}Config")(**options), "train_dataset": Dataset.from_dict(rows)}
+
+    for step in order.split():
+        if step == "trainer":
+            trainer = getattr(trl, f"{method}Trainer")(model, processing_class=word_tokenizer(), **arguments)
+        elif step == "trl":
+            integrations.trl.apply()
+        else:
+            getattr(integrations.transformers, step)(model)
+    with OpCounter() as counter:
+        trainer.train()
+    assert (counter.calls["linear_token_stats"] > 0) == ("trl" in order)
+    assert (counter.calls["rotary"] > 0) == ("apply" in order and "remove" not in order)
+    return trainer.state.log_history[0]
+
+
+@pytest.mark.parametrize(
+    "order", ["trl trainer", "apply trainer", "trl apply trainer", "trainer apply trl", "apply trainer trl remove"]
+)
+def test_dpo_starts_with_a_policy_that_equals_its_reference(utils, order, tmp_path):
+    log = first_step("DPO", order, tmp_path)
+    assert (log["rewards/chosen"], log["rewards/rejected"]) == (0, 0)
+    assert log["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_grpo_starts_with_no_divergence(utils, tmp_path):
+    assert first_step("GRPO", "apply trl trainer", tmp_path)["kl"] == 0
+
+
+def test_a_trainer_that_loaded_its_own_model(tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    tiny_model("qwen3").save_pretrained(tmp_path)
+    config = SFTConfig(
+        tmp_path, use_cpu=True, bf16=False, report_to="none", dataset_kwargs={"skip_prepare_dataset": True}
+    )
+    rows = Dataset.from_dict({"input_ids": [[3, 4, 5]], "labels": [[3, 4, 5]]})
+    trainer = SFTTrainer(str(tmp_path), config, train_dataset=rows, processing_class=word_tokenizer())
+    assert integrations.transformers.apply(trainer.model).skipped == {"": "something has replaced its forward"}
+    assert "norm" in integrations.transformers.apply(trainer).replaced
 
 
 class OtherFunction:
@@ -175,7 +260,6 @@ def train_with_grpo(folder):
 
 @pytest.mark.download
 def test_grpo_trainer_trains_as_it_did(utils, calls, monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     own = train_with_grpo(tmp_path)
     assert not calls
     monkeypatch.setattr(utils._ChunkedLogProbFunction, "apply", lambda *_: pytest.fail("TRL's kernel was called"))

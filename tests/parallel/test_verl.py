@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from arcweld import integrations
 from harness.calls import relative_error
-from harness.models import tiny_model
+from harness.models import OpCounter, tiny_model
 from harness.shards import collectives_so_far
 
 MODULE = "verl.utils.kernel.linear_cross_entropy"
+PATCHER = "verl.models.transformers.monkey_patch"
 VOCAB, WIDTH, TEMPERATURE = 518, 64, 0.7
 
 pytestmark = pytest.mark.skipif(find_spec("verl") is None, reason="needs verl")
@@ -28,6 +29,8 @@ def module(monkeypatch):
     """The module that holds verl's hook, which is put back after the test."""
     module = import_module(MODULE)
     monkeypatch.setattr(module, "linear_cross_entropy", module.linear_cross_entropy)
+    patcher = import_module(PATCHER)
+    monkeypatch.setattr(patcher, "patch_forward_with_backends", patcher.patch_forward_with_backends)
     return module
 
 
@@ -97,6 +100,40 @@ def test_verls_own_model_forward_calls_it(module):
     ours = dense_common.forward_with_triton_backend(model, **inputs)
     own = dense_common.forward_with_torch_backend(model, **inputs)
     torch.testing.assert_close((ours.log_probs, ours.entropy), (own.log_probs[0], own.entropy[0]))
+
+
+def prepared(model, monkeypatch, backend="triton"):
+    """As verl's workers leave it. They replace its class's `forward`, which is put back after the test."""
+    monkeypatch.setattr(type(model), "forward", type(model).forward)
+    import_module(PATCHER).patch_forward_with_backends(model, use_fused_kernels=True, fused_kernels_backend=backend)
+    return model
+
+
+# A soft cap, a scale by division and by product, a bias, and none.
+@pytest.mark.parametrize("family", ["gemma2", "granite", "cohere", "phi", "qwen3_moe"])
+@pytest.mark.parametrize("models", [False, True])
+def test_the_fused_forward_gives_the_models_own_log_probs(module, monkeypatch, family, models):
+    actor, reference, tokens = tiny_model(family), tiny_model(family), torch.randint(1, 99, (1, 9))
+    log_p = (actor(tokens).logits / TEMPERATURE).log_softmax(-1)
+    expected = log_p.gather(-1, tokens.roll(-1, -1)[..., None]).flatten()
+    integrations.verl.apply(models=models)
+    for model in [prepared(each, monkeypatch) for each in (actor, reference)]:
+        with OpCounter() as counter:
+            # As PEFT calls it, past any hooks.
+            output = model.forward(input_ids=tokens, temperature=TEMPERATURE, return_dict=True)
+        torch.testing.assert_close(output.log_probs, expected)
+        assert (counter.calls["rotary"] > 0) == models
+
+
+def test_what_the_fused_forward_would_get_wrong_is_refused(module, monkeypatch):
+    integrations.verl.apply()
+    prepared(tiny_model("llama"), monkeypatch, "torch")
+    with pytest.raises(ValueError, match="torch backend would drop the soft cap, scale or bias of a Gemma2ForCausalLM"):
+        prepared(tiny_model("gemma2"), monkeypatch, "torch")
+    # It scales the hidden states after its backbone.
+    model = tiny_model("minicpm3", num_key_value_heads=4, q_lora_rank=8, kv_lora_rank=8)
+    with pytest.raises(ValueError, match="logits aren't just a scaled and soft-capped product"):
+        prepared(model, monkeypatch)
 
 
 def test_a_module_that_bound_the_name_already_follows(module, monkeypatch):

@@ -20,7 +20,7 @@ def plan_experts(experts: Any) -> Patch | None:
     *decorators, _ = undecorated(forward)
     if len(decorators) != 1 or moe.ALL_EXPERTS_FUNCTIONS not in inspect.getclosurevars(forward).nonlocals.values():
         return plan_mlp(experts)
-    if cause := _obstacle(experts, forward.__wrapped__):  # type: ignore[attr-defined]
+    if cause := _obstacle(experts, forward.__wrapped__):
         raise Skip(cause)
     return _patch(forward)
 

@@ -46,7 +46,7 @@ def _definitions(text: str) -> dict[CodeType, ast.FunctionDef]:
     definitions = {}
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef):
-            key = node.name, (node.decorator_list or [node])[0].lineno
+            key = node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if ast.get_docstring(node) is not None and len(node.body) > 1:
                 del node.body[0]
             if key in codes:
