@@ -7,7 +7,7 @@ arcweld_add_headers(arcweld_tvm_ffi ${tvm_ffi_dir}/include)
 target_link_libraries(arcweld_tvm_ffi INTERFACE ${tvm_ffi_dir}/lib/libtvm_ffi.so)
 
 add_library(arcweld_binding MODULE
-  convert.cpp
+  call.cpp
   experts.cpp
   gated_delta.cpp
   head.cpp

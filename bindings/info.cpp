@@ -1,11 +1,16 @@
+// What Python asks about the library itself.
 #include "arcweld/info.h"
 
+#include <cstdint>
 #include <string>
 
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
 #include <tvm/ffi/string.h>
 
-#include "convert.h"
+#include "arcweld/arcweld.h"
 
 namespace arcweld::binding {
 namespace {
@@ -20,13 +25,28 @@ tvm::ffi::Array<String> build_info() {
           to_ffi(info.cpu_vectors)};
 }
 
-std::optional<String> cuda_backend(int index, bool force_portable) {
+tvm::ffi::Optional<String> cuda_backend(int index, bool force_portable) {
   const std::optional<Backend> chosen = backend(Device::cuda(index), {.force_portable = force_portable});
-  return chosen ? std::optional(to_ffi(to_string(*chosen))) : std::nullopt;
+  if (!chosen) return std::nullopt;
+  return to_ffi(to_string(*chosen));
+}
+
+// Those that Python sizes its outputs by, under their C++ names.
+tvm::ffi::Map<String, std::int64_t> constants() {
+#define ARCWELD_NAMED(constant) \
+  {                             \
+    #constant, constant         \
+  }
+  return {ARCWELD_NAMED(BlockTopkInputs::kMaxK),    ARCWELD_NAMED(BlockTopkPages::kMaxEntries),
+          ARCWELD_NAMED(ForBackward::kSavedFloats), ARCWELD_NAMED(HeadState::kSavedFloats),
+          ARCWELD_NAMED(KeptLogits::kGroup),        ARCWELD_NAMED(KeptLogits::kExtraNotes),
+          ARCWELD_NAMED(MoeRouting::kMaxExperts),   ARCWELD_NAMED(VocabShard::kSummaryFloats)};
+#undef ARCWELD_NAMED
 }
 
 }  // namespace
 }  // namespace arcweld::binding
 
-ARCWELD_BIND(build_info)
-ARCWELD_BIND(cuda_backend)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_info, arcweld::binding::build_info)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(cuda_backend, arcweld::binding::cuda_backend)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(constants, arcweld::binding::constants)

@@ -1,146 +1,83 @@
 #include "arcweld/loss.h"
 
-#include <string>
-
-#include "policy.h"
-#include "reduction.h"
-#include "softmax.h"
+#include "shared.h"
 
 namespace arcweld::binding {
 namespace {
 
-using std::int64_t;
-using tvm::ffi::String;
-
-std::optional<ForBackward> to_for_backward(const Arguments& args, const OptionalTensor& saved,
-                                           const OptionalTensor& gradient) {
-  if (!saved) return std::nullopt;
-  return ForBackward{args.view("saved", *saved), args.view("gradient", gradient)};
+TargetedLogits targeted_logits(const Call& call) {
+  return {.logits = call.tensor("logits"), .target = call.tensor("target"), .shard = shard(call)};
 }
 
-// Every forward pass starts and ends with the same arguments, as `_loss/launch.py` passes them.
-#define ARCWELD_LOSS_PARAMETERS(...)                                                                            \
-  OptionalTensor workspace, int threads, bool force_portable, Tensor logits, __VA_ARGS__, OptionalTensor saved, \
-      OptionalTensor gradient, int64_t start, std::optional<int64_t> vocab_size, OptionalTensor own,            \
-      OptionalTensor gathered
-
-int64_t token_stats(ARCWELD_LOSS_PARAMETERS(Tensor target, OptionalTensor temperatures, int64_t ignore_index,
-                                            double temperature, double logit_scale, std::optional<double> softcap,
-                                            Tensor logp, Tensor lse, OptionalTensor entropy, OptionalTensor argmax)) {
-  const Arguments args("token_stats");
-  const TargetedLogits inputs{args.view("logits", logits), args.view("target", target),
-                              to_shard(args, to_range(start, vocab_size), own, gathered)};
-  const TokenStats stats{args.view("logp", logp), args.view("lse", lse), args.view("entropy", entropy),
-                         args.view("argmax", argmax)};
-  return measure_or_run(
-      workspace, make_context(inputs.logits.device(), threads, force_portable), token_stats_workspace_bytes,
-      arcweld::token_stats, inputs,
-      LogitOptions{temperature, logit_scale, softcap, ignore_index, args.view("temperature", temperatures)},
-      TokenStatsOutputs{stats, to_for_backward(args, saved, gradient)});
+MaskedLogits masked_logits(const Call& call) {
+  return {.logits = call.tensor("logits"), .mask = call.optional_tensor("mask"), .shard = shard(call)};
 }
 
-int64_t cross_entropy(ARCWELD_LOSS_PARAMETERS(Tensor target, int64_t ignore_index, double logit_scale,
-                                              std::optional<double> softcap, double label_smoothing, double z_loss,
-                                              const String& reduction, std::optional<double> divisor,
-                                              OptionalTensor divisor_tensor, Tensor loss)) {
-  const Arguments args("cross_entropy");
-  const TargetedLogits inputs{args.view("logits", logits), args.view("target", target),
-                              to_shard(args, to_range(start, vocab_size), own, gathered)};
-  return measure_or_run(
-      workspace, make_context(inputs.logits.device(), threads, force_portable), cross_entropy_workspace_bytes,
-      arcweld::cross_entropy, inputs, LogitOptions{1, logit_scale, softcap, ignore_index},
-      CrossEntropyOptions{label_smoothing, z_loss}, to_reduction(args, reduction, divisor, divisor_tensor),
-      LossOutputs{args.view("loss", loss), to_for_backward(args, saved, gradient)});
+std::optional<ForBackward> for_backward(const Call& call) {
+  if (!call.has("saved")) return std::nullopt;
+  return ForBackward{.saved = call.tensor("saved"), .gradient = call.optional_tensor("unit_gradient")};
 }
 
-int64_t z_loss(ARCWELD_LOSS_PARAMETERS(OptionalTensor mask, double logit_scale, const String& reduction,
-                                       std::optional<double> divisor, OptionalTensor divisor_tensor, Tensor loss)) {
-  const Arguments args("z_loss");
-  const MaskedLogits inputs{args.view("logits", logits), args.view("mask", mask),
-                            to_shard(args, to_range(start, vocab_size), own, gathered)};
-  return measure_or_run(workspace, make_context(inputs.logits.device(), threads, force_portable),
-                        z_loss_workspace_bytes, arcweld::z_loss, inputs, logit_scale,
-                        to_reduction(args, reduction, divisor, divisor_tensor),
-                        LossOutputs{args.view("loss", loss), to_for_backward(args, saved, gradient)});
+LossOutputs loss_outputs(const Call& call) { return {.loss = call.tensor("loss"), .for_backward = for_backward(call)}; }
+
+DistillOptions distill_options(const Call& call) {
+  using Kind = DistillOptions::Kind;
+  using Format = DistillOptions::Format;
+  return {.kind = call.choice<Kind>("kind", {{"cross_entropy", Kind::kCrossEntropy},
+                                             {"forward_kl", Kind::kForwardKl},
+                                             {"reverse_kl", Kind::kReverseKl}}),
+          .teacher_format = call.choice<Format>(
+              "teacher_format", {{"logits", Format::kLogits}, {"probabilities", Format::kProbabilities}}),
+          .temperature = call.number("temperature"),
+          .teacher_temperature = call.optional_number("teacher_temperature"),
+          .logit_scale = call.number("logit_scale")};
 }
 
-int64_t grpo_loss(ARCWELD_LOSS_PARAMETERS(Tensor target, OptionalTensor temperatures, int64_t ignore_index,
-                                          double temperature, double logit_scale, Tensor old_logp, Tensor advantages,
-                                          OptionalTensor ref_logp, OptionalTensor weights, double eps_low,
-                                          double eps_high, double kl_coef, const String& reduction,
-                                          std::optional<double> divisor, OptionalTensor divisor_tensor, Tensor loss,
-                                          Tensor logp, Tensor clip_fraction, OptionalTensor kl)) {
-  const Arguments args("grpo_loss");
-  const TargetedLogits inputs{args.view("logits", logits), args.view("target", target),
-                              to_shard(args, to_range(start, vocab_size), own, gathered)};
-  return measure_or_run(
-      workspace, make_context(inputs.logits.device(), threads, force_portable), grpo_loss_workspace_bytes,
-      arcweld::grpo_loss, inputs,
-      LogitOptions{temperature, logit_scale, std::nullopt, ignore_index, args.view("temperature", temperatures)},
-      to_policy_inputs(args, old_logp, advantages, ref_logp, weights), PolicyOptions{eps_low, eps_high, kl_coef},
-      to_reduction(args, reduction, divisor, divisor_tensor),
-      GrpoOutputs{to_policy_outputs(args, loss, clip_fraction, kl), args.view("logp", logp),
-                  to_for_backward(args, saved, gradient)});
+void stats_forward(Call& call) {
+  call.run_in_workspace(token_stats_workspace_bytes, token_stats, targeted_logits(call), logit_options(call),
+                        TokenStatsOutputs{.stats = token_results(call), .for_backward = for_backward(call)});
 }
 
-DistillOptions::Kind to_kind(const String& kind) {
-  if (kind == "cross_entropy") return DistillOptions::Kind::kCrossEntropy;
-  if (kind == "forward_kl") return DistillOptions::Kind::kForwardKl;
-  if (kind == "reverse_kl") return DistillOptions::Kind::kReverseKl;
-  throw ValueError("distill_loss: kind must be 'cross_entropy', 'forward_kl' or 'reverse_kl', but is '" +
-                   std::string(kind) + "'");
+void cross_entropy_forward(Call& call) {
+  call.run_in_workspace(cross_entropy_workspace_bytes, cross_entropy, targeted_logits(call), logit_options(call),
+                        cross_entropy_options(call), reduction(call), loss_outputs(call));
 }
 
-DistillOptions::Format to_format(const String& format) {
-  if (format == "logits") return DistillOptions::Format::kLogits;
-  if (format == "probabilities") return DistillOptions::Format::kProbabilities;
-  throw ValueError("distill_loss: teacher_format must be 'logits' or 'probabilities', but is '" + std::string(format) +
-                   "'");
+void z_loss_forward(Call& call) {
+  call.run_in_workspace(z_loss_workspace_bytes, z_loss, masked_logits(call), call.number("logit_scale"),
+                        reduction(call), loss_outputs(call));
 }
 
-int64_t distill_loss(ARCWELD_LOSS_PARAMETERS(Tensor teacher, OptionalTensor mask, const String& kind,
-                                             const String& teacher_format, double temperature,
-                                             double teacher_temperature, double logit_scale, const String& reduction,
-                                             std::optional<double> divisor, OptionalTensor divisor_tensor,
-                                             Tensor loss)) {
-  const Arguments args("distill_loss");
-  const MaskedLogits inputs{args.view("logits", logits), args.view("mask", mask),
-                            to_shard(args, to_range(start, vocab_size), own, gathered)};
-  return measure_or_run(
-      workspace, make_context(inputs.logits.device(), threads, force_portable), distill_loss_workspace_bytes,
-      arcweld::distill_loss, inputs, args.view("teacher", teacher),
-      DistillOptions{to_kind(kind), to_format(teacher_format), temperature, teacher_temperature, logit_scale},
-      to_reduction(args, reduction, divisor, divisor_tensor),
-      LossOutputs{args.view("loss", loss), to_for_backward(args, saved, gradient)});
+void grpo_forward(Call& call) {
+  call.run_in_workspace(
+      grpo_loss_workspace_bytes, grpo_loss, targeted_logits(call), logit_options(call), policy_inputs(call),
+      policy_options(call), reduction(call),
+      GrpoOutputs{.policy = policy_outputs(call), .logp = call.tensor("logp"), .for_backward = for_backward(call)});
 }
 
-#undef ARCWELD_LOSS_PARAMETERS
-
-void loss_backward(int threads, bool force_portable, Tensor logits, OptionalTensor teacher, Tensor saved,
-                   Tensor grad_loss, Tensor gradient, bool is_from_forward) {
-  const Arguments args("loss_backward");
-  const SavedLoss forward{args.view("logits", logits), args.view("saved", saved), args.view("teacher", teacher)};
-  arcweld::loss_backward(forward, args.view("grad_loss", grad_loss), {args.view("gradient", gradient), is_from_forward},
-                         make_context(forward.logits.device(), threads, force_portable));
+void distill_forward(Call& call) {
+  call.run_in_workspace(distill_loss_workspace_bytes, distill_loss, masked_logits(call), call.tensor("teacher"),
+                        distill_options(call), reduction(call), loss_outputs(call));
 }
 
-void token_stats_backward(int threads, bool force_portable, Tensor logits, Tensor saved, OptionalTensor grad_logp,
-                          OptionalTensor grad_lse, OptionalTensor grad_entropy, Tensor gradient) {
-  const Arguments args("token_stats_backward");
-  const TensorView view = args.view("logits", logits);
-  arcweld::token_stats_backward(
-      view, args.view("saved", saved),
-      {args.view("grad_logp", grad_logp), args.view("grad_lse", grad_lse), args.view("grad_entropy", grad_entropy)},
-      args.view("gradient", gradient), make_context(view.device(), threads, force_portable));
+void any_loss_backward(Call& call) {
+  loss_backward(
+      {.logits = call.tensor("logits"), .saved = call.tensor("saved"), .teacher = call.optional_tensor("teacher")},
+      call.tensor("grad_loss"), {call.tensor("grad_logits"), call.flag("is_from_forward")}, call.context());
 }
+
+void stats_backward(Call& call) {
+  token_stats_backward(call.tensor("logits"), call.tensor("saved"), token_upstream(call), call.tensor("grad_logits"),
+                       call.context());
+}
+
+const Exports kExports{{"token_stats", stats_forward},
+                       {"cross_entropy", cross_entropy_forward},
+                       {"z_loss", z_loss_forward},
+                       {"grpo_loss", grpo_forward},
+                       {"distill_loss", distill_forward},
+                       {"loss_backward", any_loss_backward},
+                       {"token_stats_backward", stats_backward}};
 
 }  // namespace
 }  // namespace arcweld::binding
-
-ARCWELD_BIND(token_stats)
-ARCWELD_BIND(cross_entropy)
-ARCWELD_BIND(z_loss)
-ARCWELD_BIND(grpo_loss)
-ARCWELD_BIND(distill_loss)
-ARCWELD_BIND(loss_backward)
-ARCWELD_BIND(token_stats_backward)

@@ -1,54 +1,30 @@
 #include "arcweld/decode/nvfp4.h"
 
-#include <string>
-
-#include <tvm/ffi/string.h>
-
-#include "convert.h"
+#include "call.h"
 
 namespace arcweld::binding {
 namespace {
 
-using tvm::ffi::String;
-
-Nvfp4Rounding to_rounding(std::string_view op, const String& name) {
-  if (name == "nearest") return Nvfp4Rounding::kNearest;
-  if (name == "flashrt") return Nvfp4Rounding::kFlashRt;
-  throw ValueError(std::string(op) + ": rounding must be 'nearest' or 'flashrt', but is '" + std::string(name) + "'");
+Nvfp4Options options(const Call& call) {
+  using enum Nvfp4Rounding;
+  return {.global_scale = call.optional_tensor("global_scale"),
+          .rounding = call.choice<Nvfp4Rounding>("rounding", {{"nearest", kNearest}, {"flashrt", kFlashRt}})};
 }
 
-void silu_mul_nvfp4(int threads, bool force_portable, Tensor gate, OptionalTensor up, OptionalTensor global_scale,
-                    const String& rounding, Tensor packed, Tensor scales) {
-  constexpr std::string_view kOp = "silu_mul_nvfp4";
-  const Arguments args(kOp);
-  const TensorView input = args.view("gate", gate);
-  arcweld::silu_mul_nvfp4(input, args.view("up", up),
-                          {args.view("global_scale", global_scale), to_rounding(kOp, rounding)},
-                          {args.view("packed", packed), args.view("scales", scales)},
-                          make_context(input.device(), threads, force_portable));
+Nvfp4Outputs outputs(const Call& call) { return {.packed = call.tensor("packed"), .scales = call.tensor("scales")}; }
+
+void silu_mul(Call& call) {
+  silu_mul_nvfp4(call.tensor("gate"), call.optional_tensor("up"), options(call), outputs(call), call.context());
 }
 
-void nvfp4_quantize(int threads, bool force_portable, Tensor x, OptionalTensor global_scale, const String& rounding,
-                    Tensor packed, Tensor scales) {
-  constexpr std::string_view kOp = "nvfp4_quantize";
-  const Arguments args(kOp);
-  const TensorView input = args.view("x", x);
-  arcweld::nvfp4_quantize(input, {args.view("global_scale", global_scale), to_rounding(kOp, rounding)},
-                          {args.view("packed", packed), args.view("scales", scales)},
-                          make_context(input.device(), threads, force_portable));
+void quantize(Call& call) { nvfp4_quantize(call.tensor("x"), options(call), outputs(call), call.context()); }
+
+void dequantize(Call& call) {
+  nvfp4_dequantize(call.tensor("packed"), call.tensor("scales"), call.optional_tensor("global_scale"),
+                   call.tensor("out"), call.context());
 }
 
-void nvfp4_dequantize(int threads, bool force_portable, Tensor packed, Tensor scales, OptionalTensor global_scale,
-                      Tensor out) {
-  const Arguments args("nvfp4_dequantize");
-  const TensorView input = args.view("packed", packed);
-  arcweld::nvfp4_dequantize(input, args.view("scales", scales), args.view("global_scale", global_scale),
-                            args.view("out", out), make_context(input.device(), threads, force_portable));
-}
+const Exports kExports{{"silu_mul_nvfp4", silu_mul}, {"nvfp4_quantize", quantize}, {"nvfp4_dequantize", dequantize}};
 
 }  // namespace
 }  // namespace arcweld::binding
-
-ARCWELD_BIND(silu_mul_nvfp4)
-ARCWELD_BIND(nvfp4_quantize)
-ARCWELD_BIND(nvfp4_dequantize)

@@ -1,17 +1,14 @@
 #include "arcweld/detail/binding.h"
-#include "convert.h"
+#include "call.h"
 
 namespace arcweld::binding {
 namespace {
 
-void move_bytes(Tensor source, Tensor destination, bool dependent_launch) {
-  const Arguments args("move_bytes");
-  const MutableTensorView from = args.view("source", source);
-  detail::move_bytes(from, args.view("destination", destination), dependent_launch,
-                     make_context(from.device(), 0, false));
+void probe(Call& call) {
+  detail::move_bytes(call.tensor("source"), call.tensor("destination"), call.flag("dependent_launch"), call.context());
 }
+
+const Exports kExports{{"move_bytes", probe}};
 
 }  // namespace
 }  // namespace arcweld::binding
-
-ARCWELD_BIND(move_bytes)

@@ -1,53 +1,30 @@
 #include "arcweld/layer/rotary.h"
 
-#include <tvm/ffi/string.h>
-
 #include "arcweld/detail/rotary.h"
-#include "convert.h"
+#include "call.h"
 
 namespace arcweld::binding {
 namespace {
 
-RotaryAngles to_angles(const Arguments& args, const Tensor& cos, const Tensor& sin, const OptionalTensor& positions,
-                       bool interleaved) {
-  return {args.view("cos", cos), args.view("sin", sin), args.view("positions", positions),
-          interleaved ? RotaryPairing::kInterleaved : RotaryPairing::kHalves};
+RotaryAngles angles(const Call& call) {
+  return {.cos = call.tensor("cos"),
+          .sin = call.tensor("sin"),
+          .positions = call.optional_tensor("positions"),
+          .pairing = call.flag("interleaved") ? RotaryPairing::kInterleaved : RotaryPairing::kHalves};
 }
 
-void rotary(int threads, bool force_portable, Tensor x, Tensor cos, Tensor sin, OptionalTensor positions,
-            bool interleaved, Tensor out) {
-  const Arguments args("rotary");
-  const TensorView input = args.view("x", x);
-  arcweld::rotary(input, to_angles(args, cos, sin, positions, interleaved), args.view("out", out),
-                  make_context(input.device(), threads, force_portable));
+void forward(Call& call) { rotary(call.tensor("x"), angles(call), call.tensor("out"), call.context()); }
+
+void in_place(Call& call) { rotary_in_place(call.tensor("x"), angles(call), call.context()); }
+
+void backward(Call& call) {
+  rotary_backward(call.tensor("grad_out"), angles(call), call.tensor("grad_x"), call.context());
 }
 
-// NOLINTNEXTLINE(readability-identifier-naming): the op's name in Python.
-void rotary_(int threads, bool force_portable, Tensor x, Tensor cos, Tensor sin, OptionalTensor positions,
-             bool interleaved) {
-  const Arguments args("rotary_");
-  const MutableTensorView written = args.view("x", x);
-  arcweld::rotary_in_place(written, to_angles(args, cos, sin, positions, interleaved),
-                           make_context(written.device(), threads, force_portable));
-}
+void check(Call& call) { detail::check_positions(call.op(), call.tensor("positions"), call.integer("table_rows")); }
 
-void rotary_backward(int threads, bool force_portable, Tensor grad_out, Tensor cos, Tensor sin,
-                     OptionalTensor positions, bool interleaved, Tensor grad_x) {
-  const Arguments args("rotary_backward");
-  const TensorView input = args.view("grad_out", grad_out);
-  arcweld::rotary_backward(input, to_angles(args, cos, sin, positions, interleaved), args.view("grad_x", grad_x),
-                           make_context(input.device(), threads, force_portable));
-}
-
-void check_positions(const tvm::ffi::String& op, Tensor positions, std::int64_t table_rows) {
-  const std::string_view name(op.data(), op.size());
-  detail::check_positions(name, Arguments(name).view("positions", positions), table_rows);
-}
+const Exports kExports{
+    {"rotary", forward}, {"rotary_", in_place}, {"rotary_backward", backward}, {"check_positions", check}};
 
 }  // namespace
 }  // namespace arcweld::binding
-
-ARCWELD_BIND(rotary)
-ARCWELD_BIND(rotary_)
-ARCWELD_BIND(rotary_backward)
-ARCWELD_BIND(check_positions)

@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 from harness.calls import assert_accurate, assert_same_bits, relative_error
@@ -65,6 +67,51 @@ def test_takes_any_layout(op, device, dtype, layout):
                 torch.testing.assert_close(result, plain[key], rtol=tolerance, atol=tolerance)
         else:
             assert_same_bits(awkward.run(), awkward.map(contiguous_copy).run())
+
+
+def test_takes_slices_of_a_collectives_result(op, device):
+    def wrap(tensor):
+        """A wrapper has no memory, so the address of its slice is a small number."""
+        return AsyncCollectiveTensor(torch.stack([tensor, tensor]))[1]
+
+    call = op.make(device)
+    expected = call.run()
+    for name, tensor in call.inputs().items():
+        wrapped = call.map(torch.clone).with_inputs(**{name: wrap(tensor)})
+        results = replace(wrapped, written=()).run() | {key: wrapped.tensors[key] for key in call.written}
+        assert_same_bits({key: result.clone() for key, result in results.items()}, expected)
+
+
+def test_takes_lazily_negated_views(op, device):
+    call = op.make(device)
+    negated = call.map(lambda tensor: torch._neg_view(-tensor) if tensor.is_floating_point() else tensor.clone())
+    results = replace(negated, written=()).run() | {name: negated.tensors[name] for name in call.written}
+    assert_same_bits({name: result.resolve_neg() for name, result in results.items()}, call.run())
+
+
+def test_takes_a_gradient_of_zeros_that_has_no_memory(training_op, device):
+    call = training_op.make(device)
+    zeros = {name: torch.zeros_like(gradient) for name, gradient in call.upstreams().items()}
+    lazy = {name: torch._efficientzerotensor(z.shape, dtype=z.dtype, device=device) for name, z in zeros.items()}
+    assert_same_bits(call.with_inputs(**lazy).run(), call.with_inputs(**zeros).run())
+
+
+def test_refuses_a_forward_mode_derivative(op, device):
+    call = op.make(device).map(torch.clone)
+    floats = [name for name, tensor in call.tensors.items() if tensor.is_floating_point()]
+    for name in call.differentiable or floats:
+        primal, tangent = call.tensors[name], torch.ones_like(call.tensors[name])
+        with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+            torch.func.jvp(lambda x, name=name: call.with_tensors(**{name: x}).forward(), (primal,), (tangent,))
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+            call.with_tensors(**{name: forward_ad.make_dual(primal, tangent)}).forward()
+
+
+def test_runs_beside_the_tangents_of_other_tensors(op, device):
+    call = op.make(device)
+    with forward_ad.dual_level():
+        results = call.run()
+    assert_same_bits(results, call.run())
 
 
 def test_a_slice_passes_its_gradient_on(training_op, device):

@@ -58,14 +58,17 @@ ARCWELD_API std::size_t linear_logp_backward_workspace_bytes(const HeadInputs& i
 /// With G = ceil(V / kGroup), and N tokens. What they hold is private, and forward writes only what backward reads.
 struct KeptLogits {
   static constexpr int kGroup = 64;
+  static constexpr int kExtraNotes = 2;
 
   MutableTensorView logits;  ///< [N, G * kGroup], float16, aligned to 16 bytes.
-  MutableTensorView notes;   ///< [N, G + 2], float32.
+  MutableTensorView notes;   ///< [N, G + kExtraNotes], float32.
 };
 
 /// What links the calls of one step. Forward writes the tensors, and backward only reads them.
 struct HeadState {
-  /// [..., 4], float32: what backward needs to know of each token's softmax. Its meaning is private.
+  static constexpr int kSavedFloats = 4;
+
+  /// [..., kSavedFloats], float32: what backward needs to know of each token's softmax. Its meaning is private.
   std::optional<MutableTensorView> saved{};
   std::optional<KeptLogits> kept{};
   /// Backward uses only its range, and gives this rank's term of the hidden states' gradient.

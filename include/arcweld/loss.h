@@ -75,9 +75,10 @@ struct DistillOptions {
 
   Kind kind = Kind::kForwardKl;
   Format teacher_format = Format::kLogits;
-  double temperature = 1.0;          ///< Positive.
-  double teacher_temperature = 1.0;  ///< Positive. Probabilities are taken as given, without it.
-  double logit_scale = 1.0;          ///< Positive.
+  double temperature = 1.0;  ///< Positive.
+  /// Positive. Logits need it unless `temperature` is 1, and it then defaults to 1. Probabilities are taken as given.
+  std::optional<double> teacher_temperature{};
+  double logit_scale = 1.0;  ///< Positive.
 };
 
 /// Each token's log-probability of its target, and whichever other statistics `outputs` has room for.

@@ -7,31 +7,32 @@ import torch
 from torch import Tensor
 
 # What an argument may be, as an error message says it and as `isinstance` takes it.
-_Kind = tuple[str, tuple[type, ...]]
-TENSOR: _Kind = ("a tensor", (Tensor,))
-OPTIONAL_TENSOR: _Kind = ("a tensor or None", (Tensor, type(None)))
-NUMBER: _Kind = ("a number", (float, int, torch.SymFloat, Real))
-OPTIONAL_NUMBER: _Kind = ("a number or None", (type(None), *NUMBER[1]))
-INTEGER: _Kind = ("an integer", (int, torch.SymInt, Integral))
-BOOL: _Kind = ("a bool", (bool,))
-STRING: _Kind = ("a string", (str,))
-SCHEMA_KINDS = {
-    "Tensor": TENSOR,
-    "Optional[Tensor]": OPTIONAL_TENSOR,
-    "float": NUMBER,
-    "Optional[float]": OPTIONAL_NUMBER,
-    "int": INTEGER,
-    "bool": BOOL,
-    "str": STRING,
-}
+Kind = tuple[str, tuple[type, ...]]
 
 
-def require(op: str, kind: _Kind, /, **arguments: Any) -> None:
-    """Raises `TypeError` for the first argument of another kind. PyTorch's own error would be a `RuntimeError`."""
+def optional(kind: Kind) -> Kind:
     description, types = kind
+    return f"{description} or None", (type(None), *types)
+
+
+TENSOR: Kind = ("a tensor", (Tensor,))
+OPTIONAL_TENSOR = optional(TENSOR)
+NUMBER: Kind = ("a number", (float, int, torch.SymFloat, torch.SymInt, Real))
+INTEGER: Kind = ("an integer", (int, torch.SymInt, Integral))
+BOOL: Kind = ("a bool", (bool,))
+STRING: Kind = ("a string", (str,))
+
+
+def require(op: str, kind: Kind, /, **arguments: Any) -> None:
+    """For arguments that Python uses before an op's declaration checks them."""
     for name, value in arguments.items():
-        if not isinstance(value, types):
-            raise TypeError(f"{op}: {name} must be {description}, but is {type(value).__name__}")
+        if not isinstance(value, kind[1]):
+            raise wrong_type(op, name, kind, value)
+
+
+def wrong_type(op: str, name: str, kind: Kind, value: Any) -> TypeError:
+    """PyTorch's own error would be a `RuntimeError`."""
+    return TypeError(f"{op}: {name} must be {kind[0]}, but is {type(value).__name__}")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

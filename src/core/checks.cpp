@@ -7,6 +7,13 @@ namespace arcweld {
 namespace {
 
 constexpr std::string_view kLeading = "...";
+constexpr size_t kUsualNames = 12;
+
+// Names and shapes are so short that a call of memcmp costs more than the comparison.
+template <class Range>
+bool same(const Range& first, const Range& second) {
+  return std::ranges::equal(first, second, [](auto left, auto right) { return left == right; });
+}
 
 }  // namespace
 
@@ -43,14 +50,15 @@ void Checks::at_most(std::string_view name, int64_t value, int64_t limit) const 
 }
 
 const Checks::NamedSize* Checks::find(std::string_view name) const {
-  const auto found = std::ranges::find(named_sizes_, name, &NamedSize::name);
+  const auto found = std::ranges::find_if(named_sizes_, [&](const NamedSize& each) { return same(each.name, name); });
   return found == named_sizes_.end() ? nullptr : &*found;
 }
 
-bool Checks::matches(const Dim& dim, const Dims& sizes, std::string_view source) {
+bool Checks::matches(const Dim& dim, std::span<const int64_t> sizes, std::string_view source) {
   if (dim.name.empty()) return sizes[0] == dim.size;
-  if (const NamedSize* known = find(dim.name)) return known->sizes == sizes;
-  named_sizes_.push_back({.name = dim.name, .sizes = sizes, .source = source});
+  if (const NamedSize* known = find(dim.name)) return same(std::span(known->sizes), sizes);
+  named_sizes_.reserve(kUsualNames);
+  named_sizes_.push_back({.name = dim.name, .sizes = Dims(sizes), .source = source});
   return true;
 }
 
@@ -92,7 +100,7 @@ Checks::Argument& Checks::Argument::shape(std::initializer_list<Dim> expected) {
   for (const Dim& dim : expected) {
     if (!fits) break;
     const int rank = dim.name == kLeading ? spare_rank : 1;
-    fits = checks_.matches(dim, Dims(std::span(next, rank)), name_);
+    fits = checks_.matches(dim, std::span(next, rank), name_);
     next += rank;
   }
   if (!fits) {

@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -70,7 +71,7 @@ class Checks {
   };
 
   [[nodiscard]] const NamedSize* find(std::string_view name) const;
-  [[nodiscard]] bool matches(const Dim& dim, const Dims& sizes, std::string_view source);
+  [[nodiscard]] bool matches(const Dim& dim, std::span<const int64_t> sizes, std::string_view source);
   [[nodiscard]] std::string describe(std::initializer_list<Dim> shape, std::string_view source) const;
 
   std::string_view op_;

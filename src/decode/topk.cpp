@@ -32,7 +32,7 @@ Problem check_problem(Checks& check, const BlockTopkInputs& inputs) {
   check.tensor("score", score).floating().shape({"heads", "B", "S"});
   check.tensor("seq_lens", inputs.seq_lens).index().shape({"B"});
   const int block_size = check_count(check, "block_size", inputs.block_size, kMaxSize);
-  const int k = check_count(check, "k", inputs.k, topk::kMaxK);
+  const int k = check_count(check, "k", inputs.k, BlockTopkInputs::kMaxK);
 
   const int64_t heads = score.shape()[0];
   const int64_t batch = score.shape()[1];
@@ -61,7 +61,7 @@ topk::Pages check_cache(Checks& check, const Problem& problem, const BlockTopkCa
   if (block_size % page_size != 0)
     check.fail("page_size must divide block_size (", block_size, "), but is ", page_size);
   const int per_block = block_size / page_size;
-  check.at_most("k * block_size / page_size", int64_t{problem.k} * per_block, kMaxSize);
+  check.at_most("k * block_size / page_size", int64_t{problem.k} * per_block, BlockTopkPages::kMaxEntries);
   return {.size = Divisor(page_size), .per_block = Divisor(per_block), .last_position = positions - 1};
 }
 

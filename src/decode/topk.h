@@ -9,7 +9,6 @@
 namespace arcweld::topk {
 
 // A GPU keeps a row's selection in shared memory, and ids as floats.
-inline constexpr int kMaxK = 8192;
 inline constexpr int kMaxWidth = 1 << 24;
 
 // [heads, sequences, columns]

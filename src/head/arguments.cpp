@@ -60,7 +60,7 @@ KeptBuffers check_kept(Checks& check, const std::optional<KeptLogits>& kept, con
       .aligned(16);
   check.tensor("state.kept.notes", kept->notes)
       .dtype({DType::kFloat32})
-      .shape({problem.tokens, groups + 2})
+      .shape({problem.tokens, groups + KeptLogits::kExtraNotes})
       .contiguous();
   return {kept->logits.mutable_data(), static_cast<float*>(kept->notes.mutable_data())};
 }

@@ -9,7 +9,7 @@
 namespace arcweld::head {
 
 // The floats of each token's saved state: `linear_logp`'s normalizer, and `HeadState::saved`.
-enum class Saved : std::uint8_t { kNormalizer = 2, kDistribution = 4 };
+enum class Saved : std::uint8_t { kNormalizer = 2, kDistribution = HeadState::kSavedFloats };
 
 Forward check_forward(std::string_view op, const HeadInputs& inputs, const LogitOptions& options,
                       const HeadState& state, Saved saved, const TokenStats& outputs);

@@ -180,10 +180,16 @@ auto check_distill(const MaskedLogits& inputs, const TensorView& teacher, const 
                    const ReductionOptions& reduction, const LossOutputs& outputs) {
   CheckedForward<DistillObjective> call("distill_loss", inputs, teacher);
   const softmax::ScoreMap map = softmax::check_logit_options(call.check, {options.temperature, options.logit_scale});
-  call.check.positive("teacher_temperature", options.teacher_temperature);
-  const float teacher_factor =
-      call.check.factor("logit_scale / teacher_temperature", options.logit_scale / options.teacher_temperature);
   const bool has_probabilities = options.teacher_format == DistillOptions::Format::kProbabilities;
+  // Libraries differ on whether one temperature softens the teacher too, so neither is assumed.
+  if (!has_probabilities && options.temperature != 1 && !options.teacher_temperature) {
+    call.check.fail("teacher_temperature must be given when temperature isn't 1: pass ", options.temperature,
+                    " to soften the teacher alike, or 1 to leave it");
+  }
+  const double teacher_temperature = options.teacher_temperature.value_or(1);
+  call.check.positive("teacher_temperature", teacher_temperature);
+  const float teacher_factor =
+      call.check.factor("logit_scale / teacher_temperature", options.logit_scale / teacher_temperature);
   call.objective().fold = {
       {.student_factor = map.log2_factor,
        .teacher_factor = has_probabilities ? 1 : static_cast<float>(teacher_factor * std::numbers::log2e),

@@ -1,6 +1,7 @@
 // What `moe_plan` and `moe_plan_from_counts` hand to their back ends.
 #pragma once
 
+#include "arcweld/moe/plan.h"
 #include "core/arena.h"
 #include "core/rows.h"
 #include "core/site.h"
@@ -9,7 +10,7 @@ namespace arcweld::moe {
 
 inline constexpr int kMostSlots = 1 << 30;
 // A GPU keeps at least three counters for each in shared memory.
-inline constexpr int kMostSortedExperts = 8192;
+inline constexpr int kMostSortedExperts = MoeRouting::kMaxExperts;
 
 inline constexpr int kSkipped = -1;
 

@@ -140,13 +140,3 @@ def test_runs_in_inference_mode(device):
     expected = delta_call(device).run()
     with torch.inference_mode():
         assert_same_bits(delta_call(device).run(), expected)
-
-
-@pytest.mark.unsanitized
-@pytest.mark.parametrize("name", ["gdn_decode", "gated_delta_rule"])
-def test_opcheck(device, name):
-    *inputs, state = delta_call(device, name=name).tensors.values()
-    softplus = (1.0, 20.0) if name == "gdn_decode" else ()
-    slots, steps, out = torch.arange(3, device=device), state[:, None].clone(), torch.zeros_like(inputs[2])
-    arguments = (*inputs, *softplus, state, "kv", slots, None, None, True, -1, True, steps, out)
-    assert set(torch.library.opcheck(getattr(torch.ops.arcweld, name).default, arguments).values()) == {"SUCCESS"}

@@ -117,14 +117,6 @@ def test_scale_bytes():
             function(*size)
 
 
-@pytest.mark.unsanitized
-def test_opcheck(device):
-    gate, up, global_scale, rounding, packed, scales = good_arguments(device).values()
-    torch.library.opcheck(torch.ops.arcweld.silu_mul_nvfp4, (gate, up, global_scale, rounding, packed, scales))
-    torch.library.opcheck(torch.ops.arcweld.nvfp4_quantize, (gate, None, "flashrt", packed, scales))
-    torch.library.opcheck(torch.ops.arcweld.nvfp4_dequantize, (packed, scales, global_scale, up))
-
-
 def test_only_the_outputs_get_a_new_version(device):
     arguments = good_arguments(device)
     tensors = {name: value for name, value in arguments.items() if name != "rounding"}

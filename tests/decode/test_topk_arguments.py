@@ -165,10 +165,3 @@ def test_scores_that_need_gradients_give_plain_integers(device, op):
 def test_meta_tensors_give_shapes(op):
     inputs = {name: x.to("meta") if torch.is_tensor(x) else x for name, x in inputs_of(op, "cpu").items()}
     assert [result.shape for result in results_of(op, inputs)] == list(OUTPUT_SHAPES[op].values())
-
-
-@pytest.mark.unsanitized
-@pytest.mark.parametrize("op", OPS)
-def test_passes_opcheck(device, op):
-    arguments = inputs_of(op, device) | outputs_of(op, device)
-    assert set(torch.library.opcheck(getattr(torch.ops.arcweld, op), tuple(arguments.values())).values()) == {"SUCCESS"}

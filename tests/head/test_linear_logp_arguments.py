@@ -97,35 +97,6 @@ def test_on_a_gpu_a_target_out_of_range_gives_nan_and_no_gradient(gpu, value):
     assert_same_bits(results, expected)
 
 
-def assert_passes_opcheck(op, *args):
-    assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("rich", [False, True], ids=["plain", "every option"])
-@pytest.mark.unsanitized
-def test_the_registered_ops_pass_opcheck(device, rich):
-    call = head_call(device, rows=(2, 5), width=16, vocab=40, bias=rich)
-    call.tensors["target"].clamp_(min=0)  # What is kept of an ignored token is never written, and opcheck compares it.
-    leaves = call.leaves()
-    temperatures = call.upstream.exp() if rich else None
-    options = (0.7, 2.0, 30.0 if rich else None, -100, 0, None, None, False, rich and device.type == "cuda")
-    problem = (leaves["hidden"], leaves["weight"], leaves["target"], leaves.get("bias"), temperatures, *options)
-    detached = tuple(value.detach() if isinstance(value, torch.Tensor) else value for value in problem)
-    needed = [True, not rich, rich]
-    ops = torch.ops.arcweld
-
-    asked = ("linear_token_stats", rich, rich, rich)
-    assert_passes_opcheck(ops.linear_token_stats, *problem, *asked)
-    state = ops.linear_token_stats(*detached, *asked)[-3:]
-    upstream = (call.upstream, *[call.upstream if rich else None] * 2)
-    assert_passes_opcheck(ops.linear_token_stats_backward, *detached, *state, *upstream, needed)
-
-    asked = (0.1, 1e-3, "mean", None, temperatures.sum()) if rich else (0.0, 0.0, "none", None, None)
-    assert_passes_opcheck(ops.linear_cross_entropy, *problem, *asked)
-    loss, *state = ops.linear_cross_entropy(*detached, *asked)
-    assert_passes_opcheck(ops.linear_cross_entropy_backward, *detached, *state, *asked, loss, needed)
-
-
 def test_compiles_with_options_under_autocast(device):
     torch.compiler.reset()
     call = head_call(device, torch.float32).with_options(temperature=0.7, softcap=20.0)

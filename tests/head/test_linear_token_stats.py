@@ -153,7 +153,7 @@ def test_a_bias_of_minus_infinity_bans_tokens(device, dtype, rows, softcap, reco
 
 
 @with_or_without_cap
-@pytest.mark.parametrize("shape", [(3, 50), (3, 1), (50,), ()], ids=str)
+@pytest.mark.parametrize("shape", [(3, 50), (3, 1), (1, 50), (), (1,), (1, 1, 1)], ids=str)
 def test_a_temperature_broadcasts_to_the_tokens(device, shape, softcap, recompute):
     temperature = torch.linspace(0.4, 2, math.prod(shape), device=device).view(shape)
     for call in (head_call(device), head_stats_call(device)):

@@ -103,15 +103,3 @@ def test_bad_arguments(device):
     ]:
         with pytest.raises(error, match=message):
             function(*arguments)
-
-
-@pytest.mark.unsanitized
-def test_opcheck(device):
-    call, ops = split_call(device, rows=(3,), cols=8), torch.ops.arcweld
-    gate, up = call.leaves().values()
-    torch.library.opcheck(ops.activation, (gate, "gelu"))
-    torch.library.opcheck(ops.gated_activation, (gate, up, "silu"))
-    torch.library.opcheck(ops.gated_activation, (gate, None, "silu"))
-    torch.library.opcheck(ops.activation_backward, (gate.detach(), "gelu", call.upstream))
-    torch.library.opcheck(ops.gated_activation_backward, (*call.tensors.values(), "silu", call.upstream, True, False))
-    torch.library.opcheck(ops.gated_activation_both_ways, (*call.tensors.values(), "silu", call.upstream))

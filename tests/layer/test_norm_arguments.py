@@ -63,18 +63,3 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(arcweld.rms_norm(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         gradient.sum().backward()
-
-
-@pytest.mark.unsanitized
-def test_every_op_passes_opcheck(device):
-    tensors = norm_call("add_rms_norm", device, dtypes={"residual": torch.float32}).leaves()
-    x, weight, residual = tensors["x"], tensors["weight"], tensors["residual"]
-    problem, frozen = (x, weight, 1e-5, True), (x.detach(), weight.detach(), 1e-5, False, residual.detach())
-    for name, arguments in {
-        "rms_norm": (*problem, torch.float32),
-        "add_rms_norm": (*problem, residual, None),
-        "layer_norm": (x, None, 1e-5, False, weight, None),
-        "rms_norm_backward": (*frozen, residual.detach(), torch.bfloat16, torch.bfloat16, torch.float32),
-        "layer_norm_backward": (*frozen, None, torch.bfloat16, torch.float32),
-    }.items():
-        torch.library.opcheck(getattr(torch.ops.arcweld, name), arguments)

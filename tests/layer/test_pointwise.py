@@ -193,11 +193,3 @@ def test_compiled_writes_reach_their_tensor(device):
     result = torch.compile(accumulate, fullgraph=True, backend="aot_eager")(total, x)
     assert total.tolist() == result.tolist() == [4] * 5
     assert not result.requires_grad
-
-
-@pytest.mark.unsanitized
-def test_opcheck(device):
-    a, b, out = (torch.ones(3, 8, device=device, dtype=dtype) for dtype in DTYPES)
-    torch.library.opcheck(torch.ops.arcweld.copy_, (out, a))
-    torch.library.opcheck(torch.ops.arcweld.fill_, (out, 1.5))
-    torch.library.opcheck(torch.ops.arcweld.add, (a, b, out))

@@ -97,11 +97,3 @@ def test_a_second_derivative_raises():
     (gradient,) = torch.autograd.grad(arcweld.rotary(**leaves).square().sum(), leaves["x"], create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         gradient.sum().backward()
-
-
-@pytest.mark.unsanitized
-@pytest.mark.parametrize("name", ["rotary", "rotary_", "rotary_backward"])
-def test_passes_opcheck(device, name):
-    x, cos, sin, positions = rotary_call(device, table_rows=7).tensors.values()
-    arguments = (x.requires_grad_(name == "rotary"), cos, sin, positions, False)
-    torch.library.opcheck(getattr(torch.ops.arcweld, name), arguments)

@@ -122,3 +122,11 @@ def test_z_loss_with_a_scale_and_no_mask(device, dtype, reduction):
     call = z_loss_call(device, dtype, reduction=reduction).with_options(logit_scale=0.4)
     del call.tensors["mask"]
     assert_accurate(call)
+
+
+@pytest.mark.parametrize("library", [arcweld, arcweld.reference])
+def test_a_temperature_needs_the_teachers_too(device, library):
+    logits = distill_call(device).tensors["logits"]
+    with pytest.raises(ValueError, match="distill_loss: teacher_temperature must be given when temperature isn't 1"):
+        library.distill_loss(logits, logits, temperature=2)
+    assert library.distill_loss(logits, logits, temperature=2, teacher_temperature=2).abs() < 1e-6

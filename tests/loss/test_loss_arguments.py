@@ -7,6 +7,7 @@ import torch
 
 import arcweld
 from harness.calls import assert_same_bits, outputs_by_name
+from harness.ops.head import head_call, head_stats_call
 from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
 from harness.tokens import IGNORED, with_temperatures
 
@@ -151,3 +152,11 @@ def test_inference_mode_and_meta_tensors(make):
         assert_same_bits(outputs_by_name(call.map(torch.clone).forward()), expected)
     for name, result in outputs_by_name(call.map(lambda tensor: tensor.to("meta")).forward()).items():
         assert (result.shape, result.dtype, result.is_meta) == (expected[name].shape, expected[name].dtype, True)
+
+
+@pytest.mark.parametrize("make", [head_call, head_stats_call, stats_call, grpo_call])
+def test_a_temperature_for_each_sequence_is_never_applied_along_it(make):
+    call = make("cpu", rows=(4, 4)).with_options(temperature=torch.ones(4))
+    for function in (call.function, call.reference):
+        with pytest.raises(ValueError, match=r"temperature must have the rank of the tokens' shape \[4, 4\]"):
+            call.run(function)

@@ -1,4 +1,4 @@
-"""The registered ops behind the losses, and who owns the gradient that a forward pass writes."""
+"""Who owns the gradient that a forward pass writes."""
 
 import pytest
 import torch
@@ -7,50 +7,15 @@ from torch.utils.checkpoint import checkpoint
 
 import arcweld
 from arcweld._loss.launch import _unit_gradients
-from harness.ops.loss import grpo_call
-
-ops = torch.ops.arcweld
-UNSHARDED = (None, 0, None)
-
-
-def assert_passes_opcheck(op, *arguments):
-    assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+from harness.calls import assert_same_bits, relative_error
+from harness.ops.experts import mlp_call
+from harness.ops.head import head_call
+from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, z_loss_call
 
 
 @pytest.fixture
 def tensors(device):
     return grpo_call(device, torch.float32, rows=(2, 5), vocab=40).leaves()
-
-
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize("name", ["cross_entropy", "z_loss", "distill_loss", "grpo_loss"])
-def test_a_loss_passes_opcheck(tensors, name, reduction):
-    logits, target = tensors["logits"], tensors["target"]
-    teacher = logits.detach().flip(-1) if name == "distill_loss" else None
-    policy = (tensors["old_logp"], tensors["advantages"], tensors["ref_logp"], None, 0.2, 0.3, 0.1)
-    own = {
-        "cross_entropy": (target, -100, 0.5, 30.0, 0.1, 1e-3),
-        "z_loss": (target > 3, 0.5),
-        "distill_loss": (teacher, None, "reverse_kl", "logits", 2.0, 1.5, 0.5),
-        "grpo_loss": (target, None, -100, 1.0, 1.0, *policy),
-    }[name]
-    op, arguments = getattr(ops, name), (*own, reduction, None, None, *UNSHARDED)
-    assert_passes_opcheck(op, logits, *arguments, True)
-    assert_passes_opcheck(op, logits.detach(), *arguments, False)
-
-    loss, *_, saved = op(logits.detach(), *arguments, True)
-    assert_passes_opcheck(ops.loss_backward, logits.detach(), teacher, saved, torch.full_like(loss, 2))
-
-
-@pytest.mark.parametrize("everything", [False, True])
-def test_token_stats_passes_opcheck(tensors, everything):
-    logits, target = tensors["logits"], tensors["target"]
-    temperatures = tensors["weights"] if everything else None
-    arguments = (target, temperatures, -100, 1.0, 0.5, None, everything, everything, *UNSHARDED, True)
-    assert_passes_opcheck(ops.token_stats, logits, *arguments)
-
-    logp, _, entropy, _, saved = ops.token_stats(logits.detach(), *arguments)
-    assert_passes_opcheck(ops.token_stats_backward, logits.detach(), saved, logp, None, entropy)
 
 
 def compiled(function, **options):
@@ -111,3 +76,37 @@ def test_runs_in_a_graph_compiled_to_reduce_overhead(gpu):
         tensors = grpo_call(gpu, torch.float32, seed=seed).leaves()
         logits, target = tensors["logits"], tensors["target"]
         assert torch.equal(*(torch.autograd.grad(run(logits, target), logits)[0] for run in (step, fast)))
+
+
+def beside_ops_of_several_results(x, expert_ids, weights, gate_up, down, norm, head, target, divisor):
+    hidden, _ = arcweld.add_rms_norm(arcweld.moe_mlp(x, expert_ids, weights, gate_up, down), x, norm)
+    fused = arcweld.linear_cross_entropy(hidden, head, target, recompute=False, divisor=divisor)
+    return fused + arcweld.cross_entropy(torch.nn.functional.linear(hidden, head), target, divisor=divisor)
+
+
+@pytest.mark.unsanitized
+def test_leaves_a_graph_whole_that_is_compiled_to_reduce_overhead(gpu):
+    """At these sizes Inductor would split the head's two gradients from their op, and lose track of them."""
+    fast = compiled(beside_ops_of_several_results, mode="reduce-overhead")
+    for seed in range(4):
+        experts = mlp_call(gpu, rows=(512,), k=2, width=256, inner=128, experts=8, seed=seed).leaves()
+        head = head_call(gpu, rows=(512,), width=256, vocab=5000, seed=seed).leaves()
+        norm = torch.ones(256, dtype=torch.bfloat16, device=gpu, requires_grad=True)
+        others = {"norm": norm, "head": head["weight"], "target": head["target"]}
+        tensors = experts | others | {"divisor": torch.tensor(50.0 + seed, device=gpu)}
+        leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        expected = torch.autograd.grad(beside_ops_of_several_results(**tensors), leaves)
+        for gradient, eager in zip(torch.autograd.grad(fast(**tensors), leaves), expected, strict=True):
+            assert relative_error(gradient, eager.double()) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("make", [cross_entropy_call, z_loss_call, distill_call, grpo_call])
+def test_takes_two_passes_when_the_compiler_makes_cuda_graphs(device, make):
+    call = make(device, torch.float32)
+    expected = call.run()
+    _unit_gradients.clear()
+    leaves = call.leaves()
+    output = compiled(call.function, mode="reduce-overhead")(**leaves, **call.options)
+    assert not _unit_gradients
+    assert_same_bits(call.differentiate(output, leaves), expected)

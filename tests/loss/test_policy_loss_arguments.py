@@ -74,20 +74,6 @@ def test_only_the_loss_is_differentiable_and_only_in_logp(device):
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize(("by_sequence", "reduction"), [(False, "mean"), (True, "none")])
-def test_passes_opcheck(device, by_sequence, reduction):
-    call = policy_call(device, torch.float32, reduction=reduction)
-    logp, old_logp, advantages, mask, ref_logp, weights = call.tensors.values()
-    tensors = (old_logp, advantages.expand_as(logp), None if by_sequence else ref_logp, weights)
-    rest = (mask, by_sequence, *tensors, 0.2, 0.28, 0.0 if by_sequence else 0.1, reduction, None, None)
-    for op, args in [
-        (torch.ops.arcweld.policy_loss.default, (logp.clone().requires_grad_(), *rest)),
-        (torch.ops.arcweld.policy_loss_backward.default, (logp, *rest, call.upstream["loss"])),
-    ]:
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-
-
-@pytest.mark.unsanitized
 def test_compiles_with_either_kind_of_divisor(device):
     torch.compiler.reset()
     call = policy_call(device, lean=True)

@@ -96,7 +96,7 @@ def test_int32_targets_and_another_ignore_index(device):
 
 
 @with_or_without_cap
-@pytest.mark.parametrize("shape", [(3, 11), (3, 1), (11,), ()], ids=str)
+@pytest.mark.parametrize("shape", [(3, 11), (3, 1), (1, 11), (), (1,), (1, 1, 1)], ids=str)
 def test_a_temperature_broadcasts_to_the_tokens(device, dtype, shape, softcap):
     temperature = torch.linspace(0.4, 2, math.prod(shape), device=device, dtype=dtype).view(shape)
     assert_accurate(stats_call(device, dtype).with_tensors(temperature=temperature).with_options(softcap=softcap))

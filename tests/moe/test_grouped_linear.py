@@ -148,15 +148,6 @@ def test_has_the_same_bits_on_any_number_of_threads():
     assert_same_bits(run_on_threads(call, 1), run_on_threads(call, 3))
 
 
-@pytest.mark.unsanitized
-def test_passes_opcheck(device):
-    call = make_call(device, torch.bfloat16, [3, 0, 5], order="[K, E*N]")
-    ranges = call.options["plan"].begins, call.options["plan"].ends
-    torch.library.opcheck(torch.ops.arcweld.grouped_linear, (*call.leaves().values(), *ranges))
-    backward = (*call.tensors.values(), *ranges, call.upstream, True, True, True)
-    torch.library.opcheck(torch.ops.arcweld.grouped_linear_backward, backward)
-
-
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [

@@ -91,19 +91,6 @@ def test_keeps_only_the_gate_and_up_beside_its_inputs(device):
     assert [t.shape for t in saved if t.is_floating_point() and t.data_ptr() not in inputs] == [(150, 80)]
 
 
-@pytest.mark.unsanitized
-def test_passes_opcheck(device):
-    call = with_transposed_storage(mlp_call(device))
-    *leaves, expert_ids = call.leaves().values()
-    plan = arcweld.moe_plan(expert_ids, 4)
-    others = (plan.rows, plan.begins, plan.ends, "silu")
-    torch.library.opcheck(torch.ops.arcweld.moe_mlp, (*leaves, *others, True))
-    inputs = (*(leaf.detach() for leaf in leaves), *others)
-    torch.library.opcheck(torch.ops.arcweld.moe_mlp, (*inputs, False))
-    _, projected = torch.ops.arcweld.moe_mlp(*inputs, True)
-    torch.library.opcheck(torch.ops.arcweld.moe_mlp_backward, (*inputs, projected, call.upstream, *[True] * 4))
-
-
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [

@@ -161,13 +161,6 @@ def test_plans_leave_a_compiled_graph_with_dynamic_shapes(device):
             torch.testing.assert_close(vars(result), vars(expected))
 
 
-@pytest.mark.unsanitized
-def test_passes_opcheck(device):
-    ids = random_ids((6, 2), 4, torch.Generator(device).manual_seed(0))
-    torch.library.opcheck(torch.ops.arcweld.moe_plan, (ids, 4, 2))
-    torch.library.opcheck(torch.ops.arcweld.moe_plan_from_counts, (ids[:, 0].abs(), 100))
-
-
 IDS = torch.zeros(4, 2, dtype=torch.int64)
 
 

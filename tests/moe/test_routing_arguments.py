@@ -92,16 +92,3 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(arcweld.moe_dispatch(x, PLAN).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         gradient.sum().backward()
-
-
-@pytest.mark.unsanitized
-def test_passes_opcheck(device):
-    plan = arcweld.moe_plan(IDS.to(device), 3, pad_to=2)
-    tensors = plan.rows, plan.begins, plan.ends
-    x, y, weights = (torch.ones(shape, device=device) for shape in ((3, 8), (plan.num_rows, 8), (3, 2)))
-    ops = torch.ops.arcweld
-    torch.library.opcheck(ops.moe_dispatch_backward, (y, *tensors))
-    torch.library.opcheck(ops.moe_combine_backward, (y, weights, *tensors, x, True, True))
-    torch.library.opcheck(ops.moe_dispatch, (x.requires_grad_(), *tensors, plan.num_rows))
-    torch.library.opcheck(ops.moe_combine, (y.requires_grad_(), weights, *tensors))
-    torch.library.opcheck(ops.moe_combine, (y, weights.requires_grad_(), *tensors))

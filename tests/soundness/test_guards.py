@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import arcweld
-from arcweld._native import native
+from arcweld._library import binding
 from harness.calls import Call
 from harness.guards import GUARD_BYTES, run_guarded
 from harness.layouts import LAYOUTS
@@ -23,17 +23,18 @@ def write_at(tensor, offset):
 def plant(monkeypatch, fault):
     """Follows each C++ call that has a workspace with `fault(workspace, *tensors)`."""
 
-    class Faulty:
-        def __getattr__(self, name):
-            def call(workspace, *arguments):
-                answer = getattr(native, name)(workspace, *arguments)
-                if workspace is not None:
-                    fault(workspace, *(each.data for each in arguments if isinstance(each, torch.Tensor)))
-                return answer
+    bind = binding.bind
 
-            return call
+    def bind_faulty(function, names):
+        def call(workspace, *arguments):
+            answer = bind(function, names)(workspace, *arguments)
+            if workspace is not None:
+                fault(workspace, *(each.data for each in arguments if isinstance(each, torch.Tensor)))
+            return answer
 
-    monkeypatch.setattr(arcweld._library, "native", Faulty())
+        return call
+
+    monkeypatch.setattr(binding, "bind", bind_faulty)
 
 
 @pytest.mark.parametrize(

@@ -16,21 +16,25 @@
 namespace arcweld {
 
 struct BlockTopkInputs {
+  static constexpr int kMaxK = 8192;
+
   TensorView score;         ///< [heads, B, S]: bfloat16, float16 or float32. S is at most 2^24, heads * B at most 2^30.
   TensorView seq_lens;      ///< [B], in tokens: int32 or int64.
   std::int64_t block_size;  ///< Tokens in a block. S * block_size is at most 2^30.
-  std::int64_t k;           ///< From 1 to 8192.
+  std::int64_t k;           ///< From 1 to kMaxK.
 };
 
 /// Where the sequences' tokens lie in a paged cache.
 struct BlockTopkCache {
   TensorView req_to_token;  ///< [requests, M], int32: the place in the cache of each request's each token.
   TensorView slot_ids;      ///< [B], int32 or int64: each sequence's request.
-  std::int64_t page_size;   ///< Divides block_size, into m pages. k * m is at most 2^30.
+  std::int64_t page_size;   ///< Divides block_size, into m pages.
 };
 
 /// Both are int32. Row b * heads + h belongs to head h of sequence b.
 struct BlockTopkPages {
+  static constexpr int kMaxEntries = 1 << 30;  ///< Of k * m.
+
   MutableTensorView page_table;  ///< [B * heads, k * m]
   MutableTensorView lengths;     ///< [B * heads]
 };

@@ -26,9 +26,11 @@ struct MoePlan {
 
 /// The experts that a router chose.
 struct MoeRouting {
+  static constexpr int kMaxExperts = 8192;
+
   /// [..., k], int32 or int64, with any strides. An id outside [0, num_experts) is a skipped slot.
   TensorView expert_ids;
-  /// From 1 to 8192.
+  /// From 1 to kMaxExperts.
   std::int64_t num_experts;
   /// Each expert's begin is the previous end, rounded up to a multiple of this.
   std::int64_t pad_to = 1;

@@ -1,13 +1,11 @@
 """The gated delta rule's recurrent step."""
 
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
-from arcweld._arguments import OPTIONAL_TENSOR, TENSOR, require
-from arcweld._library import define_writing_op
-from arcweld._native import native
+from arcweld._arguments import TENSOR, require
+from arcweld._library import Args, call_native, define_writing_op
 
 
 def gdn_decode(
@@ -40,12 +38,14 @@ def gdn_decode(
     `a` and `b` are `[B, T, HV]`, and `A_log` and `dt_bias` are `[HV]`, each in bfloat16, float16 or float32. All else
     is as in `gated_delta_rule`.
     """
-    if out is None or not isinstance(q, Tensor):
-        out = _new_output("gdn_decode", q, v)
-    gates = a, b, A_log, dt_bias, softplus_beta, softplus_threshold
+    if out is None:
+        out = _new_output("gdn_decode", v)
+    # With more keywords than these, Python would build a dict for the call.
     _gdn_decode(
-        q, k, v, *gates, state, state_layout, slots, cu_seqlens, scale, l2norm, pad_slot, update_state, step_states, out
-    )
+        q, k, v, a, b, A_log, dt_bias, state, softplus_beta=softplus_beta, softplus_threshold=softplus_threshold,
+        state_layout=state_layout, slots=slots, cu_seqlens=cu_seqlens, scale=scale, l2norm=l2norm, pad_slot=pad_slot,
+        update_state=update_state, step_states=step_states, out=out,
+    )  # fmt: skip
     return out
 
 
@@ -99,40 +99,38 @@ def gated_delta_rule(
     Returns:
         `[B, T, HV, V]`, in v's dtype.
     """
-    if out is None or not isinstance(q, Tensor):
-        out = _new_output("gated_delta_rule", q, v)
-    gates = log_decay, beta
+    if out is None:
+        out = _new_output("gated_delta_rule", v)
     _gated_delta_rule(
-        q, k, v, *gates, state, state_layout, slots, cu_seqlens, scale, l2norm, pad_slot, update_state, step_states, out
-    )
+        q, k, v, log_decay, beta, state, state_layout=state_layout, slots=slots, cu_seqlens=cu_seqlens, scale=scale,
+        l2norm=l2norm, pad_slot=pad_slot, update_state=update_state, step_states=step_states, out=out,
+    )  # fmt: skip
     return out
 
 
-def _new_output(op: str, q: Tensor, v: Tensor) -> Tensor:
-    require(op, TENSOR, q=q, v=v)
+def _new_output(op: str, v: Tensor) -> Tensor:
+    require(op, TENSOR, v=v)
     return v.new_empty(v.shape)
 
 
-def _check_slots(op: str, q: Tensor, *rest: Any) -> None:
-    state, _layout, slots, cu_seqlens, _scale, _l2norm, pad_slot, _update, _steps, _out = rest[-10:]
-    require(op, TENSOR, state=state)
-    require(op, OPTIONAL_TENSOR, slots=slots, cu_seqlens=cu_seqlens)
-    # The op itself refuses other ranks.
-    if q.ndim == state.ndim == 4:
-        on_host = (None if indices is None else indices.cpu() for indices in (slots, cu_seqlens))
-        native.check_slots(op, *on_host, *q.shape[:2], len(state), pad_slot)
+def _check_slots(op: str, args: Args) -> None:
+    q, state = args["q"], args["state"]
+    indices = {name: None if args[name] is None else args[name].cpu() for name in ("slots", "cu_seqlens")}
+    if q.ndim == state.ndim == 4:  # The op itself refuses other ranks.
+        sizes = {"batch": q.shape[0], "tokens": q.shape[1], "pool_size": len(state), "pad_slot": args["pad_slot"]}
+        call_native("check_slots", indices | sizes | {"op": op})
 
 
-def _define(name: str, gates: str) -> Any:
-    return define_writing_op(
-        f"{name}(Tensor q, Tensor k, Tensor v, {gates}, Tensor(a!) state, str state_layout, Tensor? slots, "
-        "Tensor? cu_seqlens, float? scale, bool l2norm, int pad_slot, bool update_state, Tensor(b!)? step_states, "
-        "Tensor(c!) out) -> ()",
-        check_indices=partial(_check_slots, name),
-    )
-
-
-_gdn_decode = _define(
-    "gdn_decode", "Tensor a, Tensor b, Tensor A_log, Tensor dt_bias, float softplus_beta, float softplus_threshold"
+_QKV = "Tensor q, Tensor k, Tensor v"
+_OPTIONS = (
+    "str state_layout, Tensor? slots, Tensor? cu_seqlens, float? scale, bool l2norm, int pad_slot, bool update_state, "
+    "Tensor(b!)? step_states, Tensor(c!) out"
 )
-_gated_delta_rule = _define("gated_delta_rule", "Tensor log_decay, Tensor beta")
+_gdn_decode = define_writing_op(
+    f"gdn_decode({_QKV}, Tensor a, Tensor b, Tensor A_log, Tensor dt_bias, Tensor(a!) state, float softplus_beta,"
+    f" float softplus_threshold, {_OPTIONS}) -> ()",
+    check=_check_slots,
+)
+_gated_delta_rule = define_writing_op(
+    f"gated_delta_rule({_QKV}, Tensor log_decay, Tensor beta, Tensor(a!) state, {_OPTIONS}) -> ()", check=_check_slots
+)

@@ -32,10 +32,10 @@ def silu_mul_nvfp4(
     Returns:
         `(packed, scales)`.
     """
-    require("silu_mul_nvfp4", TENSOR, gate=gate)
     if packed is None or scales is None:
+        require("silu_mul_nvfp4", TENSOR, gate=gate)
         packed, scales = _allocate(gate, 2 if up is None else 1, packed, scales)
-    _silu_mul(gate, up, global_scale, rounding, packed, scales)
+    _silu_mul(gate=gate, up=up, global_scale=global_scale, rounding=rounding, packed=packed, scales=scales)
     return packed, scales
 
 
@@ -61,10 +61,10 @@ def nvfp4_quantize(
     Returns:
         `(packed, scales)`.
     """
-    require("nvfp4_quantize", TENSOR, x=x)
     if packed is None or scales is None:
+        require("nvfp4_quantize", TENSOR, x=x)
         packed, scales = _allocate(x, 1, packed, scales)
-    _quantize(x, global_scale, rounding, packed, scales)
+    _quantize(x=x, global_scale=global_scale, rounding=rounding, packed=packed, scales=scales)
     return packed, scales
 
 
@@ -77,7 +77,7 @@ def nvfp4_dequantize(
         raise TypeError(f"nvfp4_dequantize: dtype must be bfloat16, float16 or float32, but is {dtype!r}")
     leading, width = _split_shape(packed)
     out = packed.new_empty((*leading, 2 * width), dtype=dtype)
-    _dequantize(packed, scales, global_scale, out)
+    _dequantize(packed=packed, scales=scales, global_scale=global_scale, out=out)
     return out
 
 

@@ -1,17 +1,14 @@
 """Block top-k: which blocks of the key-value cache each head of a sparse attention reads."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from arcweld._arguments import INTEGER, TENSOR, require
-from arcweld._library import define_writing_op
-from arcweld._native import native
+from arcweld._library import CONSTANTS, Args, call_native, define_writing_op
 
 # C++ refuses sizes past its limits by name. Allocating their outputs first would fail with a worse message.
-_MAX_K = 8192
-_MAX_ENTRIES = 1 << 30
+_MAX_K = CONSTANTS["BlockTopkInputs::kMaxK"]
+_MAX_ENTRIES = CONSTANTS["BlockTopkPages::kMaxEntries"]
 
 
 def block_topk(score: Tensor, seq_lens: Tensor, block_size: int, k: int, *, out: Tensor | None = None) -> Tensor:
@@ -31,11 +28,11 @@ def block_topk(score: Tensor, seq_lens: Tensor, block_size: int, k: int, *, out:
     Returns:
         `[heads, B, k]`, int32.
     """
-    require("block_topk", TENSOR, score=score)
     if out is None:
+        require("block_topk", TENSOR, score=score)
         require("block_topk", INTEGER, k=k)
         out = score.new_empty((*score.shape[:2], k if 0 < k <= _MAX_K else 0), dtype=torch.int32)
-    _select(score, seq_lens, block_size, k, out)
+    _select(score=score, seq_lens=seq_lens, block_size=block_size, k=k, out=out)
     return out
 
 
@@ -72,39 +69,48 @@ def block_topk_pages(
     Returns:
         `page_table`, `[B * heads, k * m]`, and `lengths`, `[B * heads]`. Both are int32.
     """
-    require("block_topk_pages", TENSOR, score=score)
     if page_table is None:
         require("block_topk_pages", INTEGER, block_size=block_size, k=k, page_size=page_size)
         entries = k * (block_size // page_size) if page_size > 0 and 0 < k <= _MAX_K else 0
         page_table = _new_rows(score, entries if 0 < entries <= _MAX_ENTRIES else 0)
     if lengths is None:
         lengths = _new_rows(score)
-    _select_pages(score, seq_lens, req_to_token, slot_ids, block_size, k, page_size, page_table, lengths)
+    _select_pages(
+        score=score,
+        seq_lens=seq_lens,
+        req_to_token=req_to_token,
+        slot_ids=slot_ids,
+        block_size=block_size,
+        k=k,
+        page_size=page_size,
+        page_table=page_table,
+        lengths=lengths,
+    )
     return page_table, lengths
 
 
 def _new_rows(score: Tensor, *width: int) -> Tensor:
+    require("block_topk_pages", TENSOR, score=score)
     rows = score.shape[0] * score.shape[1] if score.ndim == 3 else 0
     return score.new_empty((rows, *width), dtype=torch.int32)
 
 
-def _check_lengths(score: Tensor, seq_lens: Tensor, *_: Any) -> None:
-    require("block_topk", TENSOR, seq_lens=seq_lens)
-    native.check_topk_indices("block_topk", seq_lens.cpu(), None, 0)
+def _check_lengths(op: str, args: Args, slot_ids: Tensor | None = None, requests: int = 0) -> None:
+    indices = {"seq_lens": args["seq_lens"].cpu(), "slot_ids": slot_ids}
+    call_native("check_topk_indices", indices | {"requests": requests, "op": op})
 
 
-def _check_lengths_and_slots(score: Tensor, seq_lens: Tensor, req_to_token: Tensor, slot_ids: Tensor, *_: Any) -> None:
-    require("block_topk_pages", TENSOR, seq_lens=seq_lens, req_to_token=req_to_token, slot_ids=slot_ids)
-    if req_to_token.ndim == 2:  # The op itself refuses any other.
-        native.check_topk_indices("block_topk_pages", seq_lens.cpu(), slot_ids.cpu(), len(req_to_token))
+def _check_lengths_and_slots(op: str, args: Args) -> None:
+    if args["req_to_token"].ndim == 2:  # The op itself refuses any other.
+        _check_lengths(op, args, args["slot_ids"].cpu(), len(args["req_to_token"]))
 
 
 _select = define_writing_op(
     "block_topk(Tensor score, Tensor seq_lens, SymInt block_size, SymInt k, Tensor(a!) out) -> ()",
-    check_indices=_check_lengths,
+    check=_check_lengths,
 )
 _select_pages = define_writing_op(
     "block_topk_pages(Tensor score, Tensor seq_lens, Tensor req_to_token, Tensor slot_ids, "
     "SymInt block_size, SymInt k, SymInt page_size, Tensor(a!) page_table, Tensor(b!) lengths) -> ()",
-    check_indices=_check_lengths_and_slots,
+    check=_check_lengths_and_slots,
 )

@@ -3,22 +3,12 @@
 import torch
 from torch import Tensor
 
-from arcweld._arguments import (
-    BOOL,
-    INTEGER,
-    NUMBER,
-    OPTIONAL_NUMBER,
-    OPTIONAL_TENSOR,
-    TENSOR,
-    autocast_operand,
-    needs_gradient,
-    require,
-)
-from arcweld._head.calls import Problem
+from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, autocast_operand, needs_gradient, require
 from arcweld._head.ops import cross_entropy_op, token_stats_op
+from arcweld._library import Args
 from arcweld._softmax.reduction import reduction_arguments
 from arcweld._softmax.shard import VocabShard, local_tensor, shard_arguments
-from arcweld._softmax.tokens import TokenStats, split_temperature
+from arcweld._softmax.tokens import TokenStats, temperature_arguments, token_stats_from
 
 
 def linear_logp(
@@ -46,7 +36,8 @@ def linear_logp(
         target: `[...]`, int32 or int64. A value outside `[0, V)` raises `IndexError` on the CPU. On a GPU it gives
             NaN and no gradient, unless the call is under `arcweld.checked()`.
         bias: `[V]`, in any float dtype. `-inf` bans a token.
-        temperature: Positive: a number, or a tensor that broadcasts to `target` and gets no gradient.
+        temperature: Positive: a number, or a tensor that gets no gradient. That has one element, or has the rank of
+            `target` and broadcasts to it: `[B, 1]` gives one for each sequence.
         logit_scale: Positive.
         softcap: Positive, or None for no cap.
         ignore_index: A token with this target gives 0, adds nothing to any gradient, and costs no product work.
@@ -58,10 +49,17 @@ def linear_logp(
         `[...]`, float32. Differentiable in `hidden`, `weight` and `bias`.
     """
     op = "linear_logp"
-    problem = _problem(
-        op, hidden, weight, target, bias, temperature, logit_scale, softcap, ignore_index, recompute, shard
-    )
-    logp: Tensor = token_stats_op(*problem, op, False, False, False)[0]
+    logp: Tensor = token_stats_op(
+        **_head_arguments(op, hidden, weight, target, bias, recompute, shard),
+        **temperature_arguments(op, temperature, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        op=op,
+        wants_lse=False,
+        wants_entropy=False,
+        wants_argmax=False,
+    )["logp"]
     return logp
 
 
@@ -85,12 +83,18 @@ def linear_token_stats(
     The three float results are differentiable, and `logp` has the bits that `linear_logp` gives.
     """
     op = "linear_token_stats"
-    require(op, BOOL, entropy=entropy, argmax=argmax)
-    problem = _problem(
-        op, hidden, weight, target, bias, temperature, logit_scale, softcap, ignore_index, recompute, shard
+    results = token_stats_op(
+        **_head_arguments(op, hidden, weight, target, bias, recompute, shard),
+        **temperature_arguments(op, temperature, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        op=op,
+        wants_lse=True,
+        wants_entropy=entropy,
+        wants_argmax=argmax,
     )
-    results = token_stats_op(*problem, op, True, entropy, argmax)
-    return TokenStats(logp=results[0], lse=results[1], entropy=results[2], argmax=results[3])
+    return token_stats_from(results)
 
 
 def linear_cross_entropy(
@@ -119,41 +123,42 @@ def linear_cross_entropy(
         z_loss: Adds this times the square of each token's log-sum-exp.
     """
     op = "linear_cross_entropy"
-    require(op, NUMBER, label_smoothing=label_smoothing, z_loss=z_loss)
-    problem = _problem(op, hidden, weight, target, bias, 1.0, logit_scale, softcap, ignore_index, recompute, shard)
-    loss: Tensor = cross_entropy_op(*problem, label_smoothing, z_loss, *reduction_arguments(op, reduction, divisor))[0]
+    loss: Tensor = cross_entropy_op(
+        **_head_arguments(op, hidden, weight, target, bias, recompute, shard),
+        **temperature_arguments(op, 1.0, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        **reduction_arguments(op, reduction, divisor),
+    )["loss"]
     return loss
 
 
-def _problem(
+def _head_arguments(
     op: str,
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None,
-    temperature: float | Tensor,
-    logit_scale: float,
-    softcap: float | None,
-    ignore_index: int,
     recompute: bool,
     shard: VocabShard | None,
-) -> Problem:
+) -> Args:
     require(op, TENSOR, hidden=hidden, weight=weight, target=target)
     require(op, OPTIONAL_TENSOR, bias=bias)
-    require(op, NUMBER, logit_scale=logit_scale)
-    require(op, OPTIONAL_NUMBER, softcap=softcap)
-    require(op, INTEGER, ignore_index=ignore_index)
     require(op, BOOL, recompute=recompute)
-    shared_temperature, temperatures = split_temperature(op, temperature, target)
     hidden, weight = autocast_operand(hidden), autocast_operand(local_tensor(op, "weight", weight, shard))
     if bias is not None:
         bias = local_tensor(op, "bias", bias, shard)
         bias = bias.float() if bias.dtype == torch.float64 else bias
-    group, vocab_start, vocab_size = shard_arguments(op, shard, "weight", weight, 0)
     is_training = needs_gradient(hidden, weight, bias)
-    return Problem(
-        hidden, weight, target, bias, temperatures, shared_temperature, logit_scale, softcap, ignore_index,
-        vocab_start, vocab_size, group,
-        sums_hidden_grad=shard is not None and shard.reduce_hidden_grad,
-        keeps=not recompute and is_training and hidden.is_cuda and hidden.element_size() == 2,
-    )  # fmt: skip
+    return {
+        "hidden": hidden,
+        "weight": weight,
+        "target": target,
+        "bias": bias,
+        **shard_arguments(op, shard, "weight", weight, 0),
+        "sums_hidden_grad": shard is not None and shard.reduce_hidden_grad,
+        "keeps": not recompute and is_training and hidden.is_cuda and hidden.element_size() == 2,
+    }

@@ -1,100 +1,68 @@
-"""What the ops on logits share: their last arguments and outputs, the shard's collective, and backward."""
+"""What the ops on logits share: their first arguments, what forward saves, and the losses' backward."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from arcweld._arguments import needs_gradient
-from arcweld._library import allocate_like, call_native, define_op, prepare_call
-from arcweld._softmax.collectives import gather_summaries, new_summaries
-from arcweld._softmax.shard import SHARD_SCHEMA, VocabShard, shard_arguments
-from arcweld._softmax.tokens import check_tokens
-
-_SAVED_FLOATS = 12
+from arcweld._arguments import TENSOR, needs_gradient, require
+from arcweld._library import CONSTANTS, Allocator, Args, Op, call_native, like
+from arcweld._softmax.collectives import run_over_shards
+from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss
+from arcweld._softmax.shard import SHARD_SCHEMA, VocabShard, local_tensor, shard_arguments
+from arcweld._softmax.tokens import check_tokens, per_token
 
 # The gradient that a forward pass wrote, by the storage of its `saved` output. The first backward pass takes it out, so
 # no other can rewrite or reuse it. It isn't a saved tensor, since a compiled graph would hand that to every backward
 # pass. It dies with `saved`, and a backward pass that doesn't find it recomputes it.
 _unit_gradients: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
-# A compiled graph's own CUDA graphs allow no tensor that the graph doesn't know of, and replay no Python.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+# The compiler's CUDA graphs allow no tensor that it doesn't know of, and replay no Python. So there a loss takes two
+# passes. To run outside them would split the graph, which Inductor gets wrong beside any op with several results.
+_ONE_PASS_TAGS = (torch.Tag.cudagraph_unsafe,)
+_allocate_gradient = like("logits")
 
 
-def last_arguments(op: str, logits: Tensor, shard: VocabShard | None) -> tuple[str | None, int, int | None, bool]:
+def logits_arguments(op: str, logits: Tensor, shard: VocabShard | None) -> Args:
     """The arguments that `define_logit_op` adds to a schema."""
-    return *shard_arguments(op, shard, "logits", logits, -1), needs_gradient(logits)
+    require(op, TENSOR, logits=logits)
+    logits = local_tensor(op, "logits", logits, shard, -1)
+    return {"logits": logits, **shard_arguments(op, shard, "logits", logits, -1), "wants_saved": needs_gradient(logits)}
 
 
-def define_logit_op(
-    name: str,
-    parameters: str,
-    results: str,
-    *,
-    allocate: Callable[..., tuple[Tensor | None, ...]],
-    differentiate: Callable[..., Tensor | None],
-    differentiable: int = 1,
-    flags: int = 0,
-) -> Callable[..., Any]:
-    """Defines an op that takes the logits, `parameters` and `last_arguments`, and returns `results` and `saved`.
-
-    `allocate(arguments)` makes the results from the arguments by name. The last `flags` parameters are for it alone.
-    The first `differentiable` results have gradients, which `differentiate(logits, teacher, saved, *gradients)` takes.
-    """
-
-    def by_name(args: tuple[Any, ...]) -> dict[str, Any]:
-        return dict(zip(names, args, strict=True))
-
-    def allocate_with_saved(*args: Any) -> tuple[Tensor | None, ...]:
-        logits, *_, for_backward = args
-        saved = logits.new_empty((*logits.shape[:-1], _SAVED_FLOATS), dtype=torch.float32) if for_backward else None
-        return *allocate(by_name(args)), saved
-
-    def run(outputs: tuple[Tensor | None, ...], *args: Any) -> None:
-        *problem, _group, _start, _vocab_size, _for_backward = args
-        _run_forward(name, by_name(args), (*problem[: len(problem) - flags], *outputs), outputs[-1])
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
-        if output[-1] is None:
-            raise RuntimeError(f"{name}: for_backward must be True for logits that need a gradient, but is False")
-        ctx.mark_non_differentiable(*(tensor for tensor in output[differentiable:] if tensor is not None))
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(inputs[0], by_name(inputs).get("teacher"), output[-1])
-
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = gradients[:differentiable]
-        has_any = any(gradient is not None for gradient in upstream)
-        return differentiate(*ctx.saved_tensors, *upstream) if has_any else None, *(None for _ in names[1:])
-
-    op = define_op(
-        f"{name}(Tensor logits, {parameters}, {SHARD_SCHEMA}, bool for_backward) -> ({results}, Tensor? saved)",
-        allocate=allocate_with_saved,
-        run=run,
-        setup_context=save,
-        backward=backward,
-        tags=_TAGS,
+def define_logit_op(name: str, options: str, results: str, allocators: dict[str, Allocator], **others: Any) -> Op:
+    return Op(
+        f"{name}(Tensor logits, {options}, {SHARD_SCHEMA}, bool wants_saved) -> ({results}, Tensor? saved)",
+        results=allocators | {"saved": per_token("logits", CONSTANTS["ForBackward::kSavedFloats"])},
+        check=_check_targets,
+        **others,
     )
-    names = [parameter.name for parameter in op._schema.arguments]  # type: ignore[attr-defined]
-    return op
 
 
-def _run_forward(name: str, arguments: dict[str, Any], native_arguments: tuple[Any, ...], saved: Tensor | None) -> None:
-    logits, group, vocab_size = arguments["logits"], arguments["group"], arguments["vocab_size"]
-    is_one_pass = saved is not None and group is None and arguments.get("reduction", "none") != "none"
-    gradient = allocate_like(logits) if is_one_pass else None
-    problem: tuple[Any, ...] = (*native_arguments, gradient, arguments["vocab_start"], vocab_size)
-    own = None if group is None else new_summaries(logits, logits.shape[:-1].numel())
+def define_loss(name: str, options: str, results: str = "Tensor loss", **allocators: Allocator) -> Op:
+    allocators["loss"] = lambda args: allocate_loss(args, args["logits"], args["logits"].shape[:-1])
+    define = partial(define_logit_op, options=f"{options}, {REDUCTION_SCHEMA}", results=results, allocators=allocators)
+    two_pass = define(f"{name}_two_pass", run=partial(run_forward, name), backward=_two_pass_backward)
+    return define(
+        name, run=partial(_run_one_pass, name), backward=_backward, in_cuda_graphs=two_pass, tags=_ONE_PASS_TAGS
+    )
 
-    call = prepare_call(name, *problem, own, None)
-    if "target" in arguments:
-        vocab = logits.shape[-1] if vocab_size is None else vocab_size
-        check_tokens(name, arguments["target"], arguments.get("temperatures"), arguments["ignore_index"], vocab)
-    call()
-    if own is not None:
-        prepare_call(name, *problem, None, gather_summaries(own, group))()
 
+def run_forward(function: str, args: Args, unit_gradient: Tensor | None = None) -> None:
+    run_over_shards(function, args | {"unit_gradient": unit_gradient}, args["logits"])
+
+
+def _check_targets(op: str, args: Args) -> None:
+    if "target" in args:
+        check_tokens(op, args, args["logits"].shape[-1])
+
+
+def _run_one_pass(function: str, args: Args) -> None:
+    saved = args["saved"]
+    writes_gradient = saved is not None and args["group"] is None and args["reduction"] != "none"
+    gradient = _allocate_gradient(args) if writes_gradient else None
+    run_forward(function, args, gradient)
     if saved is not None:
         # A compiled graph may use one storage for several tensors in turn.
         _unit_gradients.pop(saved.untyped_storage(), None)
@@ -102,26 +70,16 @@ def _run_forward(name: str, arguments: dict[str, Any], native_arguments: tuple[A
             _unit_gradients[saved.untyped_storage()] = gradient
 
 
-def _run_loss_backward(logits: Tensor, teacher: Tensor | None, saved: Tensor, grad_loss: Tensor) -> Tensor:
-    written = _unit_gradients.pop(saved.untyped_storage(), None)
-    gradient = allocate_like(logits) if written is None else written
-    call_native("loss_backward", logits, teacher, saved, grad_loss, gradient, written is not None)
-    return gradient
+def _run_backward(args: Args, is_from_forward: bool = False) -> None:
+    call_native("loss_backward", args | {"is_from_forward": is_from_forward})
 
 
-def _run_stats_backward(gradient: Tensor, *args: Any) -> None:
-    call_native("token_stats_backward", *args, gradient)
+def _take_or_recompute(args: Args) -> None:
+    written = _unit_gradients.pop(args["saved"].untyped_storage(), None)
+    args["grad_logits"] = _allocate_gradient(args) if written is None else written
+    _run_backward(args, written is not None)
 
 
-loss_backward = define_op(
-    "loss_backward(Tensor logits, Tensor? teacher, Tensor saved, Tensor grad_loss) -> Tensor",
-    allocate=allocate_like,
-    compute=_run_loss_backward,
-    tags=_TAGS,
-)
-token_stats_backward = define_op(
-    "token_stats_backward(Tensor logits, Tensor saved, Tensor? grad_logp, Tensor? grad_lse, Tensor? grad_entropy)"
-    " -> Tensor",
-    allocate=allocate_like,
-    run=_run_stats_backward,
-)
+_BACKWARD = "(Tensor logits, Tensor? teacher, Tensor saved, Tensor grad_loss) -> Tensor grad_logits"
+_backward = Op(f"loss_backward{_BACKWARD}", compute=_take_or_recompute, tags=_ONE_PASS_TAGS)
+_two_pass_backward = Op(f"loss_two_pass_backward{_BACKWARD}", run=_run_backward)

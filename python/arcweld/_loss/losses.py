@@ -1,16 +1,20 @@
 """Cross-entropy, z-loss, distillation and GRPO, from logits."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from arcweld._arguments import INTEGER, NUMBER, OPTIONAL_NUMBER, STRING, TENSOR, require
-from arcweld._loss.launch import define_logit_op, last_arguments, loss_backward
-from arcweld._loss.policy import POLICY_SCHEMA, PolicyLoss, policy_arguments
-from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
+from arcweld._arguments import TENSOR, require
+from arcweld._loss.launch import define_loss, logits_arguments
+from arcweld._loss.policy import (
+    METRIC_ALLOCATORS,
+    METRICS_SCHEMA,
+    POLICY_SCHEMA,
+    PolicyLoss,
+    policy_loss_from,
+    sample_arguments,
+)
+from arcweld._softmax.reduction import mask_argument, reduction_arguments
 from arcweld._softmax.shard import VocabShard, local_tensor
-from arcweld._softmax.tokens import split_temperature
+from arcweld._softmax.tokens import LOGIT_SCHEMA, per_token, temperature_arguments
 
 
 def cross_entropy(
@@ -44,14 +48,17 @@ def cross_entropy(
         shard: Says that the logits are this rank's part of the vocabulary. Every rank gets the full loss.
     """
     op = "cross_entropy"
-    require(op, TENSOR, logits=logits, target=target)
-    require(op, NUMBER, label_smoothing=label_smoothing, z_loss=z_loss, logit_scale=logit_scale)
-    require(op, OPTIONAL_NUMBER, softcap=softcap)
-    require(op, INTEGER, ignore_index=ignore_index)
-    logits = local_tensor(op, "logits", logits, shard, -1)
-    options = (ignore_index, logit_scale, softcap, label_smoothing, z_loss)
-    reduce = reduction_arguments(op, reduction, divisor)
-    loss: Tensor = _cross_entropy(logits, target, *options, *reduce, *last_arguments(op, logits, shard))[0]
+    loss: Tensor = _cross_entropy(
+        **logits_arguments(op, logits, shard),
+        target=target,
+        **temperature_arguments(op, 1.0, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        **reduction_arguments(op, reduction, divisor),
+    )["loss"]
     return loss
 
 
@@ -75,11 +82,12 @@ def z_loss(
         shard: As in `cross_entropy`.
     """
     op = "z_loss"
-    require(op, TENSOR, logits=logits)
-    require(op, NUMBER, logit_scale=logit_scale)
-    logits = local_tensor(op, "logits", logits, shard, -1)
-    reduce = reduction_arguments(op, reduction, divisor)
-    loss: Tensor = _z_loss(logits, mask_argument(op, mask), logit_scale, *reduce, *last_arguments(op, logits, shard))[0]
+    loss: Tensor = _z_loss(
+        **logits_arguments(op, logits, shard),
+        mask=mask_argument(op, mask),
+        logit_scale=logit_scale,
+        **reduction_arguments(op, reduction, divisor),
+    )["loss"]
     return loss
 
 
@@ -91,7 +99,7 @@ def distill_loss(
     teacher_format: str = "logits",
     mask: Tensor | None = None,
     temperature: float = 1.0,
-    teacher_temperature: float = 1.0,
+    teacher_temperature: float | None = None,
     logit_scale: float = 1.0,
     reduction: str = "mean",
     divisor: float | Tensor | None = None,
@@ -110,21 +118,25 @@ def distill_loss(
             the teacher as given.
         mask: `[...]`, in any dtype. A row where it is 0 gives 0 and no gradient, and isn't read.
         temperature: Positive.
-        teacher_temperature: Positive.
+        teacher_temperature: Positive. A teacher's logits need it unless `temperature` is 1, and then it defaults to 1.
         logit_scale: Positive.
         reduction: As in `cross_entropy`.
         divisor: As in `cross_entropy`.
         shard: As in `cross_entropy`. The teacher is split in the same way.
     """
     op = "distill_loss"
-    require(op, TENSOR, logits=logits, teacher=teacher)
-    require(op, STRING, kind=kind, teacher_format=teacher_format)
-    require(op, NUMBER, temperature=temperature, teacher_temperature=teacher_temperature, logit_scale=logit_scale)
-    logits = local_tensor(op, "logits", logits, shard, -1)
-    teacher = local_tensor(op, "teacher", teacher.detach(), shard, -1)
-    options = (mask_argument(op, mask), kind, teacher_format, temperature, teacher_temperature, logit_scale)
-    reduce = reduction_arguments(op, reduction, divisor)
-    loss: Tensor = _distill_loss(logits, teacher, *options, *reduce, *last_arguments(op, logits, shard))[0]
+    require(op, TENSOR, teacher=teacher)
+    loss: Tensor = _distill_loss(
+        **logits_arguments(op, logits, shard),
+        teacher=local_tensor(op, "teacher", teacher.detach(), shard, -1),
+        mask=mask_argument(op, mask),
+        kind=kind,
+        teacher_format=teacher_format,
+        temperature=temperature,
+        teacher_temperature=teacher_temperature,
+        logit_scale=logit_scale,
+        **reduction_arguments(op, reduction, divisor),
+    )["loss"]
     return loss
 
 
@@ -166,52 +178,37 @@ def grpo_loss(
         shard: As in `cross_entropy`.
     """
     op = "grpo_loss"
-    require(op, TENSOR, logits=logits, target=target)
-    require(op, NUMBER, logit_scale=logit_scale)
-    require(op, INTEGER, ignore_index=ignore_index)
-    logits = local_tensor(op, "logits", logits, shard, -1)
+    require(op, TENSOR, target=target)
+    first = logits_arguments(op, logits, shard)
     if logits.ndim == 0:
         raise ValueError(f"{op}: logits must have shape [..., V], but has shape []")
-    shared, own = split_temperature(op, temperature, target)
-    tokens = (target, own, ignore_index, shared, logit_scale)
-    policy = policy_arguments(
-        op, logits.shape[:-1], old_logp, advantages, ref_logp, weights, eps_low, eps_high, kl_coef
+    results = _grpo_loss(
+        **first,
+        target=target,
+        **temperature_arguments(op, temperature, target),
+        logit_scale=logit_scale,
+        softcap=None,
+        ignore_index=ignore_index,
+        **sample_arguments(op, first["logits"].shape[:-1], old_logp, advantages, ref_logp, weights),
+        eps_low=eps_low,
+        eps_high=eps_high,
+        kl_coef=kl_coef,
+        **reduction_arguments(op, reduction, divisor),
     )
-    reduce = reduction_arguments(op, reduction, divisor)
-    loss, logp, clip_fraction, kl, _ = _grpo_loss(logits, *tokens, *policy, *reduce, *last_arguments(op, logits, shard))
-    return PolicyLoss(loss=loss, logp=logp, clip_fraction=clip_fraction, kl=kl)
+    return policy_loss_from(results, results["logp"])
 
 
-def _allocate_loss(arguments: dict[str, Any]) -> tuple[Tensor]:
-    logits = arguments["logits"]
-    return (allocate_loss(logits, logits.shape[:-1], arguments["reduction"]),)
-
-
-def _allocate_policy_loss(arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
-    logits = arguments["logits"]
-    logp = logits.new_empty(logits.shape[:-1], dtype=torch.float32)
-    kl = None if arguments["ref_logp"] is None else logp.new_empty(())
-    return *_allocate_loss(arguments), logp, logp.new_empty(()), kl
-
-
-def _define_loss(name: str, parameters: str, results: str = "Tensor loss", allocate: Any = _allocate_loss) -> Any:
-    schema = f"{parameters}, {REDUCTION_SCHEMA}"
-    return define_logit_op(name, schema, results, allocate=allocate, differentiate=loss_backward)
-
-
-_cross_entropy = _define_loss(
-    "cross_entropy",
-    "Tensor target, int ignore_index, float logit_scale, float? softcap, float label_smoothing, float z_loss",
-)
-_z_loss = _define_loss("z_loss", "Tensor? mask, float logit_scale")
-_distill_loss = _define_loss(
+_cross_entropy = define_loss("cross_entropy", f"Tensor target, {LOGIT_SCHEMA}, Scalar label_smoothing, Scalar z_loss")
+_z_loss = define_loss("z_loss", "Tensor? mask, Scalar logit_scale")
+_distill_loss = define_loss(
     "distill_loss",
-    "Tensor teacher, Tensor? mask, str kind, str teacher_format, float temperature, float teacher_temperature, "
-    "float logit_scale",
+    "Tensor teacher, Tensor? mask, str kind, str teacher_format, Scalar temperature, Scalar? teacher_temperature, "
+    "Scalar logit_scale",
 )
-_grpo_loss = _define_loss(
+_grpo_loss = define_loss(
     "grpo_loss",
-    f"Tensor target, Tensor? temperatures, int ignore_index, float temperature, float logit_scale, {POLICY_SCHEMA}",
-    "Tensor loss, Tensor logp, Tensor clip_fraction, Tensor? kl",
-    _allocate_policy_loss,
+    f"Tensor target, {LOGIT_SCHEMA}, {POLICY_SCHEMA}",
+    f"Tensor loss, Tensor logp, {METRICS_SCHEMA}",
+    logp=per_token("logits"),
+    **METRIC_ALLOCATORS,
 )

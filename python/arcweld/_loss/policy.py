@@ -1,21 +1,21 @@
 """The clipped policy-gradient loss on log-probs, and what `grpo_loss` shares with it."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, STRING, TENSOR, require
-from arcweld._library import allocate_like, define_op, prepare_call, restore_arguments, save_arguments
+from arcweld._arguments import OPTIONAL_TENSOR, TENSOR, require
+from arcweld._library import Allocator, Args, Op, like
 from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss, mask_argument, reduction_arguments
+from arcweld._softmax.tokens import as_float32, broadcast_to_tokens
 
-# What `policy_arguments` returns, as part of an op's schema.
+# What `sample_arguments` returns, and the objective's options.
 POLICY_SCHEMA = (
     "Tensor old_logp, Tensor advantages, Tensor? ref_logp, Tensor? weights, "
-    "float eps_low, float eps_high, float kl_coef"
+    "Scalar eps_low, Scalar eps_high, Scalar kl_coef"
 )
+METRICS_SCHEMA = "Tensor clip_fraction, Tensor? kl"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,92 +76,62 @@ def policy_loss(
     """
     op = "policy_loss"
     require(op, TENSOR, logp=logp)
-    require(op, STRING, level=level)
-    if level not in ("token", "sequence"):
-        raise ValueError(f"{op}: level must be 'token' or 'sequence', but is '{level}'")
-    loss, masked_logp, clip_fraction, kl = _forward(
-        _as_float32(op, "logp", logp),
-        mask_argument(op, mask),
-        level == "sequence",
-        *policy_arguments(op, logp.shape, old_logp, advantages, ref_logp, weights, eps_low, eps_high, kl_coef),
-        *reduction_arguments(op, reduction, divisor),
+    results = _forward(
+        logp=as_float32(op, "logp", logp),
+        mask=mask_argument(op, mask),
+        level=level,
+        **sample_arguments(op, logp.shape, old_logp, advantages, ref_logp, weights),
+        eps_low=eps_low,
+        eps_high=eps_high,
+        kl_coef=kl_coef,
+        **reduction_arguments(op, reduction, divisor),
     )
-    return PolicyLoss(loss=loss, logp=masked_logp, clip_fraction=clip_fraction, kl=kl)
+    return policy_loss_from(results, results["masked_logp"])
 
 
-def policy_arguments(
+def policy_loss_from(results: Args, logp: Tensor) -> PolicyLoss:
+    return PolicyLoss(loss=results["loss"], logp=logp, clip_fraction=results["clip_fraction"], kl=results["kl"])
+
+
+def sample_arguments(
     op: str,
     tokens: tuple[int, ...],
     old_logp: Tensor,
     advantages: Tensor,
     ref_logp: Tensor | None,
     weights: Tensor | None,
-    eps_low: float,
-    eps_high: float,
-    kl_coef: float,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, float, float]:
-    """The arguments of `POLICY_SCHEMA`: detached, in float32, and broadcast to the shape `tokens`."""
+) -> Args:
+    """The tensors of `POLICY_SCHEMA`: detached, in float32, and broadcast to the shape `tokens`."""
     require(op, TENSOR, old_logp=old_logp, advantages=advantages)
     require(op, OPTIONAL_TENSOR, ref_logp=ref_logp, weights=weights)
-    require(op, NUMBER, eps_low=eps_low, eps_high=eps_high, kl_coef=kl_coef)
-    return (
-        _as_float32(op, "old_logp", old_logp.detach()),
-        _broadcast(op, "advantages", advantages, tokens),
-        None if ref_logp is None else _as_float32(op, "ref_logp", ref_logp.detach()),
-        None if weights is None else _broadcast(op, "weights", weights, tokens),
-        eps_low,
-        eps_high,
-        kl_coef,
-    )
+
+    def broadcast(name: str, tensor: Tensor) -> Tensor:
+        return broadcast_to_tokens(op, name, as_float32(op, name, tensor), tokens)
+
+    return {
+        "old_logp": as_float32(op, "old_logp", old_logp.detach()),
+        "advantages": broadcast("advantages", advantages),
+        "ref_logp": None if ref_logp is None else as_float32(op, "ref_logp", ref_logp.detach()),
+        "weights": None if weights is None else broadcast("weights", weights),
+    }
 
 
-def _as_float32(op: str, name: str, tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        raise TypeError(f"{op}: {name} must have a float dtype, but is {tensor.dtype}")
-    return tensor.to(torch.float32)
+def _allocate_metric(args: Args) -> Tensor:
+    old_logp: Tensor = args["old_logp"]
+    return old_logp.new_empty(())
 
 
-def _broadcast(op: str, name: str, tensor: Tensor, tokens: tuple[int, ...]) -> Tensor:
-    """The ranks must match: `[B]` against `[B, T]` would line up with the wrong dimension whenever B equals T."""
-    sizes = zip(tensor.shape, tokens, strict=False)
-    if tensor.ndim != len(tokens) or any(own != 1 and own != wanted for own, wanted in sizes):
-        raise ValueError(
-            f"{op}: {name} must have the rank of the tokens' shape {list(tokens)} and broadcast to it, "
-            f"but has shape {list(tensor.shape)}"
-        )
-    return _as_float32(op, name, tensor.detach()).expand(tokens)
-
-
-_PROBLEM = f"Tensor logp, Tensor? mask, bool by_sequence, {POLICY_SCHEMA}, {REDUCTION_SCHEMA}"
-_Outputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
-
-
-def _allocate_forward(*problem: Any) -> _Outputs:
-    logp, _mask, _by_sequence, _old_logp, _advantages, ref_logp, *_, reduction, _divisor, _divisor_tensor = problem
-    loss = allocate_loss(logp, logp.shape, reduction)
-    return loss, logp.new_empty(logp.shape), logp.new_empty(()), None if ref_logp is None else logp.new_empty(())
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
-    ctx.mark_non_differentiable(*(metric for metric in output[1:] if metric is not None))
-    ctx.set_materialize_grads(False)
-    save_arguments(ctx, *inputs)
-
-
-def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    problem = restore_arguments(ctx)
-    return None if grad_loss is None else _backward(*problem, grad_loss), *(None for _ in problem[1:])
-
-
-_forward = define_op(
-    f"policy_loss({_PROBLEM}) -> (Tensor loss, Tensor masked_logp, Tensor clip_fraction, Tensor? kl)",
-    allocate=_allocate_forward,
-    run=lambda outputs, *problem: prepare_call("policy_loss", *problem, *outputs)(),
-    setup_context=_save_for_backward,
-    backward=_differentiate,
-)
-_backward = define_op(
-    f"policy_loss_backward({_PROBLEM}, Tensor grad_loss) -> Tensor",
-    allocate=allocate_like,
-    run=lambda grad_logp, *args: prepare_call("policy_loss_backward", *args, grad_logp)(),
+METRIC_ALLOCATORS: dict[str, Allocator] = {
+    "clip_fraction": _allocate_metric,
+    "kl": lambda args: None if args["ref_logp"] is None else _allocate_metric(args),
+}
+_PROBLEM = f"Tensor logp, Tensor? mask, str level, {POLICY_SCHEMA}, {REDUCTION_SCHEMA}"
+_forward = Op(
+    f"policy_loss({_PROBLEM}) -> (Tensor loss, Tensor masked_logp, {METRICS_SCHEMA})",
+    results={
+        "loss": lambda args: allocate_loss(args, args["logp"], args["logp"].shape),
+        "masked_logp": like("logp"),
+        **METRIC_ALLOCATORS,
+    },
+    backward=Op(f"policy_loss_backward({_PROBLEM}, Tensor grad_loss) -> Tensor grad_logp"),
 )

@@ -1,14 +1,22 @@
 """Each token's statistics, from its logits."""
 
-from typing import Any
+from functools import partial
 
-import torch
 from torch import Tensor
 
-from arcweld._arguments import BOOL, INTEGER, NUMBER, OPTIONAL_NUMBER, TENSOR, require
-from arcweld._loss.launch import define_logit_op, last_arguments, token_stats_backward
-from arcweld._softmax.shard import VocabShard, local_tensor
-from arcweld._softmax.tokens import TokenStats, split_temperature
+from arcweld._arguments import TENSOR, require
+from arcweld._library import Op
+from arcweld._loss.launch import define_logit_op, logits_arguments, run_forward
+from arcweld._softmax.shard import VocabShard
+from arcweld._softmax.tokens import (
+    LOGIT_SCHEMA,
+    STATS_SCHEMA,
+    STATS_UPSTREAM_SCHEMA,
+    TokenStats,
+    stats_allocators,
+    temperature_arguments,
+    token_stats_from,
+)
 
 
 def token_stats(
@@ -32,7 +40,8 @@ def token_stats(
         logits: `[..., V]`, in bfloat16, float16 or float32. `-inf` bans a token.
         target: `[...]`, int32 or int64. A value outside the vocabulary raises `IndexError` on the CPU. On a GPU it
             gives NaN and no gradient, unless the call is under `arcweld.checked()`.
-        temperature: Positive: a number, or a tensor that broadcasts to `target` and gets no gradient.
+        temperature: Positive: a number, or a tensor that gets no gradient. That has one element, or has the rank of
+            `target` and broadcasts to it: `[B, 1]` gives one for each sequence.
         logit_scale: Positive.
         softcap: Positive, or None for no cap.
         ignore_index: A token with this target gives 0 and no gradient, and its logits aren't read.
@@ -44,48 +53,25 @@ def token_stats(
         `logp`, `lse` and `entropy` are differentiable in `logits`.
     """
     op = "token_stats"
-    require(op, TENSOR, logits=logits, target=target)
-    require(op, NUMBER, logit_scale=logit_scale)
-    require(op, OPTIONAL_NUMBER, softcap=softcap)
-    require(op, INTEGER, ignore_index=ignore_index)
-    require(op, BOOL, entropy=entropy, argmax=argmax)
-    logits = local_tensor(op, "logits", logits, shard, -1)
-    shared, own = split_temperature(op, temperature, target)
-    logp, lse, entropies, likeliest, _ = _forward(
-        logits,
-        target,
-        own,
-        ignore_index,
-        shared,
-        logit_scale,
-        softcap,
-        entropy,
-        argmax,
-        *last_arguments(op, logits, shard),
+    require(op, TENSOR, target=target)
+    results = _forward(
+        **logits_arguments(op, logits, shard),
+        target=target,
+        **temperature_arguments(op, temperature, target),
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        wants_entropy=entropy,
+        wants_argmax=argmax,
     )
-    return TokenStats(logp=logp, lse=lse, entropy=entropies, argmax=likeliest)
-
-
-def _allocate(arguments: dict[str, Any]) -> tuple[Tensor | None, ...]:
-    def per_token(is_wanted: bool = True, dtype: torch.dtype = torch.float32) -> Tensor | None:
-        logits: Tensor = arguments["logits"]
-        return logits.new_empty(logits.shape[:-1], dtype=dtype) if is_wanted else None
-
-    return (
-        per_token(),
-        per_token(),
-        per_token(arguments["with_entropy"]),
-        per_token(arguments["with_argmax"], torch.int64),
-    )
+    return token_stats_from(results)
 
 
 _forward = define_logit_op(
     "token_stats",
-    "Tensor target, Tensor? temperatures, int ignore_index, float temperature, float logit_scale, float? softcap, "
-    "bool with_entropy, bool with_argmax",
-    "Tensor logp, Tensor lse, Tensor? entropy, Tensor? argmax",
-    allocate=_allocate,
-    differentiate=lambda logits, _teacher, saved, *upstream: token_stats_backward(logits, saved, *upstream),
-    differentiable=3,
-    flags=2,
+    f"Tensor target, {LOGIT_SCHEMA}, bool wants_entropy, bool wants_argmax",
+    STATS_SCHEMA,
+    stats_allocators("logits"),
+    run=partial(run_forward, "token_stats"),
+    backward=Op(f"token_stats_backward(Tensor logits, Tensor saved, {STATS_UPSTREAM_SCHEMA}) -> Tensor grad_logits"),
 )

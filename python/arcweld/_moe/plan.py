@@ -1,18 +1,15 @@
 """Which rows each expert owns, and which row each routed token goes to."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
 from arcweld._arguments import INTEGER, OPTIONAL_TENSOR, TENSOR, require
-from arcweld._library import call_native, define_op, prepare_call
-from arcweld._modes import is_checked
-from arcweld._native import native
+from arcweld._library import CONSTANTS, Args, Op, call_native
 
-_MOST_EXPERTS = 8192
+_MOST_EXPERTS = CONSTANTS["MoeRouting::kMaxExperts"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,10 +37,8 @@ class MoePlan:
                 and under `arcweld.checked()`. Otherwise a GPU takes the former as 0, and cuts ranges at `num_rows`.
             num_rows: The matrix's rows. Nobody owns those beyond the total.
         """
-        require("MoePlan.from_counts", TENSOR, counts=counts)
-        require("MoePlan.from_counts", INTEGER, num_rows=num_rows)
-        begins, ends = _from_counts(counts, num_rows)
-        return MoePlan(rows=None, begins=begins, ends=ends, num_rows=num_rows)
+        ranges = _from_counts(counts=counts, num_rows=num_rows, op="MoePlan.from_counts")
+        return MoePlan(rows=None, **ranges, num_rows=num_rows)
 
 
 # So that wrappers such as checkpointing and FSDP find the tensors in a plan.
@@ -58,15 +53,14 @@ def moe_plan(expert_ids: Tensor, num_experts: int, *, pad_to: int = 1) -> MoePla
         num_experts: From 1 to 8192.
         pad_to: Each expert's rows begin at the next multiple of this.
     """
-    require("moe_plan", TENSOR, expert_ids=expert_ids)
     require("moe_plan", INTEGER, num_experts=num_experts, pad_to=pad_to)
     # Outputs are sized from these two before C++ sees them.
     if not 1 <= num_experts <= _MOST_EXPERTS:
         raise ValueError(f"moe_plan: num_experts must be from 1 to {_MOST_EXPERTS}, but is {num_experts}")
     if pad_to < 1:
         raise ValueError(f"moe_plan: pad_to must be at least 1, but is {pad_to}")
-    rows, begins, ends = _plan(expert_ids, num_experts, pad_to)
-    return MoePlan(rows=rows, begins=begins, ends=ends, num_rows=rows_needed(expert_ids.numel(), num_experts, pad_to))
+    tensors = _plan(expert_ids=expert_ids, num_experts=num_experts, pad_to=pad_to)
+    return MoePlan(**tensors, num_rows=rows_needed(expert_ids.numel(), num_experts, pad_to))
 
 
 def rows_needed(slots: int, num_experts: int, pad_to: int) -> int:
@@ -89,33 +83,39 @@ def require_plan(op: str, plan: MoePlan, /, **matrices: Tensor) -> None:
             )
 
 
-def check_plan(op: str, rows: Tensor | None, begins: Tensor, ends: Tensor, num_rows: int) -> None:
-    """What `checked()` adds on a GPU."""
-    if is_checked() and begins.is_cuda:
-        native.check_plan(op, None if rows is None else rows.cpu(), begins.cpu(), ends.cpu(), num_rows)
+def check_plan(op: str, args: Args, *, matrix: str) -> None:
+    """What `checked()` adds on a GPU. `matrix` names the argument or result whose rows the plan lays out."""
+    plan = {name: None if args.get(name) is None else args[name].cpu() for name in ("begins", "ends", "rows")}
+    call_native("check_plan", plan | {"num_rows": len(args[matrix]), "op": op})
 
 
-def _allocate_ranges(like: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    return like.new_empty(num_experts, dtype=torch.int32), like.new_empty(num_experts, dtype=torch.int32)
+def _allocate_rows(args: Args) -> Tensor:
+    expert_ids: Tensor = args["expert_ids"]
+    return expert_ids.new_empty(expert_ids.shape, dtype=torch.int32)
 
 
-def _allocate_plan(expert_ids: Tensor, num_experts: int, _pad_to: int) -> tuple[Tensor, ...]:
-    return expert_ids.new_empty(expert_ids.shape, dtype=torch.int32), *_allocate_ranges(expert_ids, num_experts)
+def _allocate_bounds(args: Args) -> Tensor:
+    expert_ids: Tensor = args["expert_ids"]
+    return expert_ids.new_empty(args["num_experts"], dtype=torch.int32)
 
 
-def _run_from_counts(ranges: Any, counts: Tensor, num_rows: int) -> None:
-    if is_checked() and counts.is_cuda:
-        _from_counts(counts.cpu(), num_rows)
-    call_native("moe_plan_from_counts", counts, num_rows, *ranges)
+def _allocate_counted_bounds(args: Args) -> Tensor:
+    counts: Tensor = args["counts"]
+    return counts.new_empty(counts.numel(), dtype=torch.int32)
 
 
-_plan = define_op(
-    "moe_plan(Tensor expert_ids, SymInt num_experts, SymInt pad_to) -> (Tensor rows, Tensor begins, Tensor ends)",
-    allocate=_allocate_plan,
-    run=lambda outputs, *args: prepare_call("moe_plan", *args, *outputs)(),
+def _check_counts(op: str, args: Args) -> None:
+    _from_counts(counts=args["counts"].cpu(), num_rows=args["num_rows"], op=op)
+
+
+RANGES_SCHEMA = "Tensor begins, Tensor ends"
+PLAN_SCHEMA = f"Tensor rows, {RANGES_SCHEMA}"
+_plan = Op(
+    f"moe_plan(Tensor expert_ids, SymInt num_experts, SymInt pad_to) -> ({PLAN_SCHEMA})",
+    results={"rows": _allocate_rows, "begins": _allocate_bounds, "ends": _allocate_bounds},
 )
-_from_counts = define_op(
-    "moe_plan_from_counts(Tensor counts, SymInt num_rows) -> (Tensor begins, Tensor ends)",
-    allocate=lambda counts, _: _allocate_ranges(counts, counts.numel()),
-    run=_run_from_counts,
+_from_counts = Op(
+    f"moe_plan_from_counts(Tensor counts, SymInt num_rows, str op) -> ({RANGES_SCHEMA})",
+    results={"begins": _allocate_counted_bounds, "ends": _allocate_counted_bounds},
+    check=_check_counts,
 )

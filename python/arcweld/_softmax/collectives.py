@@ -6,24 +6,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from arcweld._library import CONSTANTS, Args, call_native
+
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-SUMMARY_FLOATS = 8
+_SUMMARY_FLOATS = CONSTANTS["VocabShard::kSummaryFloats"]
 
 
-def new_summaries(like: Tensor, tokens: int) -> Tensor:
-    """Room for what this rank's columns add to each token's statistics."""
-    return like.new_empty((tokens, SUMMARY_FLOATS), dtype=torch.float32)
-
-
-def gather_summaries(own: Tensor, group_name: str) -> Tensor:
-    """Every rank's `own`, as `[ranks, *own.shape]`. For use inside a registered op."""
-    group = _find_group(group_name)
+def run_over_shards(function: str, args: Args, rows: Tensor) -> None:
+    """Calls a C++ forward pass on `rows`, one for each token. With a shard that is twice, round the one collective."""
+    if args["group"] is None:
+        call_native(function, args)
+        return
+    group = _find_group(args["group"])
+    own = rows.new_empty((rows.shape[:-1].numel(), _SUMMARY_FLOATS), dtype=torch.float32)
+    call_native(function, args | {"own": own, "gathered": None})
     gathered = own.new_empty((group.size(), *own.shape))
     if own.numel() > 0:
         dist.all_gather_into_tensor(gathered.flatten(0, 1), own, group)
-    return gathered
+    call_native(function, args | {"own": None, "gathered": gathered})
 
 
 def sum_over_ranks_(tensor: Tensor, group_name: str) -> None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arcweld._arguments import BOOL, INTEGER, require
+from arcweld._library import Args
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -119,18 +120,16 @@ def _refuse_gap(start: int, end: int, vocab_size: int) -> None:
         raise ValueError(f"VocabShard: shards must cover [0, {vocab_size}), but leave a gap at [{start}, {end})")
 
 
-def shard_arguments(
-    op: str, shard: VocabShard | None, name: str, tensor: Tensor, dim: int
-) -> tuple[str | None, int, int | None]:
+def shard_arguments(op: str, shard: VocabShard | None, name: str, tensor: Tensor, dim: int) -> Args:
     """The arguments of `SHARD_SCHEMA`. Dimension `dim` of `tensor` is this rank's part of the vocabulary."""
     require(op, ("a VocabShard or None", (VocabShard, type(None))), shard=shard)
     if shard is None:
-        return None, 0, None
+        return {"group": None, "vocab_start": 0, "vocab_size": None}
     if tensor.ndim > 0 and tensor.shape[dim] != shard.size:
         raise ValueError(
             f"{op}: {name} must have shard.size = {shard.size} in dimension {dim}, but has shape {list(tensor.shape)}"
         )
-    return shard._group_name, shard.start, shard.vocab_size
+    return {"group": shard._group_name, "vocab_start": shard.start, "vocab_size": shard.vocab_size}
 
 
 def local_tensor(op: str, name: str, tensor: Tensor, shard: VocabShard | None, dim: int = 0) -> Tensor:

@@ -7,8 +7,12 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from arcweld._arguments import NUMBER, require
-from arcweld._modes import is_checked
-from arcweld._native import native
+from arcweld._library import Allocator, Args, call_native
+
+# What `temperature_arguments` returns, and the other arguments of C++'s `LogitOptions`.
+LOGIT_SCHEMA = "Tensor? temperatures, Scalar temperature, Scalar logit_scale, Scalar? softcap, int ignore_index"
+STATS_SCHEMA = "Tensor logp, Tensor? lse, Tensor? entropy, Tensor? argmax"
+STATS_UPSTREAM_SCHEMA = "Tensor? grad_logp, Tensor? grad_lse, Tensor? grad_entropy"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,23 +36,54 @@ class TokenStats:
 _pytree.register_dataclass(TokenStats)
 
 
-def split_temperature(op: str, temperature: float | Tensor, target: Tensor) -> tuple[float, Tensor | None]:
-    """The temperature that all tokens share, and each token's own, in float32 and in the shape of `target`."""
+def token_stats_from(results: Args) -> TokenStats:
+    return TokenStats(logp=results["logp"], lse=results["lse"], entropy=results["entropy"], argmax=results["argmax"])
+
+
+def per_token(rows: str, *more: int, dtype: torch.dtype = torch.float32) -> Allocator:
+    """Allocates `[..., *more]`, for the argument `rows` of shape `[..., width]`."""
+    return lambda args: args[rows].new_empty((*args[rows].shape[:-1], *more), dtype=dtype)
+
+
+def stats_allocators(rows: str) -> dict[str, Allocator]:
+    return dict.fromkeys(("logp", "lse", "entropy"), per_token(rows)) | {"argmax": per_token(rows, dtype=torch.int64)}
+
+
+def as_float32(op: str, name: str, tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        raise TypeError(f"{op}: {name} must have a float dtype, but is {tensor.dtype}")
+    return tensor.to(torch.float32)
+
+
+def broadcast_to_tokens(op: str, name: str, tensor: Tensor, tokens: tuple[int, ...]) -> Tensor:
+    """The ranks must match: `[B]` against `[B, T]` would line up with the wrong dimension whenever B equals T."""
+    sizes = zip(tensor.shape, tokens, strict=False)
+    if tensor.ndim != len(tokens) or any(own != 1 and own != wanted for own, wanted in sizes):
+        raise ValueError(
+            f"{op}: {name} must have the rank of the tokens' shape {list(tokens)} and broadcast to it, "
+            f"but has shape {list(tensor.shape)}"
+        )
+    return tensor.detach().expand(tokens)
+
+
+def token_temperatures(op: str, temperature: Tensor, tokens: tuple[int, ...]) -> Tensor:
+    """One for each token. A tensor of one element serves them all, whatever its rank."""
+    if temperature.ndim != len(tokens) and temperature.numel() == 1:
+        temperature = temperature.reshape([1] * len(tokens))
+    return broadcast_to_tokens(op, "temperature", temperature, tokens)
+
+
+def temperature_arguments(op: str, temperature: float | Tensor, target: Tensor) -> Args:
+    """The temperature that all tokens share, and each token's own."""
     if not isinstance(temperature, Tensor):
         require(op, ("a number or a tensor", NUMBER[1]), temperature=temperature)
-        return temperature, None
-    if not temperature.is_floating_point():
-        raise TypeError(f"{op}: temperature must have a float dtype, but is {temperature.dtype}")
-    sizes = zip(reversed(temperature.shape), reversed(target.shape), strict=False)
-    if temperature.ndim > target.ndim or any(own != 1 and own != wanted for own, wanted in sizes):
-        raise ValueError(
-            f"{op}: temperature must broadcast to target's shape {list(target.shape)}, "
-            f"but has shape {list(temperature.shape)}"
-        )
-    return 1.0, temperature.detach().to(torch.float32).expand(target.shape)
+        return {"temperature": temperature, "temperatures": None}
+    own = token_temperatures(op, as_float32(op, "temperature", temperature), target.shape)
+    return {"temperature": 1.0, "temperatures": own}
 
 
-def check_tokens(op: str, target: Tensor, temperatures: Tensor | None, ignore_index: int, vocab: int) -> None:
-    """What `checked()` adds on a GPU."""
-    if target.is_cuda and is_checked():
-        native.check_tokens(op, target.cpu(), None if temperatures is None else temperatures.cpu(), ignore_index, vocab)
+def check_tokens(op: str, args: Args, columns: int) -> None:
+    """What `checked()` adds on a GPU. Without a shard, the vocabulary has `columns` tokens."""
+    tokens = {name: None if args[name] is None else args[name].cpu() for name in ("target", "temperatures")}
+    vocab = columns if args["vocab_size"] is None else args["vocab_size"]
+    call_native("check_tokens", tokens | {"ignore_index": args["ignore_index"], "vocab": vocab, "op": op})

@@ -45,7 +45,8 @@ def _distill(dice):
     )
     call = tokens.with_divisor(dice, tokens.with_mask(dice, call))
     if teacher_format == "logits":
-        call = dice.retype(call, "teacher").with_options(**dice.options(teacher_temperature=(0.7, 2.0)))
+        teacher = {"teacher_temperature": 1.0} | dice.options(teacher_temperature=(0.7, 2.0))
+        call = dice.retype(call, "teacher").with_options(**teacher)
     return Case(call.with_options(**dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5))))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from arcweld._loss.policy import PolicyLoss
-from arcweld._softmax.tokens import TokenStats
+from arcweld._softmax.tokens import TokenStats, token_temperatures
 from arcweld.reference._loss.policy import policy_loss
 from arcweld.reference._loss.reduction import reduce_rows
 
@@ -25,7 +25,8 @@ def _scale(
     if softcap is not None:
         z = (softcap * torch.tanh(z / softcap)).masked_fill(z.isneginf(), -math.inf)
     if isinstance(temperature, Tensor):
-        return z / torch.where(masked, 1, temperature.detach()).unsqueeze(-1).to(z.dtype)
+        temperatures = token_temperatures("reference", temperature, masked.shape)
+        return z / torch.where(masked, 1, temperatures).unsqueeze(-1).to(z.dtype)
     return z if temperature == 1 else z / temperature
 
 
@@ -108,7 +109,7 @@ def distill_loss(
     teacher_format: str = "logits",
     mask: Tensor | None = None,
     temperature: float = 1.0,
-    teacher_temperature: float = 1.0,
+    teacher_temperature: float | None = None,
     logit_scale: float = 1.0,
     reduction: str = "mean",
     divisor: float | Tensor | None = None,
@@ -117,7 +118,9 @@ def distill_loss(
     masked = _masked_rows(logits, mask)
     log_p, _ = _normalize(_scale(logits, masked, temperature, logit_scale))
     if teacher_format == "logits":
-        log_q, _ = _normalize(_scale(teacher.detach(), masked, teacher_temperature, logit_scale))
+        if teacher_temperature is None and temperature != 1:
+            raise ValueError("distill_loss: teacher_temperature must be given when temperature isn't 1")
+        log_q, _ = _normalize(_scale(teacher.detach(), masked, teacher_temperature or 1, logit_scale))
         q = log_q.exp()
     elif teacher_format == "probabilities":
         q = widen(teacher.detach().masked_fill(masked.unsqueeze(-1), 1))

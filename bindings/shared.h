@@ -1,0 +1,91 @@
+// The groups of arguments that several ops declare.
+#pragma once
+
+#include "arcweld/activation.h"
+#include "arcweld/loss/policy.h"
+#include "arcweld/moe/plan.h"
+#include "arcweld/reduction.h"
+#include "arcweld/softmax.h"
+#include "call.h"
+
+namespace arcweld::binding {
+
+inline Activation activation_kind(const Call& call) {
+  using enum Activation;
+  return call.choice<Activation>("kind", {{"silu", kSilu},
+                                          {"gelu", kGelu},
+                                          {"gelu_tanh", kGeluTanh},
+                                          {"relu", kRelu},
+                                          {"squared_relu", kSquaredRelu},
+                                          {"sigmoid", kSigmoid},
+                                          {"identity", kIdentity}});
+}
+
+inline ExpertRows expert_rows(const Call& call) {
+  return {.begins = call.tensor("begins"), .ends = call.tensor("ends")};
+}
+
+inline MoePlan plan(const Call& call) { return {.rows = call.tensor("rows"), .experts = expert_rows(call)}; }
+
+inline LogitOptions logit_options(const Call& call) {
+  return {.temperature = call.number("temperature"),
+          .logit_scale = call.number("logit_scale"),
+          .softcap = call.optional_number("softcap"),
+          .ignore_index = call.integer("ignore_index"),
+          .temperatures = call.optional_tensor("temperatures")};
+}
+
+inline TokenStats token_results(const Call& call) {
+  return {.logp = call.tensor("logp"),
+          .lse = call.optional_tensor("lse"),
+          .entropy = call.optional_tensor("entropy"),
+          .argmax = call.optional_tensor("argmax")};
+}
+
+inline TokenStatsGradients token_upstream(const Call& call) {
+  return {.logp = call.optional_tensor("grad_logp"),
+          .lse = call.optional_tensor("grad_lse"),
+          .entropy = call.optional_tensor("grad_entropy")};
+}
+
+inline CrossEntropyOptions cross_entropy_options(const Call& call) {
+  return {.label_smoothing = call.number("label_smoothing"), .z_loss = call.number("z_loss")};
+}
+
+inline std::optional<VocabRange> vocab_range(const Call& call) {
+  if (!call.has("vocab_size")) return std::nullopt;
+  return VocabRange{.start = call.integer("vocab_start"), .vocab_size = call.integer("vocab_size")};
+}
+
+// Of a forward pass, which is called with one of the two tensors.
+inline std::optional<VocabShard> shard(const Call& call) {
+  const std::optional<VocabRange> range = vocab_range(call);
+  if (!range) return std::nullopt;
+  return VocabShard{.range = *range, .own = call.optional_tensor("own"), .gathered = call.optional_tensor("gathered")};
+}
+
+inline ReductionOptions reduction(const Call& call) {
+  using enum Reduction;
+  ReductionOptions options{.kind =
+                               call.choice<Reduction>("reduction", {{"none", kNone}, {"sum", kSum}, {"mean", kMean}})};
+  if (call.has("divisor")) options.divisor = call.number("divisor");
+  if (call.has("divisor_tensor")) options.divisor = call.tensor("divisor_tensor");
+  return options;
+}
+
+inline PolicyInputs policy_inputs(const Call& call) {
+  return {.old_logp = call.tensor("old_logp"),
+          .advantages = call.tensor("advantages"),
+          .ref_logp = call.optional_tensor("ref_logp"),
+          .weights = call.optional_tensor("weights")};
+}
+
+inline PolicyOptions policy_options(const Call& call) {
+  return {.eps_low = call.number("eps_low"), .eps_high = call.number("eps_high"), .kl_coef = call.number("kl_coef")};
+}
+
+inline PolicyOutputs policy_outputs(const Call& call) {
+  return {.loss = call.tensor("loss"), .clip_fraction = call.tensor("clip_fraction"), .kl = call.optional_tensor("kl")};
+}
+
+}  // namespace arcweld::binding

@@ -1,0 +1,154 @@
+"""Ops that return new tensors."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arcweld._library.binding import call_native
+from arcweld._library.declaration import Args, Declaration
+from arcweld._library.derivative import Derivative, Gradients, define_function
+from arcweld._library.dispatch import Dispatcher
+from arcweld._library.eager import REFUSALS, is_plain_call
+from arcweld._modes import is_checked
+
+Allocator = Callable[[Args], Tensor | None]
+
+
+def like(name: str) -> Allocator:
+    """Allocates a contiguous tensor in the shape and dtype of an argument."""
+
+    def allocate(args: Args) -> Tensor | None:
+        tensor: Tensor | None = args[name]
+        return None if tensor is None else tensor.new_empty(tensor.shape)
+
+    return allocate
+
+
+class Op:
+    """Is called with every argument by keyword. Returns its one result, or several by name.
+
+    Args:
+        schema: Its `Declaration`.
+        results: Allocates each result, which is all that tracing needs. By default `grad_x` is `like("x")`. These take
+            any shape: C++ refuses a wrong one by name.
+        run: Fills the results. By default it is the C++ function of the op's name.
+        compute: Takes the place of both, for an op that may find its results elsewhere. It adds them to `args`.
+        check: What `checked()` adds on a GPU, given the op's name and a call that has run.
+        backward: Its `Derivative`. Without one, differentiating the op raises.
+        keep: Gives what backward gets under some names, in place of forward's own.
+        differentiate: Stands between autograd and `backward.by_name`.
+        in_cuda_graphs: For an op that is tagged `cudagraph_unsafe`: the same op without that need, which takes its
+            place when the compiler makes CUDA graphs.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        results: Mapping[str, Allocator] = {},
+        run: Callable[[Args], None] | None = None,
+        compute: Callable[[Args], None] | None = None,
+        check: Callable[[str, Args], None] | None = None,
+        backward: "Op | None" = None,
+        keep: Callable[[Args], Args] | None = None,
+        differentiate: Callable[[Args], Args] | None = None,
+        in_cuda_graphs: "Op | None" = None,
+        tags: tuple[torch.Tag, ...] = (),
+    ) -> None:
+        self.declared: Declaration = Declaration(schema)
+        name, names = self.declared.name, self.declared.results
+        self._allocators = [
+            (each, f"wants_{each}", results.get(each) or like(each.removeprefix("grad_"))) for each in names
+        ]
+        self._run = run or partial(call_native, name)
+        self._compute, self._check, self._in_cuda_graphs = compute, check, in_cuda_graphs
+        self._derivative = (
+            Derivative(names, backward.declared, differentiate or backward.by_name, keep) if backward else None
+        )
+        self._inputs = self._derivative.inputs if self._derivative else self.declared.tensors
+        self._record = define_function(name, self._forward, self._backward)
+        self._dispatcher = Dispatcher(
+            self.declared,
+            real=self._real,
+            fake=self._fake,
+            autograd=self._autograd_or_stand_in,
+            backward=backward.declared if backward else None,
+            tags=tags,
+        )
+
+    def __call__(self, **args: Any) -> Any:
+        self.declared.require_types(args)
+        return self._call(args) if len(self.declared.results) == 1 else self.by_name(args)
+
+    def by_name(self, args: Args) -> Args:
+        """The results, from arguments whose types are known to be right."""
+        return dict(zip(self.declared.results, self._as_tuple(self._call(args)), strict=True))
+
+    def _call(self, args: Args) -> Any:
+        if not is_plain_call(args, self.declared.tensors):
+            return self._dispatcher(args)
+        in_order = {name: args[name] for name in self.declared.arguments}
+        try:
+            return self._autograd(args, partial(self._real, in_order))
+        except REFUSALS:
+            # To try again for any other cause could repeat a collective.
+            tensors = (args[name] for name in self.declared.tensors)
+            if not any(each is not None and (each.is_meta or each._is_zerotensor()) for each in tensors):
+                raise
+        return self._dispatcher(args)
+
+    def _as_tuple(self, returned: Any) -> tuple[Tensor | None, ...]:
+        return (returned,) if len(self.declared.results) == 1 else tuple(returned)
+
+    def _returned(self, args: Args) -> Any:
+        results = [args[name] for name in self.declared.results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _allocate(self, args: Args) -> None:
+        for name, flag, allocate in self._allocators:
+            args[name] = allocate(args) if args.get(flag, True) else None
+
+    def _fake(self, args: Args) -> Any:
+        self._allocate(args)
+        return self._returned(args)
+
+    def _real(self, args: Args) -> Any:
+        if self._compute is None:
+            self._allocate(args)
+            self._run(args)
+        else:
+            self._compute(args)
+        if self._check is not None and is_checked() and args[self.declared.tensors[0]].is_cuda:
+            self._check(self.declared.label(args), args)
+        return self._returned(args)
+
+    def _autograd_or_stand_in(self, args: Args, below_autograd: Callable[[], Any]) -> Any:
+        """Inductor's options are in force while it traces autograd, and not yet while Dynamo traces Python."""
+        inductor = sys.modules.get("torch._inductor.config")
+        if self._in_cuda_graphs is not None and inductor is not None and inductor.triton.cudagraphs:
+            return self._in_cuda_graphs._dispatcher(args)
+        return self._autograd(args, below_autograd)
+
+    def _autograd(self, args: Args, below_autograd: Callable[[], Any]) -> Any:
+        if torch.is_grad_enabled():
+            inputs = [args[name] for name in self._inputs]
+            if torch._C._any_requires_grad(*inputs):
+                return self._record((args, below_autograd), *inputs)
+        return below_autograd()
+
+    def _forward(self, ctx: Any, call: tuple[Args, Callable[[], Any]], *_: Tensor | None) -> Any:
+        args, below_autograd = call
+        returned = below_autograd()
+        if self._derivative is not None:
+            results = self._as_tuple(returned)
+            self._derivative.save(ctx, args | dict(zip(self.declared.results, results, strict=True)), results)
+        return returned
+
+    def _backward(self, ctx: Any, *upstream: Tensor | None) -> Gradients:
+        if self._derivative is None:
+            raise RuntimeError(f"{self.declared.name} is not differentiable: Arcweld has no second derivatives")
+        return None, *self._derivative.gradients(ctx, upstream, ctx.needs_input_grad[1:])
