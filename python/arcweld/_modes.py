@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _checked = ContextVar("arcweld_checked", default=False)
+is_checked = _checked.get
 _portable_from_environment = os.environ.get("ARCWELD_FORCE_PORTABLE", "0") not in ("", "0")
 # One entry for each open `force_portable`. Shared by all threads, because autograd runs backward on its own.
 _portable_requests: list[None] = []
@@ -32,10 +33,6 @@ def force_portable() -> Iterator[None]:
         yield
     finally:
         _portable_requests.pop()
-
-
-def is_checked() -> bool:
-    return _checked.get()
 
 
 def is_portable_forced() -> bool:

@@ -36,7 +36,8 @@ Dims::Dims(std::span<const int64_t> values) : size_(static_cast<int>(values.size
   if (values.size() > kMaxRank) {
     throw ValueError(concat("a tensor must have at most ", kMaxRank, " dimensions, but has ", values.size()));
   }
-  std::ranges::copy(values, values_.begin());
+  // A fixed count keeps this inline, where a copy would call memmove for every shape of every call.
+  for (size_t axis = 0; axis < kMaxRank; ++axis) values_[axis] = axis < values.size() ? values[axis] : 0;
 }
 
 TensorView::TensorView(const void* data, DType dtype, const Dims& shape, Device device)

@@ -81,7 +81,7 @@ def gated_delta_rule(
         v: `[B, T, HV, V]`, with V at most 1024. Value head `j` uses query and key head `j // (HV // H)`.
         log_decay: `[B, T, HV]`.
         beta: `[B, T, HV]`.
-        state: The pool: float32, or bfloat16 and then rounded after each token.
+        state: The pool: float32, or bfloat16 or float16 and then rounded after each token.
         state_layout: `"kv"` for a pool `[slots, HV, K, V]`, and `"vk"` for `[slots, HV, V, K]`.
         slots: `[N]`, int32 or int64: each sequence's slot, by default its number. One past the pool's end, or one that
             two live sequences share, raises `IndexError` on the CPU and under `arcweld.checked()`. Otherwise on a GPU
