@@ -18,6 +18,7 @@ from harness.ops import OPS
 from harness.ops.experts import linear_call, mlp_call
 from harness.ops.head import head_call, head_loss_call, head_stats_call
 from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
+from harness.ops.norm import norm_call
 from harness.ops.pointwise import writing_call
 from harness.ops.policy import policy_call
 from harness.tokens import with_temperatures
@@ -132,6 +133,25 @@ def test_a_whole_divisor_that_changes_each_step_takes_two_graphs(device, make, s
         call = make(device, rows=(count if source == "a size" else 5,)).with_options(count=count)
         assert_same_bits(call.run(compiled), call.run(divided))
     assert counter.frame_count == 2
+
+
+def test_a_number_that_changes_reaches_a_backward_pass_that_is_not_compiled(device):
+    torch.compiler.reset()
+    compiled = torch.compile(arcweld.linear_logp, backend="eager", fullgraph=True)
+    for step in range(3):
+        call = head_call(device).with_options(temperature=1 + schedule(step))
+        assert_same_bits(call.run(compiled), call.run())
+
+
+@pytest.mark.parametrize("make", [head_loss_call, partial(norm_call, "add_rms_norm")])
+def test_compiled_autograd_traces_backward_whole(device, make):
+    call = make(device)
+    expected, leaves = call.run(), call.leaves()
+    output = call.function(**leaves, **call.options)
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        results = call.differentiate(output, leaves)
+    assert_same_bits(results, expected)
 
 
 def test_a_number_that_changes_is_not_replayed_from_a_cuda_graph(gpu):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from arcweld._arguments import TENSOR, require
+from arcweld._arguments import NUMBER, TENSOR, require
 from arcweld._library import define_writing_op
 
 
@@ -15,7 +15,8 @@ def copy_(out: Tensor, x: Tensor) -> Tensor:
 
 def fill_(out: Tensor, value: float) -> Tensor:
     """Sets every element of `out` to `value`, and returns `out`. A value beyond its range becomes an infinity."""
-    _fill(out=_writable("fill_", out), value=value)
+    require("fill_", NUMBER, value=value)
+    _fill(out=_writable("fill_", out), value=float(value))
     return out
 
 

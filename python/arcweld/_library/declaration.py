@@ -61,6 +61,12 @@ class Declaration:
             if not isinstance(value, kind[1]):
                 raise wrong_type(self.label(args), name.removeprefix("wants_"), kind, value)
 
+    def read_scalars(self, args: Args) -> None:
+        """Replaces each tensor in which a compiled graph passed a `Scalar` by its value."""
+        for name in self.scalars:
+            if isinstance(args[name], torch.Tensor):
+                args[name] = args[name].item()
+
     def require_one_device(self, args: Args) -> None:
         """One meta tensor sends a whole call to the fake, where the C++ checks can't see the mix."""
         first, *others = (name for name in self.tensors if args[name] is not None)

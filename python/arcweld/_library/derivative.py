@@ -59,7 +59,8 @@ class Derivative:
 
 def define_function(name: str, forward: Callable[..., Any], backward: Callable[..., Gradients]) -> Callable[..., Any]:
     """The `apply` of a new `autograd.Function`, which graphs and profiles show under the op's name."""
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    # Compiled autograd can't trace a static method that is a bound one.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda *args: backward(*args))}
     function: Any = type(f"Arcweld{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
     apply: Callable[..., Any] = function.apply
     return apply

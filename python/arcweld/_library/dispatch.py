@@ -28,7 +28,7 @@ class Dispatcher:
     """Registers an op's kernels, and calls it.
 
     `torch.compile` would bake a number into its graph, and compile again for the next value. So an op with a `Scalar`
-    has a second overload for numbers that vary. There a float travels as a tensor on the CPU, which only `real` reads.
+    has a second overload for numbers that vary. There a float travels as a tensor on the CPU, which `real` must read.
     A CUDA graph would replay the first value, so that overload stays outside those that the compiler makes.
     """
 
@@ -78,11 +78,7 @@ class Dispatcher:
         declared = self._declared
 
         def real(*values: Any) -> Any:
-            args = named(values)
-            for scalar in declared.scalars:
-                if isinstance(args[scalar], Tensor):
-                    args[scalar] = args[scalar].item()
-            return self._real(args)
+            return self._real(named(values))
 
         def fake(*values: Any) -> Any:
             args = named(values)

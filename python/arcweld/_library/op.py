@@ -117,6 +117,7 @@ class Op:
         return self._returned(args)
 
     def _real(self, args: Args) -> Any:
+        self.declared.read_scalars(args)
         if self._compute is None:
             self._allocate(args)
             self._run(args)

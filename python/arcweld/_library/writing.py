@@ -34,6 +34,7 @@ def define_writing_op(
     tensors, written = declared.tensors, declared.written
 
     def real(args: Args) -> None:
+        declared.read_scalars(args)
         if check is not None and is_checked() and args[tensors[0]].is_cuda:
             check(declared.name, args)
         # DLPack would lose the sign of a lazily negated view.
