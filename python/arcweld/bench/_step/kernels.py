@@ -11,8 +11,9 @@ _PATTERNS = {
     "Inductor": r"^triton_(poi|red|per|tem|for)_",
     "attention": r"sdpa|flash|fmha|cudnn",
     "optimiser": r"multi_tensor_apply",
-    "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather",
-    "head, loss": r"arcweld::(head|loss|softmax)|cross_entropy|SoftMax|nll_loss|element_mul",
+    "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::(Projection|OuterSums)<",
+    # Only the head uses Arcweld's dense product.
+    "head, loss": r"arcweld::(head|loss|softmax|gemm::Product<)|cross_entropy|SoftMax|nll_loss|element_mul",
     "products": r"nvjet|gemm|cublas|cutlass",
     "layer ops": r"arcweld|norm|rope|swiglu|geglu",
     "other": "",
