@@ -52,6 +52,26 @@ SIZES = {
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 SMALL |= {"is_decoder": True, "initializer_range": 0.1, "init_std": 0.1}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 16, "indexer_compress_ratio": 4}
+# What the sizes above leave missing or inconsistent.
+OTHERS = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 0.5}, "ffn_config": {"ffn_hidden_size": 64}},
+    "dots1": {"n_shared_experts": 1},
+    "git": {"vision_config": {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 16}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},
+    "mllama": {"text_config": {"cross_attention_layers": []}},
+    "qwen4_exp_text": _INDEXER,
+    # It seeds its dropout itself.
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "hidden_dropout_prob": 0.0}
+    | {"local_attention_probs_dropout_prob": 0.0},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 8, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def small_settings(config):
@@ -67,40 +87,39 @@ def small_settings(config):
 def loss_and_gradients(model):
     """With the same dropout each time. Some gradients are 0 but for rounding, so they are judged together."""
     torch.manual_seed(1)
-    loss, *gradients = train_once(model, batch() | {"use_cache": False}).values()
+    images = {"pixel_values": torch.randn(3, 3, 16, 16)} if model.config.model_type == "git" else {}
+    loss, *gradients = train_once(model, batch() | {"use_cache": False, **images}).values()
     return loss, torch.cat([each.flatten() for each in gradients])
 
 
 def small_model(model_type):
-    """None if these sizes don't make one that trains."""
+    """Skips the test unless these sizes make one that trains."""
     if model_type in FAMILIES | WITH_VISION:
         return tiny_model(model_type)
     auto = transformers.AutoModelForCausalLM
     try:
         settings = small_settings(transformers.AutoConfig.for_model(model_type))
+        for name, value in OTHERS.get(model_type, {}).items():
+            settings[name] = settings.get(name, {}) | value if isinstance(value, dict) else value
         config = transformers.AutoConfig.for_model(model_type, **settings)
         with torch.device("meta"):
-            if auto.from_config(config).num_parameters() > 2e7:
-                return None
+            assert auto.from_config(config).num_parameters() < 2e7, "too large"
         model = random_model(auto, config)
-        return model if all(each.isfinite().all() for each in loss_and_gradients(model)) else None
-    except Exception:
-        return None
+        assert all(each.isfinite().all() for each in loss_and_gradients(model)), "not finite"
+    except Exception as error:
+        pytest.skip(f"{model_type} can't be built small: {error!r:.150}")
+    return model
 
 
 @pytest.fixture(scope="module")
 def logit_free():
-    types = set()
-    yield types
-    print(f"\n{len(types)} of {len(TYPES)} types get the logit-free loss")
-    assert len(types) >= (150 if IS_WHOLE else 0)
+    return set()
 
 
 @pytest.mark.filterwarnings("error:Arcweld leaves")
 @pytest.mark.parametrize("model_type", TYPES if IS_WHOLE else dict.fromkeys(SAMPLE))
 def test_apply_changes_neither_the_loss_nor_the_gradients(model_type, logit_free):
-    if (model := small_model(model_type)) is None:
-        pytest.skip("it can't be built small")
+    model = small_model(model_type)
     expected = loss_and_gradients(model)
     try:
         report = apply(model)
@@ -113,3 +132,9 @@ def test_apply_changes_neither_the_loss_nor_the_gradients(model_type, logit_free
     assert_report_is_true(report, counter)
     if "loss" in report.replaced:
         logit_free.add(model_type)
+
+
+@pytest.mark.skipif(not IS_WHOLE, reason="needs ARCWELD_ALL_MODELS=1")
+def test_most_get_the_logit_free_loss(logit_free):
+    print(f"\n{len(logit_free)} of {len(TYPES)} types get the logit-free loss")
+    assert len(logit_free) >= 150

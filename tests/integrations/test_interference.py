@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import inspect
+import linecache
 import sys
 import warnings
 from contextlib import contextmanager
@@ -84,6 +85,10 @@ def forward_of_its_type(module, _parent):
     return mock.patch.object(type(module), "forward", wrapped(type(module).forward))
 
 
+def class_call(module, _parent):
+    return mock.patch.object(type(module), "__call__", wrapped(type(module).__call__))
+
+
 @contextmanager
 def accelerate_hook(module, _parent):
     hook = hooks.ModelHook()
@@ -141,7 +146,7 @@ HEADS = {
     "saved": ["", ".modules_to_save.default"],
 }
 KINDS = [forward_hook, pre_hook, backward_hook, global_hook, instance_forward, class_forward, accelerate_hook]
-KINDS += [hook_that_writes, forward_of_its_type, wrapper_module]
+KINDS += [hook_that_writes, forward_of_its_type, class_call, wrapper_module]
 CASES = [(kind, "bare", name) for kind in KINDS for name in PARTS]
 CASES += [
     (kind, head, f"base_model.model.{HEAD}{name}") for kind in KINDS[:7] for head in HEADS for name in HEADS[head]
@@ -325,6 +330,18 @@ def test_a_fallback_warns_once_with_its_cause():
     assert message.startswith("Arcweld leaves an MLP to transformers: its activation is hooked")
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: model])
+def test_a_model_with_accelerates_hooks_stays_patched(duplicate):
+    model = tiny_model("llama")
+    apply(model)
+    expected, calls = counted_step(model)
+    for module in (model, *model.model.layers, model.model.norm):
+        hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
+    results, later_calls = counted_step(duplicate(model))
+    assert_same(results, expected, 0)
+    assert later_calls == calls
+
+
 def test_remove_under_a_wrapper_that_holds_the_patched_forward():
     plain, patched = tiny_model("llama"), tiny_model("llama")
     apply(patched)
@@ -345,19 +362,38 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("name", [*EDITS, None])
-def test_other_arithmetic_under_the_same_names_is_skipped(name, tmp_path, monkeypatch):
-    text = inspect.getsource(modeling_qwen3_moe)
-    path = tmp_path / "modeling_qwen3_moe.py"
-    path.write_text(text.replace(*EDITS[name]) if name else text)
+def edited_model(old, new, folder, monkeypatch):
+    text, path = inspect.getsource(modeling_qwen3_moe), folder / "modeling_qwen3_moe.py"
+    assert old in text
+    path.write_text(text.replace(old, new))
     spec = importlib.util.spec_from_file_location(modeling_qwen3_moe.__name__, path)
     release = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, spec.name, release)
     spec.loader.exec_module(release)
+    return release.Qwen3MoeForCausalLM(copy.deepcopy(prototype("bare")[0].config))
 
-    model = release.Qwen3MoeForCausalLM(copy.deepcopy(prototype("bare")[0].config))
+
+def test_attention_that_writes_to_its_input_before_projecting_it(tmp_path, monkeypatch):
+    line = "input_shape = hidden_states.shape[:-1]"
+    model = edited_model(line, f"{line}; hidden_states[..., 0] = 1", tmp_path, monkeypatch)
+    expected = train_once(model, batch())
+    assert not apply(model).skipped
+    assert_same(train_once(model, batch()), expected)
+
+
+def test_a_source_file_that_has_changed_since_its_import_is_not_trusted(tmp_path, monkeypatch):
+    model = edited_model(*EDITS["model.layers.0"], tmp_path, monkeypatch)
+    path = tmp_path / "modeling_qwen3_moe.py"
+    path.write_text(path.read_text().replace(*reversed(EDITS["model.layers.0"])))
+    linecache.clearcache()
+    assert "can't be read" in apply(model).skipped["model.layers.0"]
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_other_arithmetic_under_the_same_names_is_skipped(name, tmp_path, monkeypatch):
+    model = edited_model(*EDITS[name], tmp_path, monkeypatch)
     expected = train_once(model, batch())
     report = apply(model)
-    assert name in report.skipped if name else not report.skipped
+    assert name in report.skipped
     assert "loss" in report.replaced
     assert_same(train_once(model, batch()), expected)

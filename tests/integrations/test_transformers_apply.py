@@ -174,6 +174,13 @@ def test_a_head_that_is_not_linear_computes_logits():
     assert_same(train_once(model, batch()), expected)
 
 
+def test_kept_logits_that_go_to_pytorchs_loss_are_not_counted():
+    model = tiny_model("bart", d_model=32, decoder_layers=1, decoder_ffn_dim=8, is_encoder_decoder=False)
+    assert apply(model).replaced == {"loss": ("",)}
+    with pytest.raises(ValueError, match="doesn't pass them to loss_function"):
+        apply(model, keep_logits=True)
+
+
 def test_an_unknown_class_costs_that_class_alone():
     class OtherNorm(torch.nn.Module):
         def forward(self, x):

@@ -1,8 +1,11 @@
 """Every family, patched, against its unpatched twin."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from arcweld._layer import projections
 from arcweld.integrations.transformers import apply
 from harness.models import (
     FAMILIES,
@@ -89,6 +92,15 @@ def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
         patched = flat_gradient()
     assert patched.dtype == plain.dtype
     assert relative_error(patched, truth) < 1.5 * relative_error(plain, truth)
+
+
+@pytest.mark.parametrize(("family", "count"), [("qwen3", 4), ("qwen3_moe", 3), ("gpt_oss", 2), ("qwen3_next", 3)])
+def test_layers_that_share_an_input_are_one_node(family, count):
+    model = tiny_model(family)
+    apply(model)
+    with mock.patch.object(projections, "_project_together", wraps=projections._project_together) as together:
+        train_once(model, batch())
+    assert together.call_count == count
 
 
 def test_gradients_reach_the_vision_tower(device):

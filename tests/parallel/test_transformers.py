@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.distributed import DistributedConfig
 
 from arcweld.integrations.transformers import apply, remove, token_logps
 from harness.models import OpCounter, assert_same, batch, gradients, tiny_model, with_lora
@@ -129,3 +131,18 @@ def test_tensor_parallel_layers_are_called(rank):
     assert_same(
         {"embedding": model.model.embed_tokens.weight.grad}, {"embedding": plain.model.embed_tokens.weight.grad}
     )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would give each rank a GPU of its own")
+@pytest.mark.ranks(2)
+def test_transformers_expert_parallelism(rank, tmp_path):
+    if rank.index == 0:
+        tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    rank.gather(torch.zeros(1))
+    options = {"distributed_config": DistributedConfig(tp_size=rank.count, enable_expert_parallel=True)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).train()
+    inputs = batch(model.device)
+    expected = model(**inputs).loss
+    report = apply(model)
+    assert "model.layers.1.mlp.experts" in report.skipped
+    torch.testing.assert_close(model(**inputs).loss, expected)

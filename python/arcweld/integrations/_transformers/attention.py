@@ -57,12 +57,14 @@ def _project(x: Tensor, *layers: Any) -> tuple[Tensor, ...] | None:
 
 def _share_input(source: Source) -> None:
     """Makes the projections one autograd node, if each always runs, once, on the first argument as it came."""
-    x, nodes = source.function.__code__.co_varnames[1], list(ast.walk(source.tree))
-    if any(isinstance(node, ast.Name) and node.id == x and isinstance(node.ctx, ast.Store) for node in nodes):
+    x = source.function.__code__.co_varnames[1]
+    calls, lines = [f"self.{name}({x})" for name in _PROJECTIONS], list(map(ast.unparse, source.tree.body))
+    places = [index for index, line in enumerate(lines) for call in calls if call in line]
+    if not all(len(source.find(call)) == 1 for call in calls) or any("if " in lines[index] for index in places):
         return
-    lines = [ast.unparse(statement) for statement in source.tree.body if isinstance(statement, ast.Assign)]
-    always, calls = "".join(line for line in lines if " if " not in line), [f"self.{n}({x})" for n in _PROJECTIONS]
-    if all(call in always and len(source.find(call)) == 1 for call in calls):
+    # Any other use up to there might write to it.
+    uses = re.findall(rf"\b{x}\b(?!\.(?:shape|size|dtype|device)\b)", "\n".join(lines[: max(places) + 1]))
+    if len(uses) == len(calls):
         for index, call in enumerate(calls):
             source.replace(call, f"_arcweld_projected[{index}] if _arcweld_projected else {call}")
         layers = ", ".join(f"self.{name}" for name in _PROJECTIONS)

@@ -40,7 +40,10 @@ def plan_loss(model: Any) -> Patch | None:
     patch, uses_loss_function = _rewrite(host_class(model).forward, name)
     if cause := _loss_obstacle(model, uses_loss_function):
         raise Skip(cause)
-    if not get_options(model)["keep_logits"] and (cause := _logits_obstacle(model, getattr(model, name))):
+    if get_options(model)["keep_logits"]:
+        if not uses_loss_function:
+            raise Skip("it keeps its logits, and doesn't pass them to loss_function")
+    elif cause := _logits_obstacle(model, getattr(model, name)):
         raise Skip(f"it computes logits, because {cause}")
     return patch
 

@@ -23,6 +23,7 @@ from arcweld.integrations._transformers.source import Forward, Source, undecorat
 from arcweld.integrations._transformers.swap import Patch, host_class
 
 _STEP = "torch_recurrent_gated_delta_rule"
+_KEYWORDS = ("g", "beta", "initial_state", "use_qk_l2norm_in_kernel")
 _LARGEST_KEY, _LARGEST_VALUE = 256, 1024
 
 
@@ -54,7 +55,8 @@ def _rewrite(forward: Forward, step: Any, plain: Forward, formula: Formula) -> P
         return function(query, key, value, **options)
 
     source = Source(forward)
-    if not source.replace(f"{_STEP}(...)", f"FUSED({_STEP}, ...)", decode) or not _agrees(plain):
+    calls = [match["..."] for match in source.replace(f"{_STEP}(...)", f"FUSED({_STEP}, ...)", decode)]
+    if not calls or not all(f" {name}=" in call for call in calls for name in _KEYWORDS) or not _agrees(plain):
         raise Skip("its decode step isn't the one that Arcweld has")
     return Patch("delta_rule", source.build())
 

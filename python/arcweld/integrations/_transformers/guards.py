@@ -42,8 +42,9 @@ def origin(function: Any) -> str:
     return "" if hasattr(function, "__wrapped__") else getattr(function, "__module__", "") or ""
 
 
-def has_global_hooks() -> bool:
-    return bool(
+def has_other_call(module: nn.Module) -> bool:
+    """Whether a hook on all modules, or a `__call__` of its class's own, runs round its `forward`."""
+    return type(module).__call__ is not nn.Module._wrapped_call_impl or bool(
         torch_module._global_forward_pre_hooks
         or torch_module._global_forward_hooks
         or torch_module._global_backward_pre_hooks
@@ -66,7 +67,7 @@ def is_hooked(module: nn.Module) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or has_global_hooks()
+        or has_other_call(module)
         or not runs_class_forward(module)
     )
 

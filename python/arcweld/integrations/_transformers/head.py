@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from arcweld.integrations._transformers.guards import (
     FLOATS,
-    has_global_hooks,
+    has_other_call,
     is_hooked,
     is_linear,
     origin,
@@ -47,7 +47,7 @@ def needs_output(module: Any) -> bool:
     hooks = *with_keywords, *module._forward_hooks.values()
     if not all(str(getattr(hook, "__module__", "")).startswith(_SHARDERS) for hook in hooks):
         return True
-    if module._backward_hooks or module._backward_pre_hooks or has_global_hooks():
+    if module._backward_hooks or module._backward_pre_hooks or has_other_call(module):
         return True
     slot = forward_slot(module)
     return not runs_class_forward(module, slot) or (slot != "forward" and not _is_offloaded(module))

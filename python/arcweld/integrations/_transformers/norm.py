@@ -17,6 +17,7 @@ from arcweld.integrations._transformers.guards import (
     agree,
     is_hooked,
     is_served,
+    origin,
     probing,
     warn_of_fallback,
 )
@@ -87,7 +88,7 @@ class _Norm:
 
 def plan_norm(module: nn.Module) -> Patch | None:
     host = host_class(module)
-    if host.forward.__module__.startswith(("torch.", "arcweld.")):
+    if origin(host.forward).startswith(("torch.", "arcweld.")):
         return None  # One kernel already.
     formula = read_formula(host.forward, host)
     values = {name: getattr(module, name) for name in formula.attributes if hasattr(module, name)}
@@ -123,11 +124,13 @@ def _identify(
         try:
             expected = forward(module, *inputs)
             promotes = forward(module, *(each.bfloat16() for each in inputs)).dtype == torch.float32
+            module.weight = weight if weight is None else weight.bfloat16()
+            keeps_dtype = forward(module, *inputs).dtype == torch.float32 and (has_weight or not promotes)
         except Exception as error:
             raise Skip(f"it can't be tried on a small input: {error}") from error
         for zero_centered, kind in itertools.product((False, True), ("silu", "sigmoid") if is_gated else (None,)):
             norm = _Norm(forward, formula, settings, eps, group, has_weight, zero_centered, promotes, kind)
-            if (has_weight or not promotes) and agree(norm.compute(module, weight, *inputs), expected):
+            if keeps_dtype and agree(norm.compute(module, weight, *inputs), expected):
                 return Patch("norm", norm)
     raise Skip("it doesn't compute an RMSNorm that Arcweld has")
 

@@ -68,8 +68,11 @@ def patch_model(
 def patch_module(module: nn.Module) -> str | None:
     """Returns its part in the report, or raises `Skip`."""
     plan = causal_lm.plan_loss if isinstance(module, PreTrainedModel) else _plan_for(swap.host_class(module))
-    if plan is None or (patch := plan(module)) is None:
-        return None
+    try:
+        if plan is None or (patch := plan(module)) is None:
+            return None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Skip(f"it isn't built as Arcweld expects: {error!r}") from error
     for parameter in module.parameters():
         if parameter.dtype == torch.float64:
             raise Skip("it has float64 parameters")

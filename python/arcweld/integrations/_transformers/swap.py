@@ -58,16 +58,15 @@ def install(module: nn.Module, patch: Patch) -> None:
     subclass: Any = _subclass(host, host.forward, patch)
     if parametrize.is_parametrized(module) and type(module) is host:
         raise Skip("it is parametrized")
-    if not _reaches(subclass.forward, subclass._arcweld_swap.dispatch):
+    if not _reaches(subclass.forward, dispatch := subclass._arcweld_swap.dispatch):
         raise Skip("something has replaced its class's forward")
-    if isinstance(module, subclass):
-        if not _reaches(getattr(module, slot), subclass._arcweld_swap.dispatch):
-            raise Skip("something has replaced its forward")
-    elif not runs_class_forward(module, slot):
+    is_swapped = isinstance(module, subclass)
+    will_reach = not is_swapped and runs_class_forward(module, slot)
+    if not will_reach and not _reaches(getattr(module, slot), dispatch):
         raise Skip("something has replaced its forward")
-    elif _is_subclassed(module):
-        raise Skip("it has changed since it was patched and then sharded")
-    else:
+    if not is_swapped:
+        if _is_subclassed(module):
+            raise Skip("it has changed since it was patched and then sharded")
         _move(module, subclass)
     vars(module)["_arcweld_is_on"] = True
 
