@@ -49,7 +49,7 @@ class Formula:
         for name, method in self.methods:
             if getattr(type(module), name) is not method or name in module.__dict__:
                 return False
-        return all(caller.__globals__[name] is helper for caller, name, helper in self.helpers)
+        return not self.helpers or all(caller.__globals__[name] is helper for caller, name, helper in self.helpers)
 
 
 def unwrap_kernel(function: Any) -> Any:

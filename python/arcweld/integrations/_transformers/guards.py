@@ -12,6 +12,7 @@ from torch.nn.modules import module as torch_module
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 UNSERVED = "a tensor is sharded, quantised, in float64 or on another kind of device"
 
+_PLAIN = (Tensor, nn.Parameter)
 _warned: set[str] = set()
 
 
@@ -34,7 +35,7 @@ def forget_warnings() -> None:
 
 def is_served(tensor: Any) -> bool:
     """Whether the ops take it. A subclass, such as a DTensor or a quantised weight, has arithmetic of its own."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS and (tensor.is_cuda or tensor.is_cpu)
+    return type(tensor) in _PLAIN and tensor.dtype in FLOATS and (tensor.is_cuda or tensor.is_cpu)
 
 
 def origin(function: Any) -> str:
@@ -68,7 +69,7 @@ def is_hooked(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._backward_hooks
         or has_other_call(module)
-        or not runs_class_forward(module)
+        or ("forward" in module.__dict__ and not runs_class_forward(module))
     )
 
 
@@ -84,10 +85,16 @@ def is_linear(layer: Any) -> bool:
 
 def are_bare_linear(*layers: Any) -> bool:
     """Whether these are products that needn't be called. A subclass may compute its weight on each read."""
-    return all(
-        type(layer) is nn.Linear and is_linear(layer) and not is_hooked(layer) and is_served(layer.weight)
-        for layer in layers
-    )
+    for layer in layers:
+        if type(layer) is not nn.Linear or is_hooked(layer) or not is_served(weight_of(layer)):
+            return False
+    return is_linear(layers[0])
+
+
+def weight_of(module: nn.Module) -> Any:
+    """`module.weight`, without the slow `__getattr__` where it is a registered parameter."""
+    weight = module._parameters.get("weight")
+    return module.weight if weight is None or "weight" in module.__dict__ else weight
 
 
 @contextmanager

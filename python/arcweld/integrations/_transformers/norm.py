@@ -20,6 +20,7 @@ from arcweld.integrations._transformers.guards import (
     origin,
     probing,
     warn_of_fallback,
+    weight_of,
 )
 from arcweld.integrations._transformers.source import Forward, Source
 from arcweld.integrations._transformers.swap import Patch, host_class, running_patch
@@ -50,7 +51,7 @@ class _Norm:
     gate: str | None
 
     def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        weight = module.weight if self.has_weight else None
+        weight = weight_of(module) if self.has_weight else None
         if kwargs or len(args) != (1 if self.gate is None else 2):
             cause: str | None = "it is called with other arguments"
         else:
@@ -67,12 +68,14 @@ class _Norm:
             return "its weight isn't one row"
         if self.gate is not None and (gate is None or not is_served(gate) or gate.shape != x.shape):
             return "its gate isn't like its input"
-        if not self.formula.is_intact(module) or any(getattr(module, name) != was for name, was in self.settings):
-            return "it has changed since apply"
-        return None
+        for name, value in self.settings:
+            if getattr(module, name) != value:
+                return f"its {name} has changed since apply"
+        return None if self.formula.is_intact(module) else "something has replaced one of its methods"
 
     def out_dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
-        return torch.promote_types(x.dtype, weight.dtype) if self.promotes and weight is not None else x.dtype
+        is_promoted = self.promotes and weight is not None and weight.dtype != x.dtype
+        return torch.float32 if is_promoted else x.dtype
 
     def compute(self, module: Any, weight: Tensor | None, x: Tensor, gate: Tensor | None = None) -> Tensor:
         eps, dtype = getattr(module, self.eps), self.out_dtype(x, weight)
@@ -124,7 +127,7 @@ def _identify(
         try:
             expected = forward(module, *inputs)
             promotes = forward(module, *(each.bfloat16() for each in inputs)).dtype == torch.float32
-            module.weight = weight if weight is None else weight.bfloat16()
+            vars(module)["weight"] = weight if weight is None else weight.bfloat16()
             keeps_dtype = forward(module, *inputs).dtype == torch.float32 and (has_weight or not promotes)
         except Exception as error:
             raise Skip(f"it can't be tried on a small input: {error}") from error
@@ -147,7 +150,7 @@ def _add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor
     if (norm := _absorbable(module)) is None:
         cause: str | None = "the norm after it is hooked, wrapped or replaced"
     else:
-        weight = module.weight if norm.has_weight else None
+        weight = weight_of(module) if norm.has_weight else None
         cause = norm.obstacle(module, weight, residual) if is_served(x) else UNSERVED
         if cause is None and x.shape == residual.shape and residual.dtype in (x.dtype, torch.float32):
             eps, dtype = getattr(module, norm.eps), norm.out_dtype(residual, weight)

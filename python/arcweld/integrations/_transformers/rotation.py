@@ -75,14 +75,15 @@ class Rotation:
         shape = cos.shape
         if heads not in (1, 2) or len(shape) != 3 or (sin.shape, sin.dtype) != (shape, cos.dtype):
             return "its tables have another shape"
-        if not all(x.ndim == 4 and x.shape[3 - heads] == shape[1] and shape[0] in (1, x.shape[0]) for x in tensors):
-            return "its tables have another shape"
+        for x in tensors:
+            if len(sizes := x.shape) != 4 or sizes[3 - heads] != shape[1] or shape[0] not in (1, sizes[0]):
+                return "its tables have another shape"
         return None
 
     def compute(self, tensors: Any, tables: Any, heads: int) -> tuple[Tensor, ...]:
         if self.tables != "once":
-            angles = slice(None, None, 2) if self.tables == "pairs" else slice(tables[0].shape[-1] // 2)
-            tables = [table[..., angles] for table in tables]
+            half = tables[0].shape[-1] // 2
+            tables = [table[..., ::2] if self.tables == "pairs" else table.narrow(-1, 0, half) for table in tables]
         results = []
         for x in tensors:
             out = arcweld.rotary(x.transpose(heads, 2), *tables, interleaved=self.pairing != "halves")
