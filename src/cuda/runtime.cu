@@ -37,11 +37,15 @@ void* find_driver_function(const char* name) {
 // Restores the context rather than the device number: setting a device that the thread never used would create a
 // context there, and take memory on another rank's GPU.
 DeviceGuard::DeviceGuard(Device device) {
-  static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
-  static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
   int current = 0;
   check(cudaGetDevice(&current), "query the current device");
-  if (current == device.index) return;
+  if (current != device.index) enter_primary_context(device);
+}
+
+void DeviceGuard::enter_primary_context(Device device) {
+  static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
+  static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
+  if (restore_ != nullptr) return;
   check(get_context(&previous_), "query the current context");
   check(cudaSetDevice(device.index), "select the device");
   restore_ = set_context;
@@ -49,6 +53,56 @@ DeviceGuard::DeviceGuard(Device device) {
 
 DeviceGuard::~DeviceGuard() {
   if (restore_ != nullptr) restore_(previous_);
+}
+
+LaunchConfig::LaunchConfig(const void* kernel, const Grid& grid, const Site& site)
+    : kernel_(kernel),
+      config_{.gridDim = static_cast<unsigned>(grid.blocks),
+              .blockDim = static_cast<unsigned>(grid.threads),
+              .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+              .stream = static_cast<cudaStream_t>(site.context.stream),
+              .attrs = attributes_,
+              .numAttrs = 0} {
+  constexpr int kDefaultSharedLimit = 40 << 10;  // 48 KiB, less room for a kernel's static shared memory.
+  constexpr int kPortableCluster = 8;
+  if (grid.shared_bytes > kDefaultSharedLimit) {
+    const int limit = grid.most_shared_bytes > 0 ? grid.most_shared_bytes : grid.shared_bytes;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "reserve shared memory");
+  }
+  if (grid.cluster > kPortableCluster) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allow a large cluster");
+  }
+
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  };
+  if (site.is_hopper()) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 0) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  // By default each block of a cluster needs a multiprocessor of its own, in pairs that both have room, all in one GPC.
+  // Another stream's kernel that holds a few in each GPC then holds up the whole grid until it ends. A cluster of two
+  // needs just one pair, and is faster there when arithmetic is what limits it.
+  if (grid.cluster > 2) {
+    add(cudaLaunchAttributeClusterSchedulingPolicyPreference).clusterSchedulingPolicyPreference =
+        cudaClusterSchedulingPolicyLoadBalancing;
+  }
+}
+
+int LaunchConfig::resident_clusters() const {
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, kernel_, &config_), "count clusters");
+  return count;
+}
+
+int resident_clusters_of_device(const void* kernel, const Grid& grid, Device device) {
+  DeviceGuard guard(device);
+  guard.enter_primary_context(device);
+  return LaunchConfig(kernel, grid, {device, Backend::kHopper, {}}).resident_clusters();
 }
 
 bool is_hopper(Device device) { return attribute(cudaDevAttrComputeCapabilityMajor, device) == 9; }

@@ -25,19 +25,46 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
   ~DeviceGuard();
 
+  // Makes the device's primary context current, in place of any other that is.
+  void enter_primary_context(Device device);
+
  private:
   CUcontext previous_ = nullptr;
   decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
+// Every share of a Hopper GPU has room for a cluster of this size, since its multiprocessors come in pairs.
+inline constexpr int kSureCluster = 2;
+
 struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
-  int cluster = 0;  // Blocks in each, for a kernel that takes that from its launch.
+  int cluster = 0;  // Blocks in each.
   // The most of any launch, for a kernel whose `shared_bytes` vary: all threads of the process share its limit.
   int most_shared_bytes = 0;
 };
+
+// One launch as CUDA takes it. Making it raises the kernel's limits to what the grid needs.
+class LaunchConfig {
+ public:
+  LaunchConfig(const void* kernel, const Grid& grid, const Site& site);
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  [[nodiscard]] const cudaLaunchConfig_t* get() const { return &config_; }
+
+  // How many of the grid's clusters the stream's share of the GPU holds at once, when nothing else runs.
+  [[nodiscard]] int resident_clusters() const;
+
+ private:
+  const void* kernel_;
+  cudaLaunchAttribute attributes_[3] = {};
+  cudaLaunchConfig_t config_;
+};
+
+// The same on the whole GPU, even if a green context is current.
+int resident_clusters_of_device(const void* kernel, const Grid& grid, Device device);
 
 // The stream that one op launches on, with its device current.
 //
@@ -50,44 +77,29 @@ class Stream {
   [[nodiscard]] Device device() const { return site_.device; }
 
   void zero(void* memory, size_t bytes) const {
-    if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, handle()), "zero memory");
+    auto* const stream = static_cast<cudaStream_t>(site_.context.stream);
+    if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, stream), "zero memory");
   }
 
   // An empty grid launches nothing.
   template <class... Params, class... Args>
   void launch(void (*kernel)(Params...), Grid grid, const Args&... args) const {
-    constexpr int kDefaultSharedLimit = 40 << 10;  // 48 KiB, less room for a kernel's static shared memory.
-    constexpr int kPortableCluster = 8;
     if (grid.blocks == 0) return;
-    if (grid.shared_bytes > kDefaultSharedLimit) {
-      const int limit = grid.most_shared_bytes > 0 ? grid.most_shared_bytes : grid.shared_bytes;
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "reserve shared memory");
-    }
-    if (grid.cluster > kPortableCluster) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allow a large cluster");
-    }
-    cudaLaunchAttribute attributes[2] = {};
-    unsigned count = 0;
-    if (site_.is_hopper()) {
-      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-    }
-    if (grid.cluster > 0) {
-      attributes[count].id = cudaLaunchAttributeClusterDimension;
-      attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-    }
-    const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
-                                    .blockDim = static_cast<unsigned>(grid.threads),
-                                    .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                                    .stream = handle(),
-                                    .attrs = attributes,
-                                    .numAttrs = count};
-    check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
+    const LaunchConfig config(reinterpret_cast<const void*>(kernel), grid, site_);
+    check(cudaLaunchKernelEx(config.get(), kernel, args...), "launch a kernel");
+  }
+
+  // False, with nothing launched, if the stream's share of the GPU, such as a green context, has no room for a cluster.
+  template <class... Params, class... Args>
+  [[nodiscard]] bool try_launch(void (*kernel)(Params...), Grid grid, const Args&... args) const {
+    if (grid.blocks == 0) return true;
+    const LaunchConfig config(reinterpret_cast<const void*>(kernel), grid, site_);
+    if (grid.cluster > kSureCluster && config.resident_clusters() == 0) return false;
+    check(cudaLaunchKernelEx(config.get(), kernel, args...), "launch a kernel");
+    return true;
   }
 
  private:
-  [[nodiscard]] cudaStream_t handle() const { return static_cast<cudaStream_t>(site_.context.stream); }
-
   DeviceGuard guard_;
   Site site_;
 };

@@ -46,31 +46,38 @@ Cut cut_of(const Backward& pass) {
   return {Divisor(slices), Divisor(members), kBackwardPacks, slices > 1 ? 1 : kMaxThreads / members};
 }
 
-// How the slices of a row meet: as a cluster, or through the workspace in several launches.
+// How the slices of a row meet: as a cluster, or else through the workspace in several launches, with the same bits.
 class Slices {
  public:
-  Slices(const Problem& problem, const Cut& cut, const Site& site, Arena& arena) {
+  Slices(const Problem& problem, const Cut& cut, const Site& site, Arena& arena)
+      : relay_launches_(1 + (problem.is_centered ? 2 : 1)) {
     const int slices = cut.slices.value();
     if (slices == 1) return;
-    if (site.is_hopper() && slices <= kMaxCluster) {
-      cluster_ = slices;
-    } else {
+    if (site.is_hopper() && slices <= kMaxCluster) cluster_ = slices;
+    if (cluster_ == 0 || cluster_ > gpu::kSureCluster) {
       terms_ = arena.take<Sums>(problem.x.count * Relay::kMaxExchanges * slices);
-      launches_ = 1 + (problem.is_centered ? 2 : 1);
     }
   }
 
   [[nodiscard]] int cluster() const { return cluster_; }
 
-  template <class Launch>
-  void for_each_launch(const Launch& launch) const {
-    for (int i = 0; i < launches_; ++i) launch(Relay{.terms = terms_, .launch = i});
+  // Launches `kernel(pass, cut, relay, rest...)`.
+  template <class Kernel, class Pass, class... Rest>
+  void launch(const gpu::Stream& stream, Kernel kernel, gpu::Grid grid, const Pass& pass, const Cut& cut,
+              const Rest&... rest) const {
+    grid.cluster = cluster_;
+    const bool needs_relay = cut.slices.value() > 1 && cluster_ == 0;
+    if (!needs_relay && stream.try_launch(kernel, grid, pass, cut, Relay{}, rest...)) return;
+    grid.cluster = 0;
+    for (int i = 0; i < relay_launches_; ++i) {
+      stream.launch(kernel, grid, pass, cut, Relay{.terms = terms_, .launch = i}, rest...);
+    }
   }
 
  private:
   Sums* terms_ = nullptr;
   int cluster_ = 0;
-  int launches_ = 1;
+  int relay_launches_;
 };
 
 bool is_plain(const Rows& rows, DType dtype) {
@@ -112,16 +119,12 @@ auto kernel_for(const Backward& pass) {
   return differentiate_rows<kCentered, General>;
 }
 
-// A cluster must lie within one section of the chip, so some multiprocessors may be left over. One kernel stands for
-// all, so that the order of the parameters' sums doesn't depend on the tensors' layout.
-int resident_clusters(const Cut& cut) {
-  const auto blocks = static_cast<unsigned>(cut.slices.value());
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {blocks, 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = blocks, .blockDim = kMaxThreads, .attrs = &cluster, .numAttrs = 1};
-  int count = 0;
-  gpu::check(cudaOccupancyMaxActiveClusters(&count, differentiate_rows<true, General>, &config), "count clusters");
-  return std::max(count, 1);
+// A cluster must lie within one GPC, so some multiprocessors may be left over. This sets the order of the parameters'
+// sums. So one kernel stands for all, whatever the tensors' layout, and the whole GPU for any share of it.
+int resident_clusters(const Cut& cut, Device device) {
+  const gpu::Grid grid{.blocks = cut.slices.value(), .threads = kMaxThreads, .cluster = cut.slices.value()};
+  const auto* kernel = reinterpret_cast<const void*>(differentiate_rows<true, General>);
+  return std::max(gpu::resident_clusters_of_device(kernel, grid, device), 1);
 }
 
 Schedule schedule_of(const Backward& pass, const Cut& cut, int most_groups) {
@@ -151,13 +154,11 @@ void run_cuda(const Forward& pass, Arena& arena, const Site& site) {
   const gpu::Grid grid{.blocks = blocks,
                        .threads = cut.threads,
                        .shared_bytes = std::max(shared_bytes(pass, cut), least_bytes),
-                       .cluster = slices.cluster(),
                        .most_shared_bytes = kMostForwardBytes};
   const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
   // These keep memory busy while the kernel ahead drains.
   const int prefetching_blocks = site.is_hopper() ? wave / (is_short ? 2 : 1) : 0;
-  slices.for_each_launch(
-      [&](const Relay& relay) { stream.launch(kernel, grid, pass, cut, relay, prefetching_blocks); });
+  slices.launch(stream, kernel, grid, pass, cut, prefetching_blocks);
 }
 
 void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
@@ -173,16 +174,14 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
   if (arena.is_measuring()) return;
 
   const gpu::Stream stream(site);
-  if (slices.cluster() > 0) most_groups = std::min(most_groups, resident_clusters(cut));
+  if (slices.cluster() > 0) most_groups = std::min(most_groups, resident_clusters(cut, site.device));
   const Schedule schedule = schedule_of(pass, cut, most_groups);
   const gpu::Grid grid{.blocks = int64_t{schedule.groups} * cut.slices.value(),
                        .threads = cut.threads,
                        .shared_bytes = schedule.stages * stage_bytes(pass, cut),
-                       .cluster = slices.cluster(),
                        .most_shared_bytes = kMostBackwardBytes};
   const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
-  slices.for_each_launch(
-      [&](const Relay& relay) { stream.launch(kernel, grid, pass, cut, relay, schedule, weight.values, bias.values); });
+  slices.launch(stream, kernel, grid, pass, cut, schedule, weight.values, bias.values);
 
   const int width = static_cast<int>(pass.x.width);
   const auto blocks_of = [&](const Shares& shares) {

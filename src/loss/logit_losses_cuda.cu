@@ -9,13 +9,6 @@ namespace arcweld::loss {
 
 namespace {
 
-// The longest row that a cluster holds. The largest slices need a multiprocessor each, all in one of the GPU's eight
-// groups. A GPU that may have no such group gets slices that fit two to a multiprocessor.
-int64_t cluster_bytes(Device device) {
-  const bool has_large_group = gpu::multiprocessor_count(device) > 8 * (kMaxCluster - 1);
-  return int64_t{kMaxCluster} * (has_large_group ? kLargestSlice : kLargestSlice * 3 / 4);
-}
-
 template <class Gradient>
 void differentiate(const gpu::Stream& stream, const Backward<Gradient>& pass) {
   const Slicing slicing = cut_rows(pass.inputs, Gradient::kHasTeacher);
@@ -33,9 +26,11 @@ void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, co
   const int64_t rows = pass.inputs.rows();
   auto parts = pass.gathered();
   if (!pass.exchange.only_merges()) {
-    const int shared_bytes = slicing.shared_bytes(pass.inputs, Objective::Fold::kHasTeacher);
-    stream.launch(summarize_slices<Objective>, {rows * slicing.count, slicing.threads, shared_bytes}, pass, slicing,
-                  summaries);
+    const gpu::Grid grid{.blocks = rows * slicing.count,
+                         .threads = slicing.threads,
+                         .shared_bytes = slicing.shared_bytes(pass.inputs, Objective::Fold::kHasTeacher),
+                         .most_shared_bytes = kMostSharedBytes};
+    stream.launch(summarize_slices<Objective>, grid, pass, slicing, summaries);
     parts = {{summaries, {slicing.count, 1}}, slicing.count};
   }
   stream.launch(close_rows<Objective>, {ceil_div(rows, kMaxThreads / kWarpSize), kMaxThreads}, pass, parts);
@@ -48,15 +43,15 @@ void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, co
 
 template <class Objective>
 void run_cuda(Forward<Objective> pass, Arena& arena, const Site& site) {
-  const Slicing slicing =
-      cut_rows(pass.inputs, Objective::Fold::kHasTeacher, site.is_hopper() ? cluster_bytes(site.device) : 0);
+  const Slicing slicing = cut_rows(pass.inputs, Objective::Fold::kHasTeacher, site.is_hopper());
   const bool only_merges = pass.exchange.only_merges();
-  const bool in_clusters = site.is_hopper() && slicing.count <= kMaxCluster && !only_merges;
+  const bool suits_clusters = site.is_hopper() && slicing.count <= kMaxCluster && !only_merges;
+  const bool may_run_in_slices = !suits_clusters || slicing.count > gpu::kSureCluster;
 
   pass.place_row_losses(arena);
   const auto partials = softmax::Partials::take(arena);
   auto* const summaries = arena.take<typename Objective::Fold::Summary>(
-      in_clusters || only_merges ? 0 : pass.inputs.rows() * slicing.count);
+      may_run_in_slices && !only_merges ? pass.inputs.rows() * slicing.count : 0);
   auto* const weight = arena.take<float>(1);
   if (arena.is_measuring()) return;
 
@@ -65,10 +60,9 @@ void run_cuda(Forward<Objective> pass, Arena& arena, const Site& site) {
     pass.counted_weight = weight;
     softmax::find_weight(stream, pass.reducer, partials, weight);
   }
-  if (!in_clusters) run_in_slices(stream, pass, slicing, summaries);
-  if constexpr (kHasHopper) {
-    if (in_clusters) run_in_clusters(stream, pass, slicing);
-  }
+  bool has_run = false;
+  if constexpr (kHasHopper) has_run = suits_clusters && try_run_in_clusters(stream, pass, slicing);
+  if (!has_run) run_in_slices(stream, pass, slicing, summaries);
 
   if (pass.exchange.only_summarizes) return;
   if (const auto sum = pass.grpo_sum()) {

@@ -10,9 +10,13 @@ namespace arcweld::loss {
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kMinBlocks = 2;
 inline constexpr int kMaxCluster = 16;
-inline constexpr int kLargestSlice = 128 << 10;  // Bytes.
-inline constexpr int kMaxRounds = 16;            // In which a block of a cluster sums its slice.
+inline constexpr int kMaxRounds = 16;  // In which a block of a cluster sums its slice.
 inline constexpr int kLineBytes = 128;
+
+// In bytes. Two fit on a multiprocessor. With one on each, the largest cluster would need a GPC to itself, and so wait
+// for any other stream's kernel to end.
+inline constexpr int kLargestSlice = 96 << 10;
+inline constexpr int kMostSharedBytes = kLargestSlice + (16 << 10);  // With its margins.
 
 // The columns that each lane of a warp holds at one time, to sum them and to write their gradient.
 ARCWELD_INLINE constexpr int summed_columns(bool has_teacher) { return has_teacher ? 16 : 32; }
@@ -34,13 +38,13 @@ struct Slicing {
   }
 };
 
-// A row of up to `cluster_bytes` gets at most kMaxCluster slices, and a longer one more than that.
-inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, int64_t cluster_bytes = 0) {
+// With `for_clusters`, a row that a cluster can hold gets at most kMaxCluster slices, and a longer one more than that.
+inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_clusters = false) {
   const int64_t column_bytes = size_of(inputs.logits.dtype) + (has_teacher ? size_of(inputs.teacher.dtype) : 0);
   const int width = std::max(inputs.width(), 1);
   const int64_t bytes = width * column_bytes;
   int64_t count = ceil_div(bytes, 32 << 10);
-  if (bytes <= cluster_bytes) {
+  if (for_clusters && bytes <= int64_t{kMaxCluster} * kLargestSlice) {
     // Three to six blocks share a multiprocessor. Clusters of 1, 2 or a multiple of 4 leave the fewest idle.
     const int64_t fewest = ceil_div(bytes, has_teacher ? 64 << 10 : 52 << 10);
     count = fewest <= 2 ? fewest : std::min<int64_t>(round_up(fewest, int64_t{4}), kMaxCluster);
@@ -57,8 +61,10 @@ inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, int64_t cluster_
   return {ceil_div(width, columns), columns, std::min(threads, columns / lane_columns)};
 }
 
-// Hopper's launch, for rows of at most kMaxCluster slices. It is defined for both objectives.
+// Hopper's launch, for rows of at most kMaxCluster slices. False as for `gpu::Stream::try_launch`. It is defined for
+// both objectives.
 template <class Objective>
-void run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass, const Slicing& slicing);
+[[nodiscard]] bool try_run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass,
+                                       const Slicing& slicing);
 
 }  // namespace arcweld::loss

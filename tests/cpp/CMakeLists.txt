@@ -14,8 +14,8 @@ target_link_libraries(arcweld_tests PRIVATE arcweld arcweld_internal GTest::gtes
 if(ARCWELD_HAS_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(arcweld_tests PRIVATE
-    gated_delta_launch_test.cu norm_launch_test.cu nvfp4_cuda_test.cu rotary_launch_test.cu routing_launch_test.cu
-    topk_launch_test.cu)
+    cluster_launch_test.cu gated_delta_launch_test.cu norm_launch_test.cu nvfp4_cuda_test.cu rotary_launch_test.cu
+    routing_launch_test.cu topk_launch_test.cu)
   target_link_libraries(arcweld_tests PRIVATE CUDA::cudart_static)
 endif()
 
