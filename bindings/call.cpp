@@ -140,12 +140,14 @@ std::optional<double> Call::optional_number(std::string_view name) const {
 Context Call::context() const {
   Context context{.threads = values_[kThreads].cast<int>(), .force_portable = values_[kForcePortable].cast<bool>()};
   if (device_ && device_->is_cuda()) context.stream = TVMFFIEnvGetStream(kDLCUDA, device_->index);
-  if (!is_none(values_[kWorkspace])) {
+  if (has_workspace()) {
     const auto bytes = values_[kWorkspace].cast<ffi::TensorView>();
     context.workspace = {first_byte(bytes), static_cast<std::size_t>(bytes.numel())};
   }
   return context;
 }
+
+bool Call::has_workspace() const { return !is_none(values_[kWorkspace]); }
 
 const ffi::AnyView& Call::value(std::string_view name) const {
   // The first letters spare most calls of memcmp, which would double a decode op's time in C++.

@@ -60,16 +60,16 @@ class Call {
   // Python calls an op that has a workspace twice. The first call checks the arguments and asks for the bytes.
   template <class Measure, class Run, class... Args>
   void run_in_workspace(Measure measure, Run run, const Args&... args) {
-    const Context here = context();
-    if (here.workspace.empty()) {
-      needed_bytes_ = measure(args..., here);
+    if (has_workspace()) {
+      run(args..., context());
     } else {
-      run(args..., here);
+      needed_bytes_ = measure(args..., context());
     }
   }
   [[nodiscard]] std::optional<std::size_t> needed_bytes() const { return needed_bytes_; }
 
  private:
+  [[nodiscard]] bool has_workspace() const;
   [[nodiscard]] const tvm::ffi::AnyView& value(std::string_view name) const;
   [[nodiscard]] std::string text(std::string_view name) const;
   [[nodiscard]] std::string must(std::string_view name, const std::string& rest) const;

@@ -1,5 +1,6 @@
 """What every op gets from its declaration: its registration with PyTorch, and its place in a compiled graph."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -86,6 +87,39 @@ def test_a_misspelt_argument_is_refused():
         op(x=torch.ones(1), scael=1.0)
 
 
+def test_takes_batched_gradients(device):
+    x = torch.randn(3, 8, device=device)
+    jacobian = partial(torch.autograd.functional.jacobian, arcweld.activation, x)
+    assert torch.equal(jacobian(vectorize=True), jacobian())
+
+
+def test_records_nothing_in_inference_mode(device):
+    weight = torch.ones(8, device=device, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not arcweld.rms_norm(torch.ones(2, 8, device=device), weight).requires_grad
+
+
+def test_keeps_no_history_of_an_argument_that_gets_no_gradient():
+    angles = torch.ones(2, 4, requires_grad=True) * 2
+    alive = weakref.ref(angles)
+    out = arcweld.rotary(torch.ones(2, 1, 8, requires_grad=True), angles.cos(), angles.sin())
+    del angles
+    assert out.requires_grad
+    assert alive() is None
+
+
+def test_shows_in_a_profile():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        arcweld.rms_norm(torch.ones(2, 8))
+    assert "arcweld::rms_norm" in [event.name for event in profile.events()]
+
+
+def test_a_compiled_write_takes_a_negated_view(device):
+    negated = torch.randn(3, 8, dtype=torch.cfloat, device=device).conj().imag
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(arcweld.add, backend="aot_eager", fullgraph=True)(negated, negated), 2 * negated)
+
+
 def compile_counted(function, **options):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
@@ -133,6 +167,15 @@ def test_a_whole_divisor_that_changes_each_step_takes_two_graphs(device, make, s
         call = make(device, rows=(count if source == "a size" else 5,)).with_options(count=count)
         assert_same_bits(call.run(compiled), call.run(divided))
     assert counter.frame_count == 2
+
+
+def test_with_dynamic_shapes_a_number_may_leave_its_default(device):
+    call = head_loss_call(device)
+    compiled, counter = compile_counted(call.function, dynamic=True)
+    for step in range(4):
+        call = call.with_options(label_smoothing=step / 10)
+        assert_same_bits(call.run(compiled), call.run())
+    assert counter.frame_count <= 2
 
 
 def test_a_number_that_changes_reaches_a_backward_pass_that_is_not_compiled(device):

@@ -29,7 +29,8 @@ sanitize() {
   local sanitizer=(compute-sanitizer --error-exitcode 1 --tool "$@")
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -m gpu -k "${chosen-}" $every_kernel
   local status=$?
-  "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 && return $status
+  # A sanitizer runs one kernel at a time, and those tests need two at once.
+  "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 --gtest_filter='-*ClusterLaunch*' && return $status
 }
 # A test asks for a GPU that isn't there, and the library checks every call's status itself.
 memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }

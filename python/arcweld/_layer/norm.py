@@ -87,6 +87,11 @@ def _allocate_grad_x(args: Args) -> Tensor:
     return summed.new_empty(summed.shape, dtype=args["x_dtype"])
 
 
+def _allocate_grad_bias(args: Args) -> Tensor:
+    x: Tensor = args["x"]
+    return x.new_empty(x.shape[-1:], dtype=args["bias_dtype"])
+
+
 def _keep_the_sum(args: Args) -> Args:
     """It is what was normalised, so neither term is kept."""
     return {"x": args["summed"], "x_dtype": args["x"].dtype}
@@ -126,6 +131,9 @@ _layer_norm = Op(
     f"layer_norm({_NORM}, Tensor? bias, ScalarType? out_dtype) -> Tensor out",
     results={"out": _allocate_out},
     backward=Op(
-        f"layer_norm_backward({_BACKWARD}, bool wants_grad_bias, Tensor? bias) -> ({_GRADIENTS}, Tensor? grad_bias)"
+        f"layer_norm_backward({_BACKWARD}, bool wants_grad_bias, ScalarType? bias_dtype)"
+        f" -> ({_GRADIENTS}, Tensor? grad_bias)",
+        results={"grad_bias": _allocate_grad_bias},
     ),
+    keep=lambda args: {"bias_dtype": None if args["bias"] is None else args["bias"].dtype},
 )

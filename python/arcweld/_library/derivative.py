@@ -43,7 +43,11 @@ class Derivative:
             args = args | self._keep(args)
         ctx.others = {name: args.get(name) for name in self._saved}
         ctx.tensor_names = [name for name, value in ctx.others.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*map(ctx.others.pop, ctx.tensor_names))
+        tensors = [(name, ctx.others.pop(name)) for name in ctx.tensor_names]
+        # One that gets no gradient mustn't keep its own history alive.
+        ctx.save_for_backward(
+            *(x.detach() if x.requires_grad and name not in self.inputs else x for name, x in tensors)
+        )
 
     def gradients(self, ctx: Any, upstream: Gradients, needed: Sequence[bool]) -> Gradients:
         """One for each of `inputs`, as in `needed`."""

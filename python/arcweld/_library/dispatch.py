@@ -95,13 +95,21 @@ class Dispatcher:
                 _refuse_tangents(declared, args)
             return self._autograd(args, partial(below_autograd, keys, values))
 
+        def negative(*values: Any) -> None:
+            """PyTorch's own handling of lazily negated views needs an op to return the one tensor that it writes."""
+            resolved = tuple(each.resolve_neg() if isinstance(each, Tensor) else each for each in values)
+            op(*resolved)
+            views, results = named(values), named(resolved)
+            for written in declared.written:
+                if results[written] is not views[written]:
+                    views[written].copy_(results[written])
+
         _library.define(name + signature, tags=(*_TAGS, *tags))
         _library.impl(name, real, "CompositeExplicitAutograd")
         _library.impl(name, autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(f"arcweld::{name}", fake, lib=_library)
         if declared.written:
-            # PyTorch's own handling of lazily negated views needs an op to return the one tensor that it writes.
-            _library.impl(name, torch.library.fallthrough_kernel, "Negative")
+            _library.impl(name, negative, "Negative")
         op: torch._ops.OpOverload = getattr(getattr(torch.ops.arcweld, declared.name), name.partition(".")[2])
         return op
 

@@ -15,7 +15,7 @@ from arcweld._modes import is_checked, is_portable_forced
 
 # A subclass may have no memory of its own, or a collective still on its way there.
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
-# What the binding raises before it launches anything. That is how meta tensors and lazy zeros show, at no cost.
+# What the binding raises before it launches anything. That is how a tensor that `lacks_memory` shows, at no cost.
 REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
@@ -30,14 +30,19 @@ def _is_transformed() -> bool:
 
 
 def is_plain_call(args: Args, tensors: tuple[str, ...]) -> bool:
-    """Whether nothing traces or transforms the call, and each of its tensors is just what its memory holds."""
-    if _is_transformed():
+    """Whether nothing watches or transforms the call, and each of its tensors is just what its memory holds."""
+    if _is_transformed() or torch.autograd._profiler_enabled():
         return False
     for name in tensors:
         tensor = args[name]
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
             return False
     return True
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """True of meta tensors, and of the lazy zeros and batched gradients that autograd makes."""
+    return tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor)
 
 
 _SHORT_CUT = """

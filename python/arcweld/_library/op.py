@@ -12,7 +12,7 @@ from arcweld._library.binding import call_native
 from arcweld._library.declaration import Args, Declaration
 from arcweld._library.derivative import Derivative, Gradients, define_function
 from arcweld._library.dispatch import Dispatcher
-from arcweld._library.eager import REFUSALS, is_plain_call
+from arcweld._library.eager import REFUSALS, is_plain_call, lacks_memory
 from arcweld._modes import is_checked
 
 Allocator = Callable[[Args], Tensor | None]
@@ -97,7 +97,7 @@ class Op:
         except REFUSALS:
             # To try again for any other cause could repeat a collective.
             tensors = (args[name] for name in self.declared.tensors)
-            if not any(each is not None and (each.is_meta or each._is_zerotensor()) for each in tensors):
+            if not any(each is not None and lacks_memory(each) for each in tensors):
                 raise
         return self._dispatcher(args)
 
@@ -135,7 +135,7 @@ class Op:
         return self._autograd(args, below_autograd)
 
     def _autograd(self, args: Args, below_autograd: Callable[[], Any]) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             inputs = [args[name] for name in self._inputs]
             if torch._C._any_requires_grad(*inputs):
                 return self._record((args, below_autograd), *inputs)

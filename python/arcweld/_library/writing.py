@@ -37,12 +37,8 @@ def define_writing_op(
         declared.read_scalars(args)
         if check is not None and is_checked() and args[tensors[0]].is_cuda:
             check(declared.name, args)
-        # DLPack would lose the sign of a lazily negated view.
-        negated = {name: args[name].resolve_neg() for name in tensors if args[name] is not None and args[name].is_neg()}
-        call_native(declared.name, args | negated)
+        call_native(declared.name, args)
         _increment_version([args[name] for name in written if args[name] is not None])
-        for name in negated.keys() & written:
-            args[name].copy_(negated[name])
 
     dispatcher = Dispatcher(
         declared,

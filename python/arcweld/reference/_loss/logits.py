@@ -118,9 +118,11 @@ def distill_loss(
     masked = _masked_rows(logits, mask)
     log_p, _ = _normalize(_scale(logits, masked, temperature, logit_scale))
     if teacher_format == "logits":
-        if teacher_temperature is None and temperature != 1:
-            raise ValueError("distill_loss: teacher_temperature must be given when temperature isn't 1")
-        log_q, _ = _normalize(_scale(teacher.detach(), masked, teacher_temperature or 1, logit_scale))
+        if teacher_temperature is None:
+            if temperature != 1:
+                raise ValueError("distill_loss: teacher_temperature must be given when temperature isn't 1")
+            teacher_temperature = 1
+        log_q, _ = _normalize(_scale(teacher.detach(), masked, teacher_temperature, logit_scale))
         q = log_q.exp()
     elif teacher_format == "probabilities":
         q = widen(teacher.detach().masked_fill(masked.unsqueeze(-1), 1))
