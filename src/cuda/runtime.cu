@@ -8,9 +8,17 @@ namespace {
 // Compiled for the same architectures as every portable kernel.
 __global__ void sample_kernel() {}
 
-int attribute(cudaDeviceAttr name, Device device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, device.index), "query the device");
+// Each thread remembers its last answer: to ask again would add a few percent to a decode op's time on the host.
+template <cudaDeviceAttr kName>
+int attribute(Device device) {
+  thread_local Device asked = Device::cpu();
+  thread_local int value = 0;
+  if (asked != device) {
+    int answer = 0;
+    check(cudaDeviceGetAttribute(&answer, kName, device.index), "query the device");
+    asked = device;
+    value = answer;
+  }
   return value;
 }
 
@@ -105,9 +113,9 @@ int resident_clusters_of_device(const void* kernel, const Grid& grid, Device dev
   return LaunchConfig(kernel, grid, {device, Backend::kHopper, {}}).resident_clusters();
 }
 
-bool is_hopper(Device device) { return attribute(cudaDevAttrComputeCapabilityMajor, device) == 9; }
+bool is_hopper(Device device) { return attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9; }
 
-int multiprocessor_count(Device device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
+int multiprocessor_count(Device device) { return attribute<cudaDevAttrMultiProcessorCount>(device); }
 
 bool has_code_for(Device device) {
   int count = 0;
