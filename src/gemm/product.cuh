@@ -125,6 +125,20 @@ struct Fragment {
   ARCWELD_DEVICE static int first_col() { return gpu::lane_index() % kLanesPerRow * 2; }
   ARCWELD_DEVICE static constexpr int col_step(int c) { return c / 2 * 8 + c % 2; }
 
+  // For a column that is known only at run time, by its distance from `first_col()`. Registers have no index, so `pick`
+  // and `put` go through the whole row.
+  ARCWELD_DEVICE static bool has_step(int step) { return step >= 0 && step < kCols && step % 8 < 2; }
+  ARCWELD_DEVICE float pick(int r, int step) {
+    float value = 0;
+#pragma unroll
+    for (int c = 0; c < kOwnCols; ++c) value = step == col_step(c) ? at(r, c) : value;
+    return value;
+  }
+  ARCWELD_DEVICE void put(int r, int step, float value) {
+#pragma unroll
+    for (int c = 0; c < kOwnCols; ++c) at(r, c) = step == col_step(c) ? value : at(r, c);
+  }
+
   // Replaces each sum by `update(sum, r, c)`.
   template <class Update>
   ARCWELD_DEVICE void transform(const Update& update) {

@@ -3,6 +3,7 @@
 // Both passes walk the vocabulary a slab at a time. Within a slab, each task owns one block of a result, and no sum
 // crosses tasks: the bits don't depend on the number of threads.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/cpu.h"
@@ -23,7 +24,7 @@ ARCWELD_VECTORIZED void make_scores(float* row, const float* bias, int count, co
   for (int i = 0; i < count; ++i) row[i] = map.cap(row[i]);
 }
 
-// The target's score is left to the caller.
+// The caller has taken the target out.
 ARCWELD_VECTORIZED Summary summarize(const float* scores, int count, int first_token, const Results& results,
                                      const ScoreMap map) {
   float max = kLowest;
@@ -58,7 +59,10 @@ ARCWELD_VECTORIZED Summary summarize(const float* scores, int count, int first_t
 // Turns scores into dz. The row starts at the weight's row `first_col`.
 ARCWELD_VECTORIZED void make_dz(float* row, int count, int first_col, const TokenSlopes token, const ScoreMap map) {
   const int target = token.target - first_col;
-  for (int i = 0; i < count; ++i) row[i] = token.slopes.at(row[i], i == target, token.normalizer, map);
+  const bool has_target = target >= 0 && target < count;
+  const float target_dz = has_target ? token.slopes.at_target(row[target], token.normalizer, map) : 0;
+  for (int i = 0; i < count; ++i) row[i] = token.slopes.at(row[i], token.normalizer, map);
+  if (has_target) row[target] = target_dz;
 }
 
 struct Block {
@@ -233,9 +237,11 @@ void summarize_tokens(const Forward& pass, Arena& arena, const Context& context)
       for (int row = 0; row < block.rows; ++row) {
         const int token = walk.token(block.row + row);
         const auto [target, map] = problem.asked[token];
+        const int col = target - first_token;
+        const float target_score =
+            col >= 0 && col < block.cols ? std::exchange(*scores.at(row, col), -kInfinity) : -kInfinity;
         Summary summary = summarize(scores.at(row), block.cols, first_token, pass.results, map);
-        if (const int col = target - first_token; col >= 0 && col < block.cols)
-          summary.target_score = *scores.at(row, col);
+        summary.target_score = target_score;
         parts[token][block.col / kBlockCols].merge(summary, map);
       }
     });

@@ -49,16 +49,14 @@ struct Results {
   ARCWELD_INLINE void write(int token, const softmax::Token& asked, const Summary& summary) const {
     const bool is_live = asked.target >= 0;
     const float blank = asked.target == softmax::Token::kBad ? kNaN : 0;
-    const Distribution row = Distribution::of(summary);
-    const softmax::Stats stats = row.stats(summary, asked.map);
+    const auto row = softmax::WholeRow::of(summary, asked.target, asked.map);
+    const softmax::Stats& stats = row.stats;
     if (logp != nullptr) logp[token] = is_live ? stats.logp : blank;
     if (lse != nullptr) lse[token] = is_live ? stats.lse : blank;
     if (entropy != nullptr) entropy[token] = is_live ? stats.entropy : blank;
     if (loss != nullptr) loss[token] = is_live ? objective.loss(stats) : blank;
-    // With every token banned, all of them tie.
-    const int likeliest = summary.argmax == softmax::kNoColumn ? 0 : summary.argmax;
-    if (argmax != nullptr) argmax[token] = is_live ? likeliest : -1;
-    if (saved.data != nullptr) saved.store(token, is_live ? row : Distribution{});
+    if (argmax != nullptr) argmax[token] = is_live ? row.argmax : -1;
+    if (saved.data != nullptr) saved.store(token, is_live ? row.distribution : Distribution{});
   }
 };
 

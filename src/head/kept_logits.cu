@@ -21,7 +21,7 @@ ARCWELD_DEVICE Row read_row(const LiveTokens& live, const Kept& kept, const Scor
   TokenSlopes& token = row.token;
   token.slopes = token.slopes.times(live.summary->dz_scale);
   if (token.target >= 0) {
-    row.target_dz = token.slopes.at(kept.target_scores[row.kept_row], true, token.normalizer, token.map(map));
+    row.target_dz = token.slopes.at_target(kept.target_scores[row.kept_row], token.normalizer, token.map(map));
   }
   return row;
 }
@@ -48,8 +48,7 @@ ARCWELD_DEVICE void differentiate(const Row& row, const ScoreMap& map, const Pie
   for (int i = 0; i < kOwnCols; ++i) {
     const float log = logs.values[i];
     const float probability = fast_exp2(log + shift);
-    dz[i] = kPlain ? token.slopes.plain_dz(probability, false)
-                   : token.slopes.dz(probability, log + shift, false, is_allowed[i]);
+    dz[i] = kPlain ? token.slopes.plain_dz(probability) : token.slopes.dz(probability, log + shift, is_allowed[i]);
     if (!kPlain && map.is_capped()) dz[i] *= ScoreMap::cap_derivative(fmaf(log, score_step, piece.max));
   }
   if (const int step = token.target - first_col; step >= 0 && step < kOwnCols) {

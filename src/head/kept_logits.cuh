@@ -2,7 +2,7 @@
 //
 // Each is stored as log2 of its exponential below its tile's maximum, in fp16. The error of that shrinks with the
 // distance from the maximum, so the likely tokens are nearly exact, and so is the entropy's gradient on flat rows.
-// Rounded logits lose the first, and rounded exponentials the second. The target's score is kept in fp32.
+// Rounded logits lose the first, and rounded exponentials the second. The target's score is kept apart, in fp32.
 #pragma once
 
 #include "arcweld/head.h"

@@ -70,13 +70,16 @@ struct MakeDz {
       const ScoreMap map = token.map(columns.map);
       const Slopes slopes = token.slopes.times(summary->dz_scale);
       const int target_step = token.target - (columns.first + tile.col + Fragment::first_col());
+      // A row's target is in one tile of hundreds.
+      const bool has_target = Fragment::has_step(target_step);
+      const float target_dz = has_target ? slopes.at_target(scores.pick(r, target_step), token.normalizer, map) : 0;
 #pragma unroll
       for (int c = 0; c < Fragment::kOwnCols; ++c) {
         float& score = scores.at(r, c);
-        const bool is_target = Fragment::col_step(c) == target_step;
-        score = kPlain ? slopes.plain_dz(fast_exp2(token.normalizer.log2_probability(score, map)), is_target)
-                       : slopes.at(score, is_target, token.normalizer, map);
+        score = kPlain ? slopes.plain_dz(fast_exp2(token.normalizer.log2_probability(score, map)))
+                       : slopes.at(score, token.normalizer, map);
       }
+      if (has_target) scores.put(r, target_step, target_dz);
     }
   }
 };

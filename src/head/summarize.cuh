@@ -82,7 +82,7 @@ struct Summarize {
 
     Summary own;
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) keep_target_score(tile, scores, r, from_owner(target, r));
+    for (int r = 0; r < Fragment::kOwnRows; ++r) take_target(tile, scores, r, from_owner(target, r));
     own.max = reduce_rows(scores, kLowest, Max{}, [](float max, float score, int /*c*/) { return fmaxf(max, score); });
     if (chains.argmaxes != nullptr) own.argmax = find_argmax(tile, scores, own.max);
     if (chains.totals != nullptr) {
@@ -142,15 +142,13 @@ struct Summarize {
     return result;
   }
 
-  // A row's target is in one tile of hundreds, so the search is behind a branch.
+  // A row's target is in one tile of hundreds, so the search is behind a branch. It leaves the target banned.
   template <class Fragment>
-  ARCWELD_DEVICE void keep_target_score(const Tile& tile, Fragment& scores, int r, int target) const {
+  ARCWELD_DEVICE void take_target(const Tile& tile, Fragment& scores, int r, int target) const {
     const int step = target - tile.col - Fragment::first_col();
-    if (step < 0 || step >= Fragment::kCols || step % 8 >= 2) return;
-    float score = 0;
-#pragma unroll
-    for (int c = 0; c < Fragment::kOwnCols; ++c) score = step == Fragment::col_step(c) ? scores.at(r, c) : score;
-    chains.target_scores[tile.row + Fragment::row(r)] = score;
+    if (!Fragment::has_step(step)) return;
+    chains.target_scores[tile.row + Fragment::row(r)] = scores.pick(r, step);
+    scores.put(r, step, -kInfinity);
   }
 
   template <class Fragment>

@@ -5,6 +5,10 @@
 //   cross = sum of 2^w * (own_share * w - o),
 // where `own_share` is 1 in a KL and 0 in cross-entropy. A teacher's probabilities stand for 2^w as they are,
 // with a maximum of 0, or for o by their logarithms.
+//
+// A confident student's likeliest token plays the part of a target: beside its terms, the others' are rounded away. But
+// only the sums tell which token that is. So columns in which one token has nearly all of the student's sum are summed
+// once more, without it.
 #pragma once
 
 #include "loss/tile.h"
@@ -17,11 +21,27 @@ struct alignas(16) DistillSummary {
     float sum = 0;
   };
 
+  // The three sums without the student's likeliest token. They mean something only if the student is confident.
+  struct Rest {
+    float weighing = 0;
+    float other = 0;
+    float cross = 0;
+  };
+
   Side weighing{};
   Side other{};
   float cross = 0;
-  float unused[3] = {};
+  Rest rest{};
+
+  [[nodiscard]] ARCWELD_INLINE DistillSummary with_no_terms() const { return {{weighing.max}, {other.max}}; }
+  [[nodiscard]] ARCWELD_INLINE DistillSummary without_likeliest() const {
+    return {{weighing.max, rest.weighing}, {other.max, rest.other}, rest.cross};
+  }
+  ARCWELD_INLINE void set_rest(const DistillSummary& sums) { rest = {sums.weighing.sum, sums.other.sum, sums.cross}; }
 };
+
+// A student is confident if its sum is less than this above 1. Otherwise, rounding costs 1 - p little.
+inline constexpr float kLeastDoubt = 1.0F / 64;
 
 // What forward and backward both need to know of the two sides.
 struct Distillation {
@@ -54,14 +74,29 @@ struct alignas(16) DistillGradient : Distillation {
   Normalizer student{};
   Normalizer teacher{};
   float slope = 0;
-  float mass = 0;        // The sum of the teacher's probabilities, unless `is_reverse`.
-  float divergence = 0;  // The row's loss, in bits.
-  float unused = 0;
+  float mass = 0;          // The sum of the teacher's probabilities, unless `is_reverse`.
+  float divergence = 0;    // The row's loss, in bits.
+  float at_likeliest = 0;  // A confident student's gradient there, less `slope`.
 
   ARCWELD_INLINE void weigh(float upstream) { slope *= upstream; }
 
   template <class Tile>
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
+    int likeliest = -1;
+    // log2(1 + x) exceeds a small x, so such a student is confident.
+    if (student.log2_sum < kLeastDoubt) {
+      ARCWELD_OVER_TILE(reduction(max : likeliest))
+      for (int i = 0; i < tile.size(); ++i) likeliest = tile.logits[i] == student.max ? i : likeliest;
+    }
+    differentiate(tile);
+    if (likeliest < 0) return;
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) tile.logits[i] = i == likeliest ? slope * at_likeliest : tile.logits[i];
+  }
+
+ private:
+  template <class Tile>
+  ARCWELD_INLINE void differentiate(Tile& tile) const {
     const ScoreMap student_map{.log2_factor = student_factor};
     const ScoreMap teacher_map{.log2_factor = teacher_factor};
     if (is_reverse) {
@@ -109,34 +144,60 @@ struct DistillFold : Distillation {
     }
   }
 
-  ARCWELD_INLINE void merge(Summary& summary, Summary other) const {
-    const float weighing_max = fmaxf(summary.weighing.max, other.weighing.max);
-    const float other_max = fmaxf(summary.other.max, other.other.max);
-    raise(summary, weighing_max, other_max);
-    raise(other, weighing_max, other_max);
-    summary.weighing.sum += other.weighing.sum;
-    summary.other.sum += other.other.sum;
-    summary.cross += other.cross;
+  // Once some columns have been summed, this says whether they must also pass through `add_rest`.
+  [[nodiscard]] ARCWELD_INLINE bool is_confident(const Summary& summary) const {
+    const float sum = student_of(summary).sum;
+    return sum > 0 && sum < 1 + kLeastDoubt;
+  }
+
+  // `rest` starts as their summary `with_no_terms`.
+  template <class Tile>
+  ARCWELD_INLINE void add_rest(Summary& rest, Tile& tile) const {
+    const float max = student_of(rest).max;
+    const float banned = banned_teacher();
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) {
+      tile.teacher[i] = tile.logits[i] == max ? banned : tile.teacher[i];
+      tile.logits[i] = tile.logits[i] == max ? -kInfinity : tile.logits[i];
+    }
+    add(rest, tile);
+  }
+
+  ARCWELD_INLINE void merge(Summary& summary, const Summary& other) const {
+    const Summary own = summary;
+    summary = merged(own, other);
+    if (is_confident(summary)) summary.set_rest(merged(share_of_rest(own, summary), share_of_rest(other, summary)));
   }
 
   // Leaves every lane of a warp with the merger of all their summaries.
   template <class Lanes>
   ARCWELD_INLINE void merge_lanes(Summary& summary, Lanes lanes) const {
-    raise(summary, lanes.max(summary.weighing.max), lanes.max(summary.other.max));
-    summary.weighing.sum = lanes.sum(summary.weighing.sum);
-    summary.other.sum = lanes.sum(summary.other.sum);
-    summary.cross = lanes.sum(summary.cross);
+    const Summary own = summary;
+    summary = merged_lanes(own, lanes);
+    if (is_confident(summary)) summary.set_rest(merged_lanes(share_of_rest(own, summary), lanes));
+  }
+
+  // That merger, without its rest.
+  template <class Lanes>
+  [[nodiscard]] ARCWELD_INLINE Summary merged_lanes(Summary own, Lanes lanes) const {
+    raise(own, lanes.max(own.weighing.max), lanes.max(own.other.max));
+    return {{own.weighing.max, lanes.sum(own.weighing.sum)},
+            {own.other.max, lanes.sum(own.other.sum)},
+            lanes.sum(own.cross)};
   }
 
   // From a whole row's summary. `slope` is d loss / d z's factor.
   [[nodiscard]] ARCWELD_INLINE DistillGradient conclude(const Summary& row, float slope, int columns) const {
-    const Summary::Side student = is_reverse ? row.weighing : row.other;
-    const Summary::Side teacher = is_reverse ? row.other : row.weighing;
+    const Summary::Side student = student_of(row);
+    const Summary::Side teacher = teacher_of(row);
+    const Summary rest = is_confident(row) ? row.without_likeliest() : row;
     DistillGradient result{*this};
     result.slope = slope;
-    result.student = normalizer_of(student);
-    result.teacher = has_probabilities ? Normalizer{teacher.max, -teacher.max} : normalizer_of(teacher);
+    result.student = normalizer_of(student, student_of(rest));
+    result.teacher =
+        has_probabilities ? Normalizer{teacher.max, -teacher.max} : normalizer_of(teacher, teacher_of(rest));
     result.mass = has_probabilities || teacher.sum == 0 ? teacher.sum : 1;
+    if (is_confident(row)) result.at_likeliest = gradient_at_likeliest(row, rest, result.mass);
 
     const float own_log = is_reverse ? result.student.log2_sum : result.teacher.log2_sum;
     const float other_log = is_reverse ? result.teacher.log2_sum : result.student.log2_sum;
@@ -151,8 +212,37 @@ struct DistillFold : Distillation {
   [[nodiscard]] ARCWELD_INLINE float weighing_factor() const { return is_reverse ? student_factor : teacher_factor; }
   [[nodiscard]] ARCWELD_INLINE float other_factor() const { return is_reverse ? teacher_factor : student_factor; }
 
-  ARCWELD_INLINE static Normalizer normalizer_of(Summary::Side side) {
-    return {side.max, side.sum == 0 ? 0 : log2f(side.sum)};
+  [[nodiscard]] ARCWELD_INLINE Summary::Side student_of(Summary sums) const {
+    return is_reverse ? sums.weighing : sums.other;
+  }
+  [[nodiscard]] ARCWELD_INLINE Summary::Side teacher_of(Summary sums) const {
+    return is_reverse ? sums.other : sums.weighing;
+  }
+
+  ARCWELD_INLINE static Normalizer normalizer_of(Summary::Side side, Summary::Side rest) {
+    return {side.max, side.sum == 0 ? 0 : softmax::log2_of_sum(side.sum, rest.sum)};
+  }
+
+  // A row's gradient sums to 0, so this is minus the sum of the other tokens'.
+  [[nodiscard]] ARCWELD_INLINE float gradient_at_likeliest(const Summary& row, const Summary& rest, float mass) const {
+    const float doubt = student_of(rest).sum / student_of(row).sum;
+    if (is_reverse) return kLn2 * fmaf(doubt, row.cross, -rest.cross) / row.weighing.sum;
+    return weighed(mass, rest.weighing.sum / row.weighing.sum - doubt);
+  }
+
+  [[nodiscard]] ARCWELD_INLINE Summary merged(Summary first, Summary second) const {
+    const float weighing_max = fmaxf(first.weighing.max, second.weighing.max);
+    const float other_max = fmaxf(first.other.max, second.other.max);
+    raise(first, weighing_max, other_max);
+    raise(second, weighing_max, other_max);
+    return {{weighing_max, first.weighing.sum + second.weighing.sum},
+            {other_max, first.other.sum + second.other.sum},
+            first.cross + second.cross};
+  }
+
+  // If the `whole` is confident, so is the one part of it that has its likeliest token.
+  [[nodiscard]] ARCWELD_INLINE Summary share_of_rest(const Summary& part, const Summary& whole) const {
+    return student_of(part).max == student_of(whole).max ? part.without_likeliest() : part;
   }
 
   // Restates a summary against maxima that are no lower.

@@ -24,6 +24,9 @@ struct Tile {
 // The arguments that are copied can't alias the tile, which would keep its loops from being vectorised.
 ARCWELD_VECTORIZED void add(const SoftmaxFold fold, softmax::Summary& summary, Tile& tile) { fold.add(summary, tile); }
 ARCWELD_VECTORIZED void add(const DistillFold fold, DistillSummary& summary, Tile& tile) { fold.add(summary, tile); }
+ARCWELD_VECTORIZED void add_rest(const DistillFold fold, DistillSummary& rest, Tile& tile) {
+  fold.add_rest(rest, tile);
+}
 ARCWELD_VECTORIZED void replace_logits(const SoftmaxGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 ARCWELD_VECTORIZED void replace_logits(const DistillGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 
@@ -41,6 +44,20 @@ void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Math& m
     if constexpr (Math::kHasTeacher) load(inputs.teacher, math.banned_teacher(), tile.teacher);
     visit(tile);
   }
+}
+
+template <class Fold>
+Fold::Summary summarize(const Inputs& inputs, int64_t row, int columns, const Fold& fold) {
+  typename Fold::Summary summary;
+  for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add(fold, summary, tile); });
+  if constexpr (Fold::kHasTeacher) {
+    if (fold.is_confident(summary)) {
+      DistillSummary rest = summary.with_no_terms();
+      for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add_rest(fold, rest, tile); });
+      summary.set_rest(rest);
+    }
+  }
+  return summary;
 }
 
 template <class Gradient>
@@ -76,8 +93,7 @@ void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context) {
       for (int rank = 0; rank < pass.exchange.ranks; ++rank)
         opened.fold.merge(summary, *pass.gathered().summaries.at(row, rank));
     } else if (opened.is_live) {
-      for_each_tile(pass.inputs, row, pass.objective.span.count, opened.fold,
-                    [&](Tile& tile) { add(opened.fold, summary, tile); });
+      summary = summarize(pass.inputs, row, pass.objective.span.count, opened.fold);
     }
     const auto gradient = pass.close(row, opened, pass.sample(row), summary, weight, true);
     if (pass.gradient != nullptr) write_gradient(pass.inputs, row, gradient, pass.gradient);

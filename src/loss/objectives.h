@@ -22,6 +22,7 @@ struct OpenRow {
   Fold fold;
   bool is_live;
   bool is_bad = false;  // Not live, and its results are NaN.
+  int target = 0;       // In the whole vocabulary, if the loss has one.
 };
 
 struct SoftmaxObjective {
@@ -53,7 +54,8 @@ struct SoftmaxObjective {
     const int column = token.target - span.first;
     return {.fold = {token.map, extras, span.first, column >= 0 && column < span.count ? column : kNoTarget},
             .is_live = token.target >= 0,
-            .is_bad = token.target == softmax::Token::kBad};
+            .is_bad = token.target == softmax::Token::kBad,
+            .target = token.target};
   }
 
   [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const {
@@ -68,16 +70,15 @@ struct SoftmaxObjective {
       return {};
     }
     const ScoreMap& map = opened.fold.map;
-    const auto distribution = softmax::Distribution::of(summary);
-    const softmax::Stats stats = distribution.stats(summary, map);
+    const auto [distribution, stats, likeliest, is_banned] = softmax::WholeRow::of(summary, opened.target, map);
     const RowLoss loss = loss_of(stats, sample);
-    if (writes) write(row, loss.terms, stats, summary.argmax == softmax::kNoColumn ? 0 : summary.argmax);
+    if (writes) write(row, loss.terms, stats, likeliest);
     return {.slopes = softmax::Slopes::of(loss.by_stats, distribution).times(weight * map.gradient_factor),
             .normalizer = distribution.normalizer,
             .map = map,
             .entropy = distribution.entropy,
             .target = opened.fold.target,
-            .columns = summary.sum == 0 ? 0 : span.count};
+            .columns = is_banned ? 0 : span.count};
   }
 
  private:

@@ -78,13 +78,15 @@ class Slice {
   template <class Fold, class Await>
   ARCWELD_DEVICE Fold::Summary summarize(const Fold& fold, const Await& await) const {
     typename Fold::Summary summary;
-    auto tile = first_tile<SummedTile>(first_);
-    for (int round = 0; tile.first < staged_end_; ++round, tile.first += round_columns()) {
-      await(round);
-      load(tile, fold);
-      fold.add(summary, tile);
-    }
+    for_each_tile(fold, await, [&](SummedTile& tile) { fold.add(summary, tile); });
     fold.merge_lanes(summary, WarpLanes{});
+    if constexpr (kHasTeacher) {
+      if (fold.is_confident(summary)) {
+        auto rest = summary.with_no_terms();
+        for_each_tile(fold, [](int /*round*/) {}, [&](SummedTile& tile) { fold.add_rest(rest, tile); });
+        summary.set_rest(fold.merged_lanes(rest, WarpLanes{}));
+      }
+    }
     return summary;
   }
 
@@ -116,6 +118,16 @@ class Slice {
   ARCWELD_DEVICE Tile first_tile(int start) const {
     return {start + gpu::uniform_warp_index() * Tile::kWarpColumns, gpu::lane_index() * Tile::kRunColumns,
             inputs_.logits.dtype != DType::kFloat32};
+  }
+
+  template <class Fold, class Await, class Visit>
+  ARCWELD_DEVICE void for_each_tile(const Fold& fold, const Await& await, const Visit& visit) const {
+    auto tile = first_tile<SummedTile>(first_);
+    for (int round = 0; tile.first < staged_end_; ++round, tile.first += round_columns()) {
+      await(round);
+      load(tile, fold);
+      visit(tile);
+    }
   }
 
   template <class Tile, class Reader>

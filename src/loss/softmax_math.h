@@ -28,6 +28,15 @@ ARCWELD_INLINE void make_scores(Tile& tile, const ScoreMap& map) {
   for (int i = 0; i < tile.size(); ++i) tile.logits[i] = map.cap(tile.logits[i]);
 }
 
+// -inf if this thread's part of the tile doesn't have the column.
+template <class Tile>
+ARCWELD_INLINE float score_in(const Tile& tile, int column) {
+  float score = -kInfinity;
+  ARCWELD_OVER_TILE(reduction(max : score))
+  for (int i = 0; i < tile.size(); ++i) score = tile.column(i) == column ? tile.logits[i] : score;
+  return score;
+}
+
 // The parts of a summary that only some results need. `max` and `sum` have the same bits with or without them.
 struct Extras {
   bool entropy = false;
@@ -48,6 +57,7 @@ struct SoftmaxFold {
   template <class Tile>
   ARCWELD_INLINE void add(Summary& summary, Tile& tile) const {
     make_scores(tile, map);
+    if (tile.may_hold(target)) take_target(summary, tile);
     const float* scores = tile.logits;
     const int size = tile.size();
     const float max = tile_max(scores, size, summary.max);
@@ -68,7 +78,6 @@ struct SoftmaxFold {
     }
     summary.sum += sum.total();
 
-    if (tile.may_hold(target)) pick_target(summary, tile);
     if (extras.argmax && summary.argmax == softmax::kNoColumn) find_argmax(summary, tile);
     if (extras.mean) add_to_mean(summary, scores, size);
   }
@@ -100,12 +109,12 @@ struct SoftmaxFold {
     summary.max = max;
   }
 
+  // Bans it by a subtraction, which leaves a NaN in the sum: the maxima that pass `target_score` on may drop one.
   template <class Tile>
-  ARCWELD_INLINE void pick_target(Summary& summary, const Tile& tile) const {
-    float score = summary.target_score;
-    ARCWELD_OVER_TILE(reduction(max : score))
-    for (int i = 0; i < tile.size(); ++i) score = tile.column(i) == target ? tile.logits[i] : score;
-    summary.target_score = score;
+  ARCWELD_INLINE void take_target(Summary& summary, Tile& tile) const {
+    summary.target_score = score_in(tile, target);
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) tile.logits[i] -= tile.column(i) == target ? kInfinity : 0.0F;
   }
 
   template <class Tile>
@@ -154,13 +163,15 @@ struct alignas(16) SoftmaxGradient {
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
     float* values = tile.logits;
     const auto plain_dz = [&](float score) {
-      return slopes.plain_dz(fast_exp2(normalizer.log2_probability(score, map)), false);
+      return slopes.plain_dz(fast_exp2(normalizer.log2_probability(score, map)));
     };
     make_scores(tile, map);
+    const bool has_target = tile.may_hold(target);
+    const float target_dz = has_target ? slopes.at_target(score_in(tile, target), normalizer, map) : 0;
     // The last two are short cuts, which give the bits that the first would.
-    if (slopes.on_log != 0 || slopes.on_allowed != 0 || tile.may_hold(target)) {
+    if (slopes.on_log != 0 || slopes.on_allowed != 0) {
       ARCWELD_OVER_TILE()
-      for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], tile.column(i) == target, normalizer, map);
+      for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], normalizer, map);
     } else if (map.is_capped()) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]) * ScoreMap::cap_derivative(values[i]);
@@ -168,6 +179,9 @@ struct alignas(16) SoftmaxGradient {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]);
     }
+    if (!has_target) return;
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) values[i] = tile.column(i) == target ? target_dz : values[i];
   }
 };
 

@@ -4,6 +4,9 @@
 // applied after the row's maximum has been subtracted, so large logits lose nothing to it. A score of -inf bans a
 // token.
 //
+// A row's target is kept apart from its other tokens, in both passes. Beside a likely target's term of 1 theirs would
+// be rounded away, and with them 1 - p, which is all that there is to the log-prob and its gradient.
+//
 // Sums that forward results depend on use explicit FMAs. That leaves the compiler no choice of rounding, which could
 // differ from one row or kernel to the next.
 #pragma once
@@ -40,6 +43,9 @@ struct ScoreMap {
     const float derivative = 1 - score * score;
     return derivative > 0 ? derivative : 0.0F;
   }
+  [[nodiscard]] ARCWELD_INLINE float derivative(float score) const {
+    return is_capped() ? cap_derivative(score) : 1.0F;
+  }
 
   // log2 of exp(z(score) - z(max)), and that exponential.
   [[nodiscard]] ARCWELD_INLINE float log2_below(float score, float max) const { return (score - max) * log2_factor; }
@@ -60,7 +66,8 @@ ARCWELD_INLINE float finite_log(float logarithm) {
 inline constexpr int kNoColumn = std::numeric_limits<int>::max();
 
 // What some of a row's columns add to its statistics: a thread's, a tile's, or a rank's. The default is of no columns.
-// A kernel may leave alone the fields that no result needs.
+// To all the fields but `target_score`, the target is a banned token. A kernel may leave alone those that no result
+// needs.
 struct alignas(16) Summary {
   float max = kLowest;  // Finite, so that a run of banned tokens never computes inf - inf.
   float sum = 0;        // Of e = exp_below(score, max).
@@ -87,7 +94,20 @@ struct alignas(16) Summary {
     allowed += other.allowed;
     target_score = other.target_score == -kInfinity ? target_score : other.target_score;
   }
+
+  ARCWELD_INLINE static Summary of_token(int token, float score, const ScoreMap& map) {
+    if (score == -kInfinity) return {};
+    const float max = fmaxf(score, kLowest);
+    const int argmax = score == max ? token : kNoColumn;
+    return {.max = max, .sum = map.exp_below(score, max), .argmax = argmax, .total = score, .allowed = 1};
+  }
 };
+
+// log2 of a `sum` of exponentials below their maximum, where `rest` is that sum without one of them. If that one is
+// most of the sum, it is the maximum's, and exactly 1.
+ARCWELD_INLINE float log2_of_sum(float sum, float rest) {
+  return rest < 0.5F && !std::isnan(sum) ? log1pf(rest) * kLog2E : log2f(sum);
+}
 
 // A whole row's denominator. It stays in two parts: their sum would round the second away when logits are large.
 struct alignas(8) Normalizer {
@@ -116,24 +136,38 @@ struct alignas(8) Distribution {
   float entropy = 0;
   float allowed = 0;
 
-  // The sum is 0 only when every token is banned, and then every probability is to be 0.
-  ARCWELD_INLINE static Distribution of(const Summary& row) {
-    if (row.sum == 0) return {.normalizer = {.max = row.max}};
-    const float log2_sum = log2f(row.sum);
-    return {{row.max, log2_sum}, (log2_sum - row.moment / row.sum) * kLn2, static_cast<float>(row.allowed)};
-  }
-
   [[nodiscard]] ARCWELD_INLINE float lse(const ScoreMap& map) const {
     return normalizer.max == kLowest && normalizer.log2_sum == 0
                ? -kInfinity
                : fmaf(normalizer.max, map.log2_factor, normalizer.log2_sum) * kLn2;
   }
+};
 
-  [[nodiscard]] ARCWELD_INLINE Stats stats(const Summary& row, const ScoreMap& map) const {
-    return {.logp = normalizer.log_probability(row.target_score, map),
-            .lse = lse(map),
-            .entropy = entropy,
-            .mean_logp = allowed > 0 ? normalizer.log_probability(row.total / allowed, map) : -kInfinity};
+// All that forward learns of a row, from the summary of all its columns.
+struct WholeRow {
+  Distribution distribution;
+  Stats stats;
+  int argmax;
+  bool is_banned;  // Whether every token is. Then every probability is to be 0, and all of them tie.
+
+  // `target` is a token of the whole vocabulary.
+  ARCWELD_INLINE static WholeRow of(const Summary& others, int target, const ScoreMap& map) {
+    Summary all = others;
+    all.merge(Summary::of_token(target, others.target_score, map), map);
+    Distribution row{.normalizer = {.max = all.max}};
+    if (all.sum != 0) {
+      const float log2_sum = log2_of_sum(all.sum, others.sum * map.exp_below(others.max, all.max));
+      row = {{all.max, log2_sum}, (log2_sum - all.moment / all.sum) * kLn2, static_cast<float>(all.allowed)};
+    }
+    const Normalizer& normalizer = row.normalizer;
+    return {
+        .distribution = row,
+        .stats = {.logp = normalizer.log_probability(others.target_score, map),
+                  .lse = row.lse(map),
+                  .entropy = row.entropy,
+                  .mean_logp = row.allowed > 0 ? normalizer.log_probability(all.total / row.allowed, map) : -kInfinity},
+        .argmax = all.argmax == kNoColumn ? 0 : all.argmax,
+        .is_banned = all.sum == 0};
   }
 };
 
@@ -156,7 +190,7 @@ struct CrossEntropy {
 };
 
 // Any mix of the statistics has a gradient of one form. For a column of probability p,
-//   dz = on_target * [is the target] + p * (on_probability + on_log * log2(p)) + on_allowed * [isn't banned].
+//   dz = on_target * ([is the target] - p) + p * (on_probability + on_log * log2(p)) + on_allowed * [isn't banned].
 struct alignas(16) Slopes {
   float on_target = 0;
   float on_probability = 0;
@@ -165,7 +199,7 @@ struct alignas(16) Slopes {
 
   ARCWELD_INLINE static Slopes of(const Stats& upstream, const Distribution& row) {
     return {.on_target = upstream.logp,
-            .on_probability = upstream.lse - upstream.logp - upstream.mean_logp - upstream.entropy * row.entropy,
+            .on_probability = upstream.lse - upstream.mean_logp - upstream.entropy * row.entropy,
             .on_log = -kLn2 * upstream.entropy,
             .on_allowed = row.allowed > 0 ? upstream.mean_logp / row.allowed : 0};
   }
@@ -174,25 +208,37 @@ struct alignas(16) Slopes {
     return {on_target * factor, on_probability * factor, on_log * factor, on_allowed * factor};
   }
 
+  // What multiplies p in every column but the target's. The next three functions are for those columns.
+  [[nodiscard]] ARCWELD_INLINE float on_others() const { return on_probability - on_target; }
+
   // dz for a row with no cap, and with neither `on_log` nor `on_allowed`.
-  [[nodiscard]] ARCWELD_INLINE float plain_dz(float probability, bool is_target) const {
-    return fmaf(probability, on_probability, is_target ? on_target : 0.0F);
-  }
+  [[nodiscard]] ARCWELD_INLINE float plain_dz(float probability) const { return fmaf(probability, on_others(), 0.0F); }
 
   // dz for any row, before the cap's derivative.
-  [[nodiscard]] ARCWELD_INLINE float dz(float probability, float log2_probability, bool is_target,
-                                        bool is_allowed) const {
-    return fmaf(probability, on_probability,
-                fmaf(probability * finite_log(log2_probability), on_log,
-                     (is_target ? on_target : 0.0F) + (is_allowed ? on_allowed : 0.0F)));
+  [[nodiscard]] ARCWELD_INLINE float dz(float probability, float log2_probability, bool is_allowed) const {
+    return fmaf(probability, on_others(), by_log_and_mean(probability, log2_probability, is_allowed));
   }
 
   // d / d raw for any row, less `gradient_factor`.
-  [[nodiscard]] ARCWELD_INLINE float at(float score, bool is_target, const Normalizer& normalizer,
-                                        const ScoreMap& map) const {
+  [[nodiscard]] ARCWELD_INLINE float at(float score, const Normalizer& normalizer, const ScoreMap& map) const {
     const float log2_probability = normalizer.log2_probability(score, map);
-    return dz(fast_exp2(log2_probability), log2_probability, is_target, score != -kInfinity) *
-           (map.is_capped() ? ScoreMap::cap_derivative(score) : 1.0F);
+    return dz(fast_exp2(log2_probability), log2_probability, score != -kInfinity) * map.derivative(score);
+  }
+
+  // The same for the target. Above a probability of 0.7 its score is the row's maximum, even if one that has been
+  // computed again is off in its last bits.
+  [[nodiscard]] ARCWELD_INLINE float at_target(float score, const Normalizer& normalizer, const ScoreMap& map) const {
+    const float from_score = normalizer.log2_probability(score, map);
+    const float log2_probability = from_score > -0.5F ? -normalizer.log2_sum : from_score;
+    const float probability = fast_exp2(log2_probability);
+    const float shared =
+        fmaf(probability, on_probability, by_log_and_mean(probability, log2_probability, score != -kInfinity));
+    return fmaf(-expm1f(log2_probability * kLn2), on_target, shared) * map.derivative(score);
+  }
+
+ private:
+  [[nodiscard]] ARCWELD_INLINE float by_log_and_mean(float probability, float log2_probability, bool is_allowed) const {
+    return fmaf(probability * finite_log(log2_probability), on_log, is_allowed ? on_allowed : 0.0F);
   }
 };
 

@@ -65,42 +65,56 @@ TEST(FastMath, TanhKeepsItsLastBitInBothTails) {
   }
 }
 
-Summary summarize(std::initializer_list<float> scores) {
-  Summary total;
-  int column = 0;
-  for (const float score : scores) {
-    const float max = std::fmax(score, kLowest);
-    const bool is_allowed = score != -kInfinity;
-    total.merge({.max = max,
-                 .sum = kPlain.exp_below(score, max),
-                 .argmax = is_allowed ? column : kNoColumn,
-                 .total = is_allowed ? score : 0,
-                 .allowed = is_allowed ? 1 : 0},
-                kPlain);
-    ++column;
+// Merges the tokens one by one.
+WholeRow conclude(std::initializer_list<float> scores, int target) {
+  Summary others;
+  for (int token = 0; const float score : scores) {
+    others.merge(token == target ? Summary{.target_score = score} : Summary::of_token(token, score, kPlain), kPlain);
+    ++token;
   }
-  return total;
+  return WholeRow::of(others, target, kPlain);
 }
 
 TEST(Summaries, MergeToTheLogOfTheSum) {
-  const Distribution row = Distribution::of(summarize({1.0F, -kInfinity, 3.0F, 2.0F}));
-  EXPECT_NEAR(row.normalizer.log_probability(2, kPlain), -std::log(std::exp(-1) + 1 + std::exp(1)), 1e-6);
+  const WholeRow row = conclude({1.0F, -kInfinity, 3.0F, 2.0F}, 3);
+  EXPECT_NEAR(row.stats.logp, -std::log(std::exp(-1) + 1 + std::exp(1)), 1e-6);
 }
 
-TEST(Summaries, MergeToTheEntropyTheMeanAndTheFirstMaximum) {
-  const Summary summary = summarize({-kInfinity, 0.0F, std::log(3.0F), 0.0F, std::log(3.0F)});
-  const Stats stats = Distribution::of(summary).stats(summary, kPlain);
-  EXPECT_NEAR(stats.entropy, 0.25 * std::log(8) + 0.75 * std::log(8.0 / 3), 1e-6);
-  EXPECT_NEAR(stats.mean_logp, (std::log(1.0 / 8) + std::log(3.0 / 8)) / 2, 1e-6);
-  EXPECT_EQ(summary.argmax, 2);
+TEST(Summaries, MergeToTheEntropyTheMeanAndTheFirstMaximumWhateverTheTarget) {
+  for (int target = 0; target < 5; ++target) {
+    const WholeRow row = conclude({-kInfinity, 0.0F, std::log(3.0F), 0.0F, std::log(3.0F)}, target);
+    EXPECT_NEAR(row.stats.entropy, 0.25 * std::log(8) + 0.75 * std::log(8.0 / 3), 1e-6);
+    EXPECT_NEAR(row.stats.mean_logp, (std::log(1.0 / 8) + std::log(3.0 / 8)) / 2, 1e-6);
+    EXPECT_EQ(row.argmax, 2);
+  }
 }
 
 TEST(Summaries, ARowOfBannedTokensHasNoNaN) {
-  const Distribution row = Distribution::of(summarize({-kInfinity}));
-  const Slopes slopes = Slopes::of({.logp = 1, .lse = 1, .entropy = 1, .mean_logp = 1}, row);
-  EXPECT_EQ(row.normalizer.log_probability(-kInfinity, kPlain), -kInfinity);
-  EXPECT_EQ(slopes.at(-kInfinity, false, row.normalizer, kPlain), 0);
-  EXPECT_EQ(slopes.at(-kInfinity, true, row.normalizer, {.cap_slope = 1, .log2_factor = 1}), 0);
+  const WholeRow row = conclude({-kInfinity, -kInfinity}, 1);
+  const Normalizer& normalizer = row.distribution.normalizer;
+  const Slopes slopes = Slopes::of({.logp = 1, .lse = 1, .entropy = 1, .mean_logp = 1}, row.distribution);
+  EXPECT_TRUE(row.is_banned);
+  EXPECT_EQ(row.stats.logp, -kInfinity);
+  EXPECT_EQ(slopes.at(-kInfinity, normalizer, kPlain), 0);
+  EXPECT_EQ(slopes.at_target(-kInfinity, normalizer, {.cap_slope = 1, .log2_factor = 1}), 0);
+}
+
+TEST(Summaries, KeepWhatALikelyTargetLacksOfCertainty) {
+  for (int lead = 1; lead < 80; ++lead) {
+    const auto score = static_cast<float>(lead);
+    const double odds = 2 * std::exp(-lead);
+    const WholeRow row = conclude({0.0F, score, 0.0F}, 1);
+    const Slopes slopes = Slopes::of({.logp = 1}, row.distribution);
+    EXPECT_NEAR(row.stats.logp / -std::log1p(odds), 1, 1e-5) << lead;
+    EXPECT_NEAR(slopes.at_target(score, row.distribution.normalizer, kPlain) * (1 + odds) / odds, 1, 1e-5) << lead;
+  }
+}
+
+TEST(Slopes, ALikelyTargetsScoreMayBeOffInItsLastBit) {
+  const Distribution row = conclude({0.0F, 20.0F}, 1).distribution;
+  const Slopes slopes = Slopes::of({.logp = 1}, row);
+  EXPECT_EQ(slopes.at_target(std::nextafter(20.0F, 21.0F), row.normalizer, kPlain),
+            slopes.at_target(20, row.normalizer, kPlain));
 }
 
 }  // namespace
