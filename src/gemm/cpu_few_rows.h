@@ -8,11 +8,10 @@
 #include <cmath>
 #include <vector>
 
-#include "core/matrix.h"
+#include "gemm/cpu_product.h"
 
 namespace arcweld::cpu::ARCWELD_ISA {
 
-inline constexpr int kFewRows = 16;
 inline constexpr int kChains = 16;
 
 // Left to itself, the compiler may fuse these in one loop and not in another.

@@ -1,6 +1,7 @@
 // fp32 matrix products on the calling thread. All but those of a few rows are Eigen's.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -12,6 +13,12 @@ enum class Write : std::uint8_t { kOverwrite, kAdd };
 
 // out = a * b, or out += a * b. `out` has contiguous rows; `a` and `b` have contiguous rows or columns.
 void multiply(Matrix<const float> a, Matrix<const float> b, Matrix<float> out, Write write = Write::kOverwrite);
+
+inline constexpr int kFewRows = 16;
+
+// The order of a sum depends on the kernel: there is one for few rows, and Eigen has its own for the rows that don't
+// fill a panel. This many rows, in place of `rows`, are all summed in one way, whatever `rows` is.
+inline int rows_in_whole_panels(int rows) { return round_up(std::max(rows, kFewRows + 1), 8); }
 
 // The instruction set that `multiply` uses on this machine.
 std::string_view instruction_set();

@@ -83,16 +83,24 @@ class SlabWalk {
       : problem_(problem),
         threads_(cpu::thread_count(context)),
         slab_cols_(std::min(kSlabCols, problem.vocab)),
-        hidden_(Matrix<float>::take(arena, problem.tokens, problem.width)),
+        hidden_(Matrix<float>::take(arena, room_for(problem.tokens), problem.width)),
         widened_(Matrix<float>::take(arena, slab_cols_, problem.width)),
         bias_(arena.take<float>(slab_cols_)) {}
+
+  // The rows that `compute_scores` may touch for so many tokens.
+  static int room_for(int tokens) { return tokens + cpu::rows_in_whole_panels(0); }
 
   // Leaves out ignored tokens, and those that `is_wanted` refuses.
   template <class Predicate>
   void load_tokens(const Predicate& is_wanted) {
+    int scored = 0;
     for (int token = 0; token < problem_.tokens; ++token) {
-      if (problem_.asked[token].target >= 0 && is_wanted(token)) tokens_.push_back(token);
+      if (problem_.asked[token].target < 0) continue;
+      ++scored;
+      if (is_wanted(token)) tokens_.push_back(token);
     }
+    has_few_tokens_ = scored <= cpu::kFewRows;
+    std::fill(hidden_.at(live()), hidden_.at(room_for(live())), 0.0F);
     hidden_.rows = live();
     for_each_row(live(), [&](int slot) { cpu::load_row(problem_.hidden, token(slot), hidden_.at(slot)); });
   }
@@ -128,9 +136,12 @@ class SlabWalk {
     });
   }
 
+  // Backward divides by forward's sums, so a token's scores must keep their bits among whichever tokens it has left.
+  // Both passes take the kernel that suits forward. That may write to spare rows after `scores`.
   void compute_scores(const Block& block, const Matrix<float>& scores) const {
-    cpu::multiply(hidden_.row_range(block.row, block.rows), weight_.row_range(block.col, block.cols).transposed(),
-                  scores);
+    const int rows = has_few_tokens_ ? block.rows : cpu::rows_in_whole_panels(block.rows);
+    cpu::multiply(hidden_.row_range(block.row, rows), weight_.row_range(block.col, block.cols).transposed(),
+                  scores.row_range(0, rows));
     for (int row = 0; row < block.rows; ++row)
       make_scores(scores.at(row), bias_ + block.col, block.cols, problem_.asked.map);
   }
@@ -164,6 +175,7 @@ class SlabWalk {
   Matrix<const float> weight_;
   float* bias_;
   std::vector<int> tokens_;
+  bool has_few_tokens_ = false;  // In forward.
 };
 
 // One block for each thread.
@@ -269,7 +281,7 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
   const Problem& problem = pass.problem;
   SlabWalk walk(problem, arena, context);
   const BlockScratch scratch(arena, walk.threads());
-  const Matrix<float> slab = Matrix<float>::take(arena, problem.tokens, walk.slab_cols());
+  const Matrix<float> slab = Matrix<float>::take(arena, SlabWalk::room_for(problem.tokens), walk.slab_cols());
   const Matrix<float> hidden_sums =
       Matrix<float>::take(arena, pass.grad_hidden != nullptr ? problem.tokens : 0, problem.width);
   if (arena.is_measuring()) return;
