@@ -19,7 +19,9 @@ Kernel widest_kernel() {
 }  // namespace
 
 void multiply(Matrix<const float> a, Matrix<const float> b, Matrix<float> out, Write write) {
-  widest_kernel().run(a, b, out, write);
+  sum_in_runs(a.cols, out, [&](int first, int count) {
+    widest_kernel().run(a.col_range(first, count), b.row_range(first, count), out, first == 0 ? write : Write::kAdd);
+  });
 }
 
 std::string_view instruction_set() { return widest_kernel().instruction_set; }

@@ -4,6 +4,7 @@
 // two strips of 16 whole rows, so that epilogues see the same fragments as on Hopper.
 #pragma once
 
+#include "core/long_sum.h"
 #include "cuda/ptx_sm80.cuh"
 #include "cuda/runtime.cuh"
 #include "gemm/product.cuh"
@@ -127,12 +128,36 @@ struct Stage {
   }
 };
 
+// Keeps the chains of a deep fp32 sum short. The sums fill the registers, so their totals are in local memory.
+class Totals {
+ public:
+  static constexpr int kChainSteps = kLongestChain / kStepDepth<float>;
+
+  ARCWELD_DEVICE void before_step(int step, Sums& sums) {
+    if (step == 0 || step % kChainSteps != 0) return;
+    sums.transform([&](float sum, int r, int c) {
+      float total = step == kChainSteps ? 0.0F : totals_[r][c];
+      carry_over(sum, total);
+      totals_[r][c] = total;
+      return sum;
+    });
+  }
+
+  ARCWELD_DEVICE void finish(int steps, Sums& sums) const {
+    if (steps > kChainSteps) sums.transform([&](float sum, int r, int c) { return sum + totals_[r][c]; });
+  }
+
+ private:
+  volatile float totals_[Sums::kOwnRows][Sums::kOwnCols];
+};
+
 template <class Product>
 ARCWELD_DEVICE void multiply(const Product& product, const Tile& tile, Sums& sums) {
   using T = Product::Element;
   auto& stages = gpu::dynamic_shared<Stage<Product>[kStages]>();
   const int steps = ceil_div(tile.depth, kStepDepth<T>);
   sums.clear();
+  [[maybe_unused]] Totals totals;
   // Loads run kStages - 1 steps ahead. The barrier both shows a step's data and frees the stage of the step before.
 #pragma unroll 1
   for (int step = 1 - kStages; step < steps; ++step) {
@@ -146,11 +171,13 @@ ARCWELD_DEVICE void multiply(const Product& product, const Tile& tile, Sums& sum
     gpu::commit_copies();
     if (step < 0) continue;
     if constexpr (std::is_same_v<T, float>) {
+      totals.before_step(step, sums);
       stages[step % kStages].multiply_exactly(sums);
     } else {
       stages[step % kStages].multiply_on_tensor_cores(sums);
     }
   }
+  if constexpr (std::is_same_v<T, float>) totals.finish(steps, sums);
 }
 
 // `out` has contiguous rows.

@@ -3,6 +3,7 @@
 // Both passes walk the vocabulary a slab at a time. Within a slab, each task owns one block of a result, and no sum
 // crosses tasks: the bits don't depend on the number of threads.
 #include <algorithm>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -218,6 +219,20 @@ void store_weight_gradient(const Backward& pass, const SlabWalk& walk, const Mat
   });
 }
 
+// Each slab's part is summed apart, so that a total is rounded only once for it.
+void add_hidden_gradient(const SlabWalk& walk, const Matrix<float>& dz, int first_col, const BlockScratch& scratch,
+                         const Matrix<float>& totals) {
+  walk.for_each_block(dz.rows, totals.cols, [&](const Block& block, int thread) {
+    const Matrix<float> sums = first_col == 0 ? block.of(totals) : scratch.of(block, thread);
+    cpu::multiply(dz.row_range(block.row, block.rows), walk.weight().col_range(block.col, block.cols), sums);
+    if (first_col == 0) return;
+    for (int row = 0; row < block.rows; ++row) {
+      float* total = block.of(totals).at(row);
+      std::transform(total, total + block.cols, sums.at(row), total, std::plus{});
+    }
+  });
+}
+
 void store_hidden_gradient(const Backward& pass, const SlabWalk& walk, const Matrix<float>& sums) {
   const Problem& problem = pass.problem;
   const DType dtype = pass.grad_hidden_dtype;
@@ -300,12 +315,7 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
                 pass.upstream.slopes(token, problem.column_of(target), map), map);
       }
     });
-    if (pass.grad_hidden != nullptr) {
-      walk.for_each_block(dz.rows, problem.width, [&](const Block& block, int /*thread*/) {
-        cpu::multiply(dz.row_range(block.row, block.rows), walk.weight().col_range(block.col, block.cols),
-                      block.of(hidden_sums), first_col == 0 ? cpu::Write::kOverwrite : cpu::Write::kAdd);
-      });
-    }
+    if (pass.grad_hidden != nullptr) add_hidden_gradient(walk, dz, first_col, scratch, hidden_sums);
     if (pass.grad_weight != nullptr) store_weight_gradient(pass, walk, dz, first_col, scratch);
     if (pass.grad_bias != nullptr) store_bias_gradient(pass, walk, dz, first_col);
   });

@@ -44,15 +44,15 @@ __global__ void __launch_bounds__(kMergeThreads) merge_ranks(const __grid_consta
 
 constexpr int kColumnWarps = 8;
 
-// A block owns 32 columns, one for each lane. A warp sums every eighth row.
+// A block owns 32 columns, one for each lane. A warp sums every eighth row, in fp64, since there may be millions.
 __global__ void __launch_bounds__(kColumnWarps* gpu::kWarpSize)
     sum_columns(Matrix<float> terms, const LiveSummary* summary, void* gradient, DType gradient_dtype, int first_col) {
-  __shared__ float sums[kColumnWarps][gpu::kWarpSize];
+  __shared__ double sums[kColumnWarps][gpu::kWarpSize];
   gpu::await_previous_kernel();
 
   const int col = gpu::block_index() * gpu::kWarpSize + gpu::lane_index();
   const int rows = col < terms.cols ? LiveTokens::bias_term_rows(summary->count) : 0;
-  float sum = 0;
+  double sum = 0;
 #pragma unroll 8
   for (int row = gpu::warp_index(); row < rows; row += kColumnWarps) sum += *terms.at(row, col);
   sums[gpu::warp_index()][gpu::lane_index()] = sum;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kColumnWarps* gpu::kWarpSize)
 
   if (gpu::warp_index() > 0 || col >= terms.cols) return;
   for (int warp = 1; warp < kColumnWarps; ++warp) sum += sums[warp][gpu::lane_index()];
-  gpu::store_float(gradient, gradient_dtype, first_col + col, sum * summary->gradient_factor);
+  gpu::store_float(gradient, gradient_dtype, first_col + col, static_cast<float>(sum * summary->gradient_factor));
 }
 
 void sum_losses(const gpu::Stream& stream, const Forward& pass) {

@@ -4,6 +4,7 @@
 
 #include "core/cpu.h"
 #include "core/lane_sum.h"
+#include "core/long_sum.h"
 #include "layer/norm.h"
 #include "layer/norm_math.h"
 
@@ -123,13 +124,24 @@ void widen_parameter(const Rows& parameter, float offset, int64_t width, float* 
   if (offset != 0) std::for_each_n(out, width, [offset](float& value) { value += offset; });
 }
 
+// Leaves their sum in the first. They are added in order, in runs whose sums are then added in the same way.
+void add_shares(float* shares, int64_t count, int64_t size) {
+  constexpr int64_t kRun = 64;
+  for (int64_t step = 1; step < count; step *= kRun) {
+    for (int64_t share = step; share < count; share += step) {
+      const int64_t first = share - share % (step * kRun);
+      if (first < share) add_rows(shares + first * size, shares + share * size, size, shares + first * size);
+    }
+  }
+}
+
 // Consecutive rows, in tasks whose bounds don't depend on the number of threads.
 class Tasks {
  public:
   // Each thread that has work gets two buffers of one row.
-  Tasks(const Rows& x, int64_t least_rows, const Context& context, Arena& arena)
+  Tasks(const Rows& x, int64_t least_rows, int64_t most_rows, const Context& context, Arena& arena)
       : x_(x),
-        step_(std::max(least_rows, ceil_div(kTaskElements, x.width))),
+        step_(std::min(most_rows, std::max(least_rows, ceil_div(kTaskElements, x.width)))),
         threads_(static_cast<int>(std::clamp<int64_t>(count(), 1, cpu::thread_count(context)))),
         buffers_(arena.take<float>(2 * x.width * threads_)) {}
 
@@ -156,7 +168,7 @@ class Tasks {
 
 void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
   const int64_t width = pass.x.width;
-  const Tasks tasks(pass.x, 1, context, arena);
+  const Tasks tasks(pass.x, 1, kTaskElements, context, arena);
   auto* weight = arena.take<float>(width);
   auto* bias = arena.take<float>(width);
   if (arena.is_measuring()) return;
@@ -179,12 +191,12 @@ void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
   });
 }
 
-// Each task adds to a share of its own of the parameters' gradients, and the shares are added in order.
+// Each task adds to a share of its own of the parameters' gradients. A large batch has more of them.
 void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
-  constexpr int64_t kMostTasks = 64;
+  constexpr int64_t kUsualTasks = 64;
   constexpr int64_t kLeastRows = 64;
   const int64_t width = pass.x.width;
-  const Tasks tasks(pass.x, std::max(kLeastRows, ceil_div(pass.x.count, kMostTasks)), context, arena);
+  const Tasks tasks(pass.x, std::max(kLeastRows, ceil_div(pass.x.count, kUsualTasks)), kLongestChain, context, arena);
   const int64_t share_size = pass.is_centered ? 2 * width : width;
   const int64_t share_count = std::max<int64_t>(tasks.count(), 1);
   auto* shares = arena.take<float>(share_count * share_size);
@@ -207,7 +219,7 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
     finish_row(pass.grad_x, first, dx, width);
     finish_row(pass.grad_residual, first, dx, width);
   });
-  for (int64_t task = 1; task < share_count; ++task) add_rows(shares, shares + task * share_size, share_size, shares);
+  add_shares(shares, share_count, share_size);
   finish_row(pass.grad_weight, 0, shares, width);
   finish_row(pass.grad_bias, 0, shares + width, width);
 }

@@ -1,6 +1,7 @@
 // The norms on a GPU: how a row is cut, and the launches. Hopper adds clusters and dependent launch.
 #include <algorithm>
 
+#include "core/long_sum.h"
 #include "cuda/runtime.cuh"
 #include "layer/norm_backward.cuh"
 #include "layer/norm_forward.cuh"
@@ -165,8 +166,11 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
   const Cut cut = cut_of(pass);
   const Slices slices(pass, cut, site, arena);
   int most_groups = std::max(gpu::multiprocessor_count(site.device) / cut.slices.value(), 1);
+  // A thread sums all its rows in one chain. So a very large batch takes several waves of blocks.
+  const int64_t wave_rows = int64_t{most_groups} * cut.teams * kLongestChain;
+  const auto waves = static_cast<int>(std::max<int64_t>(ceil_div(pass.x.count, wave_rows), 1));
   const auto take_shares = [&](const Output& gradient) {
-    const int64_t count = std::min<int64_t>(most_groups, pass.x.count) * padded_width(pass);
+    const int64_t count = std::min<int64_t>(int64_t{waves} * most_groups, pass.x.count) * padded_width(pass);
     return Shares{.values = gradient.data == nullptr ? nullptr : arena.take<float>(count), .gradient = gradient};
   };
   const Shares weight = take_shares(pass.grad_weight);
@@ -175,7 +179,7 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
 
   const gpu::Stream stream(site);
   if (slices.cluster() > 0) most_groups = std::min(most_groups, resident_clusters(cut, site.device));
-  const Schedule schedule = schedule_of(pass, cut, most_groups);
+  const Schedule schedule = schedule_of(pass, cut, waves * most_groups);
   const gpu::Grid grid{.blocks = int64_t{schedule.groups} * cut.slices.value(),
                        .threads = cut.threads,
                        .shared_bytes = schedule.stages * stage_bytes(pass, cut),

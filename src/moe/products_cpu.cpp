@@ -72,10 +72,13 @@ void multiply_block(const AnyMatrix& a, const AnyMatrix& b, const std::optional<
   std::array<float, kBlockCols> start{};
   if (bias) bias->load(start.data());
   for (int row = 0; row < sums.rows; ++row) std::copy_n(start.begin(), sums.cols, sums.at(row));
-  for (int depth = 0; depth < a.cols; depth += kBlockDepth) {
-    cpu::multiply(a.col_range(depth, kBlockDepth).as_floats(scratch.a),
-                  b.row_range(depth, kBlockDepth).as_floats(scratch.b), sums, cpu::Write::kAdd);
-  }
+  static_assert(cpu::kRunDepth % kBlockDepth == 0);
+  cpu::sum_in_runs(a.cols, sums, [&](int first, int count) {
+    for (int depth = first; depth < first + count; depth += kBlockDepth) {
+      cpu::multiply(a.col_range(depth, kBlockDepth).as_floats(scratch.a),
+                    b.row_range(depth, kBlockDepth).as_floats(scratch.b), sums, cpu::Write::kAdd);
+    }
+  });
   out.store(sums.data);
 }
 

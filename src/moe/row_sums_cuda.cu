@@ -1,4 +1,5 @@
 // The sum of each expert's rows, which is its bias's gradient.
+#include "core/long_sum.h"
 #include "core/rows.h"
 #include "cuda/floats.cuh"
 #include "cuda/runtime.cuh"
@@ -10,6 +11,7 @@ namespace {
 constexpr int kThreadsAcross = 8;
 constexpr int kThreadsDown = 64;
 constexpr int kThreads = kThreadsAcross * kThreadsDown;
+constexpr int kChainRows = kLongestChain * kThreadsDown;
 
 // A block owns some columns of one expert, and a thread `kSize` of them in every 64th row. The 64 partial sums of a
 // column are then added in order, so the bits don't depend on `kSize`.
@@ -27,17 +29,20 @@ __global__ void __launch_bounds__(kThreads)
 
   const auto [begin, end] = groups.owned(expert);
   float sums[kSize] = {};
-  if (first_col + own_col < x.cols) {
+  float totals[kSize] = {};
+  for (int first = begin + own_row; first < end && first_col + own_col < x.cols; first += kChainRows) {
 #pragma unroll 4
-    for (int row = begin + own_row; row < end; row += kThreadsDown) {
+    for (int row = first; row < min(end, first + kChainRows); row += kThreadsDown) {
       const auto values = *reinterpret_cast<const gpu::Vector<T, kSize>*>(x.at(row, first_col + own_col));
 #pragma unroll
       for (int i = 0; i < kSize; ++i) sums[i] += static_cast<float>(values.values[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) carry_over(sums[i], totals[i]);
   }
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
-    partials[own_row][own_col + i] = sums[i];  // NOLINT(clang-analyzer-security.ArrayBound): no index is negative.
+    partials[own_row][own_col + i] = totals[i];  // NOLINT(clang-analyzer-security.ArrayBound): no index is negative.
   }
   __syncthreads();
 
