@@ -17,6 +17,8 @@ namespace {
 constexpr int kBlockRows = 256;
 constexpr int kBlockCols = 256;
 constexpr int kSlabCols = 8 * kBlockCols;
+// A logit's absolute error is its probability's relative one, so Eigen gets shorter chains than it would choose.
+constexpr int kScoreChain = 128;
 
 // Turns products into scores.
 ARCWELD_VECTORIZED void make_scores(float* row, const float* bias, int count, const ScoreMap map) {
@@ -141,8 +143,16 @@ class SlabWalk {
   // Both passes take the kernel that suits forward. That may write to spare rows after `scores`.
   void compute_scores(const Block& block, const Matrix<float>& scores) const {
     const int rows = has_few_tokens_ ? block.rows : cpu::rows_in_whole_panels(block.rows);
-    cpu::multiply(hidden_.row_range(block.row, rows), weight_.row_range(block.col, block.cols).transposed(),
-                  scores.row_range(0, rows));
+    const Matrix<float> hidden = hidden_.row_range(block.row, rows);
+    const Matrix<const float> weight = weight_.row_range(block.col, block.cols);
+    const int step = has_few_tokens_ ? problem_.width : kScoreChain;
+    int first = 0;
+    do {
+      const int depth = std::min(step, problem_.width - first);
+      cpu::multiply(hidden.col_range(first, depth), weight.col_range(first, depth).transposed(),
+                    scores.row_range(0, rows), first == 0 ? cpu::Write::kOverwrite : cpu::Write::kAdd);
+      first += depth;
+    } while (first < problem_.width);
     for (int row = 0; row < block.rows; ++row)
       make_scores(scores.at(row), bias_ + block.col, block.cols, problem_.asked.map);
   }

@@ -8,9 +8,9 @@ from harness.calls import assert_accurate, assert_same_bits
 from harness.ops.head import head_call
 
 
-def large_logits_call(device, dtype, tokens):
-    """Each row's largest logit is near 67, where a last bit is 8e-6. That token is the target, and no token is ignored."""
-    call = head_call(device, dtype, rows=(tokens,), width=512, vocab=1025, deviation=20.0, bias=False)
+def large_logits_call(device, dtype, tokens, width=128):
+    """Each row's largest logit is near 67, where a last bit is 8e-6. Its token is the target."""
+    call = head_call(device, dtype, rows=(tokens,), width=width, vocab=1025, deviation=20.0, bias=False)
     return call.with_tensors(target=(call.tensors["hidden"] @ call.tensors["weight"].T).argmax(-1))
 
 
@@ -37,6 +37,10 @@ def test_accuracy_when_some_tokens_get_a_gradient(device, subset):
     assert_accurate(with_gradients_for(large_logits_call(device, torch.float32, tokens), reached))
 
 
+def test_accuracy_of_wide_rows(device):
+    assert_accurate(large_logits_call(device, torch.float32, 1024, width=512))
+
+
 @pytest.mark.parametrize("subset", SUBSETS)
 def test_a_tokens_probabilities_sum_to_one(device, dtype, subset):
     """The bias's gradient is the logits', which sums to 0 only if they do."""
@@ -51,7 +55,7 @@ def test_a_tokens_probabilities_sum_to_one(device, dtype, subset):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [12, 260])
 def test_backward_may_run_on_the_other_back_end(tokens):
-    call = large_logits_call("cuda", torch.bfloat16, tokens)
+    call = large_logits_call("cuda", torch.bfloat16, tokens, width=1024)
     leaves = call.leaves()
     logp = call.function(**leaves)
     with arcweld.force_portable():
