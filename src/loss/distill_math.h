@@ -84,12 +84,13 @@ struct alignas(16) DistillGradient : Distillation {
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
     int likeliest = -1;
     // log2(1 + x) exceeds a small x, so such a student is confident.
-    if (student.log2_sum < kLeastDoubt) {
+    const bool is_confident = student.log2_sum < kLeastDoubt;
+    if (is_confident) {
       ARCWELD_OVER_TILE(reduction(max : likeliest))
       for (int i = 0; i < tile.size(); ++i) likeliest = tile.logits[i] == student.max ? i : likeliest;
     }
     differentiate(tile);
-    if (likeliest < 0) return;
+    if (!is_confident) return;
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) tile.logits[i] = i == likeliest ? slope * at_likeliest : tile.logits[i];
   }
@@ -150,10 +151,15 @@ struct DistillFold : Distillation {
     return sum > 0 && sum < 1 + kLeastDoubt;
   }
 
-  // `rest` starts as their summary `with_no_terms`.
+  // If the `whole` is confident, this is true of only one part, which is confident too.
+  [[nodiscard]] ARCWELD_INLINE bool has_likeliest(const Summary& part, const Summary& whole) const {
+    return student_of(part).max == student_of(whole).max;
+  }
+
+  // Adds the tile to `rest`, but for the likeliest token of `whole`.
   template <class Tile>
-  ARCWELD_INLINE void add_rest(Summary& rest, Tile& tile) const {
-    const float max = student_of(rest).max;
+  ARCWELD_INLINE void add_rest(Summary& rest, Tile& tile, const Summary& whole) const {
+    const float max = student_of(whole).max;
     const float banned = banned_teacher();
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) {
@@ -240,9 +246,8 @@ struct DistillFold : Distillation {
             first.cross + second.cross};
   }
 
-  // If the `whole` is confident, so is the one part of it that has its likeliest token.
   [[nodiscard]] ARCWELD_INLINE Summary share_of_rest(const Summary& part, const Summary& whole) const {
-    return student_of(part).max == student_of(whole).max ? part.without_likeliest() : part;
+    return has_likeliest(part, whole) ? part.without_likeliest() : part;
   }
 
   // Restates a summary against maxima that are no lower.

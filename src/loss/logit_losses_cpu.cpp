@@ -24,8 +24,8 @@ struct Tile {
 // The arguments that are copied can't alias the tile, which would keep its loops from being vectorised.
 ARCWELD_VECTORIZED void add(const SoftmaxFold fold, softmax::Summary& summary, Tile& tile) { fold.add(summary, tile); }
 ARCWELD_VECTORIZED void add(const DistillFold fold, DistillSummary& summary, Tile& tile) { fold.add(summary, tile); }
-ARCWELD_VECTORIZED void add_rest(const DistillFold fold, DistillSummary& rest, Tile& tile) {
-  fold.add_rest(rest, tile);
+ARCWELD_VECTORIZED void add_rest(const DistillFold fold, DistillSummary& rest, Tile& tile, const DistillSummary whole) {
+  fold.add_rest(rest, tile, whole);
 }
 ARCWELD_VECTORIZED void replace_logits(const SoftmaxGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 ARCWELD_VECTORIZED void replace_logits(const DistillGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
@@ -53,7 +53,7 @@ Fold::Summary summarize(const Inputs& inputs, int64_t row, int columns, const Fo
   if constexpr (Fold::kHasTeacher) {
     if (fold.is_confident(summary)) {
       DistillSummary rest = summary.with_no_terms();
-      for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add_rest(fold, rest, tile); });
+      for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add_rest(fold, rest, tile, summary); });
       summary.set_rest(rest);
     }
   }

@@ -78,16 +78,20 @@ class Slice {
   template <class Fold, class Await>
   ARCWELD_DEVICE Fold::Summary summarize(const Fold& fold, const Await& await) const {
     typename Fold::Summary summary;
-    for_each_tile(fold, await, [&](SummedTile& tile) { fold.add(summary, tile); });
-    fold.merge_lanes(summary, WarpLanes{});
-    if constexpr (kHasTeacher) {
-      if (fold.is_confident(summary)) {
-        auto rest = summary.with_no_terms();
-        for_each_tile(fold, [](int /*round*/) {}, [&](SummedTile& tile) { fold.add_rest(rest, tile); });
-        summary.set_rest(fold.merged_lanes(rest, WarpLanes{}));
-      }
+    auto tile = first_tile<SummedTile>(first_);
+    for (int round = 0; tile.first < staged_end_; ++round, tile.first += round_columns()) {
+      await(round);
+      load(tile, fold);
+      fold.add(summary, tile);
     }
-    return summary;
+    if constexpr (kHasTeacher) {
+      auto whole = fold.merged_lanes(summary, WarpLanes{});
+      if (fold.is_confident(whole)) whole.set_rest(sum_rest(fold, summary, whole));
+      return whole;
+    } else {
+      fold.merge_lanes(summary, WarpLanes{});
+      return summary;
+    }
   }
 
   // Needs the whole slice landed, unless the row has no gradient. Here tiles start on lines of the gradient.
@@ -120,14 +124,23 @@ class Slice {
             inputs_.logits.dtype != DType::kFloat32};
   }
 
-  template <class Fold, class Await, class Visit>
-  ARCWELD_DEVICE void for_each_tile(const Fold& fold, const Await& await, const Visit& visit) const {
-    auto tile = first_tile<SummedTile>(first_);
-    for (int round = 0; tile.first < staged_end_; ++round, tile.first += round_columns()) {
-      await(round);
-      load(tile, fold);
-      visit(tile);
+  // Only the lane that has the likeliest token has rounded others away. The warp shares out that lane's runs, and sums
+  // them again in place of its summary.
+  ARCWELD_DEVICE DistillSummary sum_rest(const DistillFold& fold, const DistillSummary& own,
+                                         const DistillSummary& whole) const {
+    constexpr int kRun = SummedTile::kRunColumns;
+    constexpr int kRunsInTile = kSummed / kRun;
+    const int owner = gpu::warp_min(fold.has_likeliest(own, whole) ? gpu::lane_index() : kWarpSize);
+    DistillSummary rest = gpu::lane_index() == owner ? whole.with_no_terms() : own;
+    LaneTile<kRun, kRun> run{first_tile<SummedTile>(first_).first + gpu::lane_index() / kRunsInTile * round_columns() +
+                                 SummedTile::step(gpu::lane_index() % kRunsInTile * kRun),
+                             owner * kRun};
+#pragma unroll 1
+    for (; run.first < staged_end_; run.first += kWarpSize / kRunsInTile * round_columns()) {
+      load(run, fold);
+      fold.add_rest(rest, run, whole);
     }
+    return fold.merged_lanes(rest, WarpLanes{});
   }
 
   template <class Tile, class Reader>

@@ -28,15 +28,6 @@ ARCWELD_INLINE void make_scores(Tile& tile, const ScoreMap& map) {
   for (int i = 0; i < tile.size(); ++i) tile.logits[i] = map.cap(tile.logits[i]);
 }
 
-// -inf if this thread's part of the tile doesn't have the column.
-template <class Tile>
-ARCWELD_INLINE float score_in(const Tile& tile, int column) {
-  float score = -kInfinity;
-  ARCWELD_OVER_TILE(reduction(max : score))
-  for (int i = 0; i < tile.size(); ++i) score = tile.column(i) == column ? tile.logits[i] : score;
-  return score;
-}
-
 // The parts of a summary that only some results need. `max` and `sum` have the same bits with or without them.
 struct Extras {
   bool entropy = false;
@@ -112,7 +103,7 @@ struct SoftmaxFold {
   // Bans it by a subtraction, which leaves a NaN in the sum: the maxima that pass `target_score` on may drop one.
   template <class Tile>
   ARCWELD_INLINE void take_target(Summary& summary, Tile& tile) const {
-    summary.target_score = score_in(tile, target);
+    summary.target_score = pick(tile, target);
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) tile.logits[i] -= tile.column(i) == target ? kInfinity : 0.0F;
   }
@@ -167,11 +158,12 @@ struct alignas(16) SoftmaxGradient {
     };
     make_scores(tile, map);
     const bool has_target = tile.may_hold(target);
-    const float target_dz = has_target ? slopes.at_target(score_in(tile, target), normalizer, map) : 0;
     // The last two are short cuts, which give the bits that the first would.
-    if (slopes.on_log != 0 || slopes.on_allowed != 0) {
+    if (slopes.on_log != 0 || slopes.on_allowed != 0 || has_target) {
+      const float target_dz = has_target ? slopes.at_target(pick(tile, target), normalizer, map) : 0;
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], normalizer, map);
+      if (has_target) put(tile, target, target_dz);
     } else if (map.is_capped()) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]) * ScoreMap::cap_derivative(values[i]);
@@ -179,9 +171,6 @@ struct alignas(16) SoftmaxGradient {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]);
     }
-    if (!has_target) return;
-    ARCWELD_OVER_TILE()
-    for (int i = 0; i < tile.size(); ++i) values[i] = tile.column(i) == target ? target_dz : values[i];
   }
 };
 

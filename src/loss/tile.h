@@ -44,6 +44,29 @@ ARCWELD_INLINE void sum_over_tile(int size, const Add& add) {
 #endif
 }
 
+// These two are for a column that the tile `may_hold`. On a GPU it may be another lane's, and then reads as -inf.
+template <class Tile>
+ARCWELD_INLINE float pick(const Tile& tile, int column) {
+#ifdef __CUDACC__
+  float value = -kInfinity;
+#pragma unroll
+  for (int i = 0; i < tile.size(); ++i) value = tile.column(i) == column ? tile.logits[i] : value;
+  return value;
+#else
+  return tile.logits[column - tile.column(0)];
+#endif
+}
+
+template <class Tile>
+ARCWELD_INLINE void put(Tile& tile, int column, float value) {
+#ifdef __CUDACC__
+#pragma unroll
+  for (int i = 0; i < tile.size(); ++i) tile.logits[i] = tile.column(i) == column ? value : tile.logits[i];
+#else
+  tile.logits[column - tile.column(0)] = value;
+#endif
+}
+
 // The largest of `floor` and the values that aren't NaN.
 ARCWELD_INLINE float tile_max(const float* values, int size, float floor) {
   float max = floor;

@@ -94,19 +94,12 @@ struct alignas(16) Summary {
     allowed += other.allowed;
     target_score = other.target_score == -kInfinity ? target_score : other.target_score;
   }
-
-  ARCWELD_INLINE static Summary of_token(int token, float score, const ScoreMap& map) {
-    if (score == -kInfinity) return {};
-    const float max = fmaxf(score, kLowest);
-    const int argmax = score == max ? token : kNoColumn;
-    return {.max = max, .sum = map.exp_below(score, max), .argmax = argmax, .total = score, .allowed = 1};
-  }
 };
 
 // log2 of a `sum` of exponentials below their maximum, where `rest` is that sum without one of them. If that one is
-// most of the sum, it is the maximum's, and exactly 1.
+// most of the sum, it is the maximum's, and exactly 1. Then `rest` tells what the sum has lost to rounding.
 ARCWELD_INLINE float log2_of_sum(float sum, float rest) {
-  return rest < 0.5F && !std::isnan(sum) ? log1pf(rest) * kLog2E : log2f(sum);
+  return fmaf(rest < 0.5F ? rest - (sum - 1) : 0.0F, kLog2E, log2f(sum));
 }
 
 // A whole row's denominator. It stays in two parts: their sum would round the second away when logits are large.
@@ -150,24 +143,35 @@ struct WholeRow {
   int argmax;
   bool is_banned;  // Whether every token is. Then every probability is to be 0, and all of them tie.
 
-  // `target` is a token of the whole vocabulary.
+  // `target` is a token of the whole vocabulary. A whole cluster may wait for this, so it is shorter than a `merge`.
   ARCWELD_INLINE static WholeRow of(const Summary& others, int target, const ScoreMap& map) {
-    Summary all = others;
-    all.merge(Summary::of_token(target, others.target_score, map), map);
-    Distribution row{.normalizer = {.max = all.max}};
-    if (all.sum != 0) {
-      const float log2_sum = log2_of_sum(all.sum, others.sum * map.exp_below(others.max, all.max));
-      row = {{all.max, log2_sum}, (log2_sum - all.moment / all.sum) * kLn2, static_cast<float>(all.allowed)};
+    const float score = others.target_score;
+    const bool is_likeliest = score > others.max || (score == others.max && target < others.argmax);
+    const float max = is_likeliest ? score : others.max;
+    const float shift = finite_log(map.log2_below(others.max, max));
+    const float scale = fast_exp2(shift);
+    const float own = map.exp_below(score, max);
+    const float rest = others.sum * scale;
+    const float sum = fmaf(others.sum, scale, own);
+    const float moment = fmaf(own, finite_log(map.log2_below(score, max)), fmaf(shift, rest, others.moment * scale));
+    const bool is_allowed = score != -kInfinity;
+    const float total = others.total + (is_allowed ? score : 0.0F);
+
+    Distribution row{.normalizer = {.max = max}};
+    if (sum != 0) {
+      const float log2_sum = log2_of_sum(sum, rest);
+      row = {
+          {max, log2_sum}, (log2_sum - moment / sum) * kLn2, static_cast<float>(others.allowed + (is_allowed ? 1 : 0))};
     }
-    const Normalizer& normalizer = row.normalizer;
-    return {
-        .distribution = row,
-        .stats = {.logp = normalizer.log_probability(others.target_score, map),
-                  .lse = row.lse(map),
-                  .entropy = row.entropy,
-                  .mean_logp = row.allowed > 0 ? normalizer.log_probability(all.total / row.allowed, map) : -kInfinity},
-        .argmax = all.argmax == kNoColumn ? 0 : all.argmax,
-        .is_banned = all.sum == 0};
+    const float mean = others.allowed > 0 ? total / row.allowed : score;
+    const int argmax = is_likeliest ? target : others.argmax;
+    return {.distribution = row,
+            .stats = {.logp = row.normalizer.log_probability(score, map),
+                      .lse = row.lse(map),
+                      .entropy = row.entropy,
+                      .mean_logp = row.normalizer.log_probability(mean, map)},
+            .argmax = argmax == kNoColumn ? 0 : argmax,
+            .is_banned = sum == 0};
   }
 };
 

@@ -69,7 +69,11 @@ TEST(FastMath, TanhKeepsItsLastBitInBothTails) {
 WholeRow conclude(std::initializer_list<float> scores, int target) {
   Summary others;
   for (int token = 0; const float score : scores) {
-    others.merge(token == target ? Summary{.target_score = score} : Summary::of_token(token, score, kPlain), kPlain);
+    if (token == target) {
+      others.target_score = score;
+    } else if (score != -kInfinity) {
+      others.merge({.max = score, .sum = 1, .argmax = token, .total = score, .allowed = 1}, kPlain);
+    }
     ++token;
   }
   return WholeRow::of(others, target, kPlain);
