@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("examples/README.md")]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("examples/README.md")]
 
 
 def prose(page):
