@@ -57,6 +57,7 @@ def test_the_committed_page_is_current(make_page):
     images = {path.name: Image.open(path).info.get("results") for path in (ROOT / "docs/results").glob("*.png")}
     assert images == {plot.file: plot.digest for plot in page.plots}
     assert page.unshown() == []
+    assert [use for use in page.uses() if ": nothing" in use] == []
 
 
 def test_a_newer_run_replaces_all_of_ours_and_keeps_the_peers(make_page, save, tmp_path):

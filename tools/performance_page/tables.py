@@ -66,7 +66,14 @@ def _peers(case: Case) -> list[Measurement]:
     return [each for passes in case.variants.values() for each in passes if each.row.peer]
 
 
-def by_variant(cases: Sequence[Case], metric: Metric, first: tuple[str, Metric] | None = None) -> str:
+def with_settings(cases: Sequence[Case]) -> list[Case]:
+    """Those in which a peer ran at another setting than its default."""
+    return [case for case in cases if any(each.row.variant.endswith(("-tuned", "-in-place")) for each in _peers(case))]
+
+
+def by_variant(
+    cases: Sequence[Case], metric: Metric, first: tuple[str, Metric] | None = None, *, speed_up: bool = True
+) -> str:
     """A row for each case and a column for each variant. `first` is a further column, about Arcweld's default."""
     headings, names = _shape_columns(cases)
     variants, (title, first_metric) = _variants(cases), first or ("", None)
@@ -75,7 +82,7 @@ def by_variant(cases: Sequence[Case], metric: Metric, first: tuple[str, Metric] 
             *name,
             cell(_default(case), first_metric) if first_metric else BLANK,
             *(cell(case.variants.get(variant, []), metric) for variant in variants),
-            cells.speed_up(_default(case), _peers(case)),
+            cells.speed_up(_default(case), _peers(case)) if speed_up else BLANK,
         ]
         for name, case in zip(names, cases, strict=True)
     ]
