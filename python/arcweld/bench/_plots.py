@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -17,6 +18,8 @@ from arcweld.bench._tables import duration
 from arcweld.bench._text import plot_text
 
 _MARKERS = "osD^vP*X"
+# Ten strong colours, and then their pale twins.
+_COLORS = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 
 Points = Sequence[tuple[str, PassResult]]
 
@@ -37,7 +40,7 @@ def _draw_variants(
         axes.plot(
             [values.get(x, math.nan) for x in range(len(points))],
             label=variant,
-            color=f"C{index}",
+            color=_COLORS[index % len(_COLORS)],
             marker=_MARKERS[index % len(_MARKERS)],
             markersize=5,
             linewidth=2.6 if under_test else 1.1,
