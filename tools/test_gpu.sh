@@ -7,7 +7,8 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
-: "${PYTHON:=python3}" "${CPP_TESTS:=build/dev/tests/cpp/arcweld_tests}" "${JOBS:=$(($(nproc) * 7 / 8 + ($(nproc) < 2)))}"
+cores=$(env -u OMP_NUM_THREADS nproc)
+: "${PYTHON:=python3}" "${CPP_TESTS:=build/dev/tests/cpp/arcweld_tests}" "${JOBS:=$((cores * 7 / 8 + (cores < 2)))}"
 : "${SWEEP_CASES:=175}" "${REPEATS:=10000}"
 stages=(suite huge sweep repeats memcheck racecheck initcheck synccheck)
 sweep=tests/soundness/test_sweep.py

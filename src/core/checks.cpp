@@ -7,7 +7,8 @@ namespace arcweld {
 namespace {
 
 constexpr std::string_view kLeading = "...";
-constexpr size_t kUsualNames = 12;
+// Enough for most ops, in a block that is small enough for malloc's fast path.
+constexpr size_t kUsualNames = 8;
 
 // Names and shapes are so short that a call of memcmp costs more than the comparison.
 template <class Range>

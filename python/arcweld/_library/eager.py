@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -31,7 +32,7 @@ def _is_transformed() -> bool:
 
 def is_plain_call(args: Args, tensors: tuple[str, ...]) -> bool:
     """Whether nothing watches or transforms the call, and each of its tensors is just what its memory holds."""
-    if _is_transformed() or torch.autograd._profiler_enabled():
+    if _is_transformed() or _profiler_enabled():
         return False
     for name in tensors:
         tensor = args[name]
