@@ -59,9 +59,10 @@ def function_call(function, device, dtype=torch.float32):
     return Call(lambda x: {"output": function(x)}, None, {"x": torch.arange(4, device=device).to(dtype)})
 
 
+# The first two replace the shared calls of those names, which have ignored tokens.
 MAKERS = {op.name: op.make for op in OPS} | {
-    "kept logits": changed(changed(head_stats_call, with_temperatures), keeping_logits),
-    "kept logits of a loss": changed(head_loss_call, keeping_logits),
+    "linear_logp_kept": changed(changed(head_stats_call, with_temperatures), keeping_logits),
+    "linear_cross_entropy_kept": changed(head_loss_call, keeping_logits),
     "a loss for each token": partial(cross_entropy_call, reduction="none"),
     "a loss for inference": changed(grpo_call, for_inference),
     "experts for inference": changed(mlp_call, for_inference),
