@@ -1,4 +1,4 @@
-"""An op in PyTorch's dispatcher, which takes arguments by position. Nothing outside this file does.
+"""An op in PyTorch's dispatcher, which takes arguments by position.
 
 Ops go through `torch.library.Library`: `custom_op` costs three times as much host time for each call.
 """
