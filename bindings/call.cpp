@@ -116,9 +116,10 @@ std::string Call::op() const {
 
 MutableTensorView Call::tensor(std::string_view name) const {
   const auto tensor = value(name).cast<ffi::TensorView>();
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor has checked both.
-  return {first_byte(tensor), *to_dtype(tensor.dtype()), to_dims(tensor.shape()), to_dims(tensor.strides()),
-          *to_device(tensor.device())};  // NOLINT(bugprone-unchecked-optional-access)
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): the constructor has checked both.
+  return {first_byte(tensor), to_dtype(tensor.dtype()).value(), to_dims(tensor.shape()), to_dims(tensor.strides()),
+          to_device(tensor.device()).value()};
+  // NOLINTEND(bugprone-unchecked-optional-access)
 }
 
 double Call::number(std::string_view name) const { return value(name).cast<double>(); }

@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kRows = 70;  // More than a persistent kernel has clusters, so that their number shows in its sums.
 
 // One op with its fp32 tensors, ready to run on any stream.
-class Call {
+class Call {  // NOLINT(bugprone-random-generator-seed): its inputs are the same in every run.
  public:
   TensorView input(const Dims& shape) {
     std::vector<float> values(size_of(shape));
@@ -140,6 +140,7 @@ TEST_P(ClusterLaunch, DoesNotWaitForAnotherStreamsKernel) {
 }
 
 // Clusters of 2 to 16 blocks, from six blocks on a multiprocessor to one, and a row that no cluster holds.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): that would fail the tests, as it should.
 const Case kCases[] = {{"cross_entropy", bind_cross_entropy, 20'000},
                        {"cross_entropy", bind_cross_entropy, 151'936},
                        {"cross_entropy", bind_cross_entropy, 262'144},

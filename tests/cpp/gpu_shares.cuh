@@ -9,7 +9,7 @@
 #include "backends.h"
 
 // Looked up at run time, so that the tests start on a machine with no driver.
-#define ARCWELD_DRIVER(function) ::arcweld::testing::driver_function<decltype(&function)>(#function)
+#define ARCWELD_DRIVER(function) ::arcweld::testing::driver_function<decltype(&(function))>(#function)
 
 namespace arcweld::testing {
 
@@ -107,8 +107,11 @@ bool finishes_beside_another_kernel(const Work& work) {
   const std::shared_ptr<HoldingFlags> flags(new (memory) HoldingFlags{}, cudaFreeHost);
 
   const auto stream = make_stream();
-  hold_multiprocessors<<<blocks, 1, bytes, stream.get()>>>(flags.get());
-  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+  const cudaLaunchConfig_t holders{.gridDim = static_cast<unsigned>(blocks),
+                                   .blockDim = 1,
+                                   .dynamicSmemBytes = static_cast<size_t>(bytes),
+                                   .stream = stream.get()};
+  EXPECT_EQ(cudaLaunchKernelEx(&holders, hold_multiprocessors, flags.get()), cudaSuccess);
   for (int block = 0; block < blocks; ++block) {
     while (!flags->is_holding[block] && cudaStreamQuery(stream.get()) == cudaErrorNotReady) {
     }
