@@ -98,7 +98,7 @@ void bind_rms_norm_backward(Call& call, int width) {
 }
 
 struct Case {
-  std::string name;
+  const char* name;
   void (*bind)(Call& call, int width);
   int width;
 
@@ -140,17 +140,16 @@ TEST_P(ClusterLaunch, DoesNotWaitForAnotherStreamsKernel) {
 }
 
 // Clusters of 2 to 16 blocks, from six blocks on a multiprocessor to one, and a row that no cluster holds.
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization): that would fail the tests, as it should.
-const Case kCases[] = {{"cross_entropy", bind_cross_entropy, 20'000},
-                       {"cross_entropy", bind_cross_entropy, 151'936},
-                       {"cross_entropy", bind_cross_entropy, 262'144},
-                       {"cross_entropy", bind_cross_entropy, 393'215},
-                       {"distill_loss", bind_distill_loss, 151'936},
-                       {"distill_loss", bind_distill_loss, 262'144},
-                       {"layer_norm", bind_layer_norm, 131'072},
-                       {"layer_norm_backward", bind_layer_norm_backward, 16'384},
-                       {"layer_norm_backward", bind_layer_norm_backward, 65'536},
-                       {"rms_norm_backward", bind_rms_norm_backward, 20'000}};
+constexpr Case kCases[] = {{"cross_entropy", bind_cross_entropy, 20'000},
+                           {"cross_entropy", bind_cross_entropy, 151'936},
+                           {"cross_entropy", bind_cross_entropy, 262'144},
+                           {"cross_entropy", bind_cross_entropy, 393'215},
+                           {"distill_loss", bind_distill_loss, 151'936},
+                           {"distill_loss", bind_distill_loss, 262'144},
+                           {"layer_norm", bind_layer_norm, 131'072},
+                           {"layer_norm_backward", bind_layer_norm_backward, 16'384},
+                           {"layer_norm_backward", bind_layer_norm_backward, 65'536},
+                           {"rms_norm_backward", bind_rms_norm_backward, 20'000}};
 
 INSTANTIATE_TEST_SUITE_P(Hopper, ClusterLaunch, ::testing::ValuesIn(kCases), ::testing::PrintToStringParamName());
 
