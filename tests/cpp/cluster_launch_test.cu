@@ -55,6 +55,7 @@ class Call {  // NOLINT(bugprone-random-generator-seed): its inputs are the same
 
   [[nodiscard]] std::vector<std::vector<uint32_t>> bits() const {
     std::vector<std::vector<uint32_t>> all;
+    all.reserve(outputs_.size());
     for (const auto& buffer : outputs_) all.push_back(buffer.read());
     return all;
   }
