@@ -21,11 +21,8 @@ std::optional<ForBackward> for_backward(const Call& call) {
 LossOutputs loss_outputs(const Call& call) { return {.loss = call.tensor("loss"), .for_backward = for_backward(call)}; }
 
 DistillOptions distill_options(const Call& call) {
-  using Kind = DistillOptions::Kind;
   using Format = DistillOptions::Format;
-  return {.kind = call.choice<Kind>("kind", {{"cross_entropy", Kind::kCrossEntropy},
-                                             {"forward_kl", Kind::kForwardKl},
-                                             {"reverse_kl", Kind::kReverseKl}}),
+  return {.kind = distill_kind(call),
           .teacher_format = call.choice<Format>(
               "teacher_format", {{"logits", Format::kLogits}, {"probabilities", Format::kProbabilities}}),
           .temperature = call.number("temperature"),

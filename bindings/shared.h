@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arcweld/activation.h"
+#include "arcweld/loss.h"
 #include "arcweld/loss/policy.h"
 #include "arcweld/moe/plan.h"
 #include "arcweld/reduction.h"
@@ -50,6 +51,13 @@ inline TokenStatsGradients token_upstream(const Call& call) {
 
 inline CrossEntropyOptions cross_entropy_options(const Call& call) {
   return {.label_smoothing = call.number("label_smoothing"), .z_loss = call.number("z_loss")};
+}
+
+inline DistillOptions::Kind distill_kind(const Call& call) {
+  using enum DistillOptions::Kind;
+  return call.choice<DistillOptions::Kind>(
+      "kind",
+      {{"cross_entropy", kCrossEntropy}, {"forward_kl", kForwardKl}, {"reverse_kl", kReverseKl}, {"jsd", kJsd}});
 }
 
 inline std::optional<VocabRange> vocab_range(const Call& call) {

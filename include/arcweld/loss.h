@@ -42,8 +42,8 @@ struct ForBackward {
   /// [..., kSavedFloats], float32, aligned to 16 bytes: all that backward needs to know of each row, the options
   /// included. Its meaning is private.
   MutableTensorView saved;
-  /// Of the logits' shape and type: their gradient, if the loss's is 1. Hopper and the CPU write it without a second
-  /// read of the logits, on Hopper up to V = 262,144 at least. Token statistics have none.
+  /// Of the logits' shape and type: their gradient, if the loss's is 1. Hopper and the CPU write it without another
+  /// read of the logits, on Hopper for a row of up to 1.5 MiB with its teacher's. Token statistics have none.
   std::optional<MutableTensorView> gradient{};
 };
 
@@ -70,6 +70,7 @@ struct DistillOptions {
     kCrossEntropy,  ///< -sum q log p
     kForwardKl,     ///< sum q (log q - log p)
     kReverseKl,     ///< sum p (log p - log q)
+    kJsd,           ///< beta KL(q, m) + (1 - beta) KL(p, m), with m = (1 - beta) p + beta q
   };
   enum class Format : std::uint8_t { kLogits, kProbabilities };
 
@@ -79,6 +80,7 @@ struct DistillOptions {
   /// Positive. Logits need it unless `temperature` is 1, and it then defaults to 1. Probabilities are taken as given.
   std::optional<double> teacher_temperature{};
   double logit_scale = 1.0;  ///< Positive.
+  double beta = 0.5;         ///< In (0, 1). Only kJsd reads it.
 };
 
 /// Each token's log-probability of its target, and whichever other statistics `outputs` has room for.
@@ -113,6 +115,9 @@ ARCWELD_API std::size_t grpo_loss_workspace_bytes(const TargetedLogits& inputs, 
                                                   const Context& context);
 
 /// `teacher` has the logits' shape, and any of the three float types.
+///
+/// kJsd needs both softmaxes whole before it can sum, so a shard takes three calls, round two all-gathers. The second
+/// has both `gathered` and `own`, and the third gathers what the second left in `own`.
 ARCWELD_API void distill_loss(const MaskedLogits& inputs, const TensorView& teacher, const DistillOptions& options,
                               const ReductionOptions& reduction, const LossOutputs& outputs, const Context& context);
 ARCWELD_API std::size_t distill_loss_workspace_bytes(const MaskedLogits& inputs, const TensorView& teacher,
@@ -123,7 +128,9 @@ ARCWELD_API std::size_t distill_loss_workspace_bytes(const MaskedLogits& inputs,
 struct SavedLoss {
   TensorView logits;
   TensorView saved;
-  std::optional<TensorView> teacher{};  ///< For `distill_loss`, and only for it.
+  std::optional<TensorView> teacher{};       ///< For `distill_loss`, and only for it.
+  std::optional<TensorView> class_weight{};  ///< For a `cross_entropy` that had one.
+  std::optional<VocabRange> shard{};         ///< Needed only beside `class_weight`.
 };
 
 struct LogitGradient {

@@ -43,6 +43,9 @@ struct TokenStatsGradients {
 struct CrossEntropyOptions {
   double label_smoothing = 0;  ///< In [0, 1]. It spreads over the tokens that aren't banned.
   double z_loss = 0;           ///< The weight of lse^2.
+  /// [V], float32, and under a shard the whole vocabulary's. It weighs each token's log-prob, and the target's also
+  /// weighs lse^2. By default a mean then divides by the sum of the targets' weights.
+  std::optional<TensorView> class_weight{};
 };
 
 /// Says that an op's V columns are tokens [start, start + V) of a vocabulary that several ranks share. Those from

@@ -66,9 +66,6 @@ struct Distillation {
   [[nodiscard]] ARCWELD_INLINE float banned_teacher() const { return has_probabilities ? 0 : -kInfinity; }
 };
 
-// A weight of 0 removes its term, even an infinite or undefined one.
-ARCWELD_INLINE float weighed(float weight, float term) { return weight == 0 ? 0.0F : weight * term; }
-
 struct alignas(16) DistillGradient : Distillation {
   int columns = 0;  // Those before any padding. 0 if the row has no gradient.
   Normalizer student{};

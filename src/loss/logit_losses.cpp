@@ -179,15 +179,11 @@ auto check_grpo(const TargetedLogits& inputs, const LogitOptions& options, const
 auto check_distill(const MaskedLogits& inputs, const TensorView& teacher, const DistillOptions& options,
                    const ReductionOptions& reduction, const LossOutputs& outputs) {
   CheckedForward<DistillObjective> call("distill_loss", inputs, teacher);
+  if (options.kind == DistillOptions::Kind::kJsd) call.check.fail("kind 'jsd' has no kernel on logits");
   const softmax::ScoreMap map = softmax::check_logit_options(call.check, {options.temperature, options.logit_scale});
   const bool has_probabilities = options.teacher_format == DistillOptions::Format::kProbabilities;
-  // Libraries differ on whether one temperature softens the teacher too, so neither is assumed.
-  if (!has_probabilities && options.temperature != 1 && !options.teacher_temperature) {
-    call.check.fail("teacher_temperature must be given when temperature isn't 1: pass ", options.temperature,
-                    " to soften the teacher alike, or 1 to leave it");
-  }
-  const double teacher_temperature = options.teacher_temperature.value_or(1);
-  call.check.positive("teacher_temperature", teacher_temperature);
+  const double teacher_temperature = softmax::check_teacher_temperature(call.check, options.teacher_temperature,
+                                                                        has_probabilities ? 1 : options.temperature);
   const float teacher_factor =
       call.check.factor("logit_scale / teacher_temperature", options.logit_scale / teacher_temperature);
   call.objective().fold = {

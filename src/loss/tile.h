@@ -19,6 +19,7 @@ namespace arcweld::loss {
 
 using softmax::Normalizer;
 using softmax::ScoreMap;
+using softmax::weighed;
 
 // A CPU's tile is long, so it is summed in lanes, and its size is a multiple of their number. An OpenMP reduction would
 // leave that number, and so the accuracy, to the compiler.

@@ -76,7 +76,7 @@ struct alignas(16) Summary {
   float total = 0;  // Of the scores that aren't banned, for label smoothing.
   int allowed = 0;  // How many those are.
   float target_score = -kInfinity;
-  float unused = 0;
+  float weight = 0;  // With class weights, the sum of the allowed tokens'. Then they also weigh the terms of `total`.
 
   ARCWELD_INLINE void merge(const Summary& other, const ScoreMap& map) {
     const bool is_beaten = other.max > max || (other.max == max && other.argmax < argmax);
@@ -92,6 +92,7 @@ struct alignas(16) Summary {
     argmax = is_beaten ? other.argmax : argmax;
     total += other.total;
     allowed += other.allowed;
+    weight += other.weight;
     target_score = other.target_score == -kInfinity ? target_score : other.target_score;
   }
 };
@@ -212,6 +213,11 @@ struct alignas(16) Slopes {
     return {on_target * factor, on_probability * factor, on_log * factor, on_allowed * factor};
   }
 
+  // For a column whose class has this weight.
+  [[nodiscard]] ARCWELD_INLINE Slopes for_class(float weight) const {
+    return {on_target, on_probability, on_log, on_allowed * weight};
+  }
+
   // What multiplies p in every column but the target's. The next three functions are for those columns.
   [[nodiscard]] ARCWELD_INLINE float on_others() const { return on_probability - on_target; }
 
@@ -243,6 +249,33 @@ struct alignas(16) Slopes {
  private:
   [[nodiscard]] ARCWELD_INLINE float by_log_and_mean(float probability, float log2_probability, bool is_allowed) const {
     return fmaf(probability * finite_log(log2_probability), on_log, is_allowed ? on_allowed : 0.0F);
+  }
+};
+
+// A weight of 0 removes its term, even an infinite or undefined one.
+ARCWELD_INLINE float weighed(float weight, float term) { return weight == 0 ? 0.0F : weight * term; }
+
+// A row's cross-entropy under class weights.
+struct WeightedCrossEntropy {
+  float loss;
+  Slopes slopes;  // Each column is to take them `for_class`.
+
+  // `others` needs its `total`, `allowed` and `weight` only under label smoothing.
+  ARCWELD_INLINE static WeightedCrossEntropy of(const CrossEntropy& terms, float target_weight, const Summary& others,
+                                                const WholeRow& row, const ScoreMap& map) {
+    const auto [max, log2_sum] = row.distribution.normalizer;
+    const float spread = row.distribution.allowed > 0 ? terms.smoothing / row.distribution.allowed : 0;
+    const float own_weight = others.target_score == -kInfinity ? 0 : target_weight;
+    const float others_log2 = fmaf(fmaf(-others.weight, max, others.total), map.log2_factor, -others.weight * log2_sum);
+    const float smoothed = weighed(spread, fmaf(others_log2, kLn2, weighed(own_weight, row.stats.logp)));
+
+    Stats unsmoothed = row.stats;
+    unsmoothed.mean_logp = 0;
+    const Stats upstream = terms.gradients(target_weight, row.stats.lse);
+    return {weighed(target_weight, terms.loss(unsmoothed)) - smoothed,
+            {.on_target = upstream.logp,
+             .on_probability = fmaf(spread, others.weight + own_weight, upstream.lse),
+             .on_allowed = -spread}};
   }
 };
 

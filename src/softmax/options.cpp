@@ -33,6 +33,27 @@ CrossEntropy check_cross_entropy_options(const Checks& check, const CrossEntropy
   return loss;
 }
 
+ClassWeights check_class_weight(Checks& check, const std::optional<TensorView>& class_weight, int vocab) {
+  if (!class_weight) return {};
+  check.tensor("class_weight", *class_weight).dtype({DType::kFloat32}).shape({vocab});
+  return {static_cast<const float*>(class_weight->data()), class_weight->strides()[0], vocab, true};
+}
+
+double check_teacher_temperature(const Checks& check, std::optional<double> teacher_temperature, double temperature) {
+  // Libraries differ on whether one temperature softens the teacher too, so neither is assumed.
+  if (temperature != 1 && !teacher_temperature) {
+    check.fail("teacher_temperature must be given when temperature isn't 1: pass ", temperature,
+               " to soften the teacher alike, or 1 to leave it");
+  }
+  check.positive("teacher_temperature", teacher_temperature.value_or(1));
+  return teacher_temperature.value_or(1);
+}
+
+Mixture check_beta(const Checks& check, double beta) {
+  if (std::isnan(beta) || beta <= 0 || beta >= 1) check.fail("beta must be in (0, 1), but is ", beta);
+  return Mixture::of(beta);
+}
+
 Span check_span(const Checks& check, const std::optional<VocabRange>& shard, int64_t columns) {
   constexpr int64_t kMaxVocab = int64_t{1} << 30;
   const auto [start, vocab] = shard.value_or(VocabRange{0, columns});
@@ -43,24 +64,29 @@ Span check_span(const Checks& check, const std::optional<VocabRange>& shard, int
   return {static_cast<int>(first), static_cast<int>(std::min(columns, vocab - first)), static_cast<int>(vocab)};
 }
 
-Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, int64_t tokens) {
+Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, int64_t tokens, bool gathers_twice) {
   static_assert(sizeof(Summary) == VocabShard::kSummaryFloats * sizeof(float));
   if (!shard) return {};
-  if (shard->own.has_value() == shard->gathered.has_value()) {
+  if (shard->own.has_value() == shard->gathered.has_value() && !(gathers_twice && shard->own)) {
     check.fail("a shard must have one of own and gathered, but has ", shard->own ? "both" : "neither");
   }
   const auto check_summaries = [&](std::string_view name, const TensorView& tensor, std::initializer_list<Dim> shape) {
     check.tensor(name, tensor).dtype({DType::kFloat32}).shape(shape).contiguous().aligned(alignof(Summary));
   };
   const Dim rows(static_cast<int>(tokens));
+  Exchange exchange;
   if (shard->own) {
     check_summaries("shard.own", *shard->own, {rows, VocabShard::kSummaryFloats});
-    return {.only_summarizes = true, .own = static_cast<Summary*>(shard->own->mutable_data())};
+    exchange.only_summarizes = true;
+    exchange.own = static_cast<Summary*>(shard->own->mutable_data());
   }
-  check_summaries("shard.gathered", *shard->gathered, {"ranks", rows, VocabShard::kSummaryFloats});
-  const auto ranks = static_cast<int>(shard->gathered->shape()[0]);
-  if (ranks == 0) check.fail("shard.gathered must hold at least one rank, but holds none");
-  return {.gathered = static_cast<const Summary*>(shard->gathered->data()), .ranks = ranks};
+  if (shard->gathered) {
+    check_summaries("shard.gathered", *shard->gathered, {"ranks", rows, VocabShard::kSummaryFloats});
+    exchange.gathered = static_cast<const Summary*>(shard->gathered->data());
+    exchange.ranks = static_cast<int>(shard->gathered->shape()[0]);
+    if (exchange.ranks == 0) check.fail("shard.gathered must hold at least one rank, but holds none");
+  }
+  return exchange;
 }
 
 Tokens check_tokens(Checks& check, const TensorView& target, const LogitOptions& options, int64_t vocab) {

@@ -7,6 +7,7 @@
 #include "core/arena.h"
 #include "core/checks.h"
 #include "core/rows.h"
+#include "softmax/class_weights.h"
 
 namespace arcweld::gpu {
 class Stream;
@@ -45,13 +46,19 @@ struct Reducer {
   float fixed_weight = 1;
   const void* divisor = nullptr;  // A scalar on the loss's device, or null.
   DType divisor_dtype = DType::kFloat32;
-  bool counts_rows = false;  // Whether the weight depends on how many rows are live.
+  bool counts_rows = false;      // Whether the weight depends on how many rows are live.
+  ClassWeights class_weights{};  // If they are given, `live` is of targets, and a row counts as its target's weight.
 
   [[nodiscard]] ARCWELD_INLINE bool reduces() const { return kind != Reduction::kNone; }
   // Whether `fixed_weight` is the weight, so that nothing need be launched to find it.
   [[nodiscard]] ARCWELD_INLINE bool has_fixed_weight() const { return divisor == nullptr && !counts_rows; }
 
-  // What each row's loss is multiplied by. `live_rows` matters only if `counts_rows`.
+  // What a live row with this flag counts as.
+  [[nodiscard]] ARCWELD_INLINE double count_of(uint64_t flag) const {
+    return class_weights.are_given ? class_weights[static_cast<int64_t>(flag)] : 1.0F;
+  }
+
+  // What each row's loss is multiplied by. `live_rows` is the sum of their counts, and matters only if `counts_rows`.
   [[nodiscard]] ARCWELD_INLINE float weight(double live_rows) const {
     if (has_fixed_weight()) return fixed_weight;
     const float by = counts_rows ? static_cast<float>(live_rows) : load_divisor();

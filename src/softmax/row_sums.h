@@ -36,7 +36,7 @@ struct WeightSum {
   [[nodiscard]] int64_t rows() const { return reducer.counts_rows ? reducer.live.count() : 0; }
   [[nodiscard]] ARCWELD_INLINE uint64_t load(int64_t row) const { return reducer.live.load(row); }
   [[nodiscard]] ARCWELD_INLINE Totals terms(int64_t /*row*/, uint64_t flag) const {
-    return {reducer.live.is_live(flag) ? 1.0 : 0.0};
+    return {reducer.live.is_live(flag) ? reducer.count_of(flag) : 0.0};
   }
   ARCWELD_INLINE void finish(const Totals& totals) const { *weight = reducer.weight(totals[0]); }
 };
@@ -58,7 +58,7 @@ struct LossSum {
 
   [[nodiscard]] ARCWELD_INLINE Row load(int64_t row) const { return {reducer.live.load(row), row_losses[row]}; }
   [[nodiscard]] ARCWELD_INLINE Totals terms(int64_t /*row*/, const Row& loaded) const {
-    return reducer.live.is_live(loaded.flag) ? Totals{loaded.loss, 1} : Totals{};
+    return reducer.live.is_live(loaded.flag) ? Totals{loaded.loss, reducer.count_of(loaded.flag)} : Totals{};
   }
   ARCWELD_INLINE void finish(const Totals& totals) const {
     const float each = reducer.weight(totals[1]);

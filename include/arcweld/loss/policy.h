@@ -1,4 +1,4 @@
-// The clipped policy-gradient loss of PPO, GRPO and GSPO. For each unmasked token,
+// The clipped policy-gradient loss of PPO, GRPO, GSPO and CISPO. For each unmasked token,
 //
 //   r = exp(logp - old_logp)        d = ref_logp - logp
 //   loss = -weight * min(r * A, clamp(r, 1 - eps_low, 1 + eps_high) * A) + kl_coef * (exp(d) - d - 1)
@@ -25,17 +25,23 @@ struct PolicyInputs {
   std::optional<TensorView> weights{};
 };
 
-/// None may be negative.
+/// With kCispo the first term is -weight * clamp(r, 1 - eps_low, 1 + eps_high) * A * logp, where r is a constant.
+enum class PolicyClip : std::uint8_t { kPpo, kCispo };
+
+/// No number may be negative.
 struct PolicyOptions {
   double eps_low = 0.2;
   double eps_high = 0.2;
   double kl_coef = 0;  ///< Anything but 0 needs `ref_logp`.
+  PolicyClip clip = PolicyClip::kPpo;
+  /// Above 1, and only for kPpo. Where A < 0, r is also clipped above it.
+  std::optional<double> dual_clip{};
 };
 
 /// All are float32 and contiguous. The metrics have no dimensions, and are 0 if every token is masked.
 struct PolicyOutputs {
   MutableTensorView loss;
-  /// The share of the unmasked tokens whose gradient the clip removed.
+  /// The share of the unmasked tokens whose gradient the clip removed or, with kCispo, whose ratio it changed.
   std::optional<MutableTensorView> clip_fraction{};
   /// The mean of exp(d) - d - 1 over the unmasked tokens. Needs `ref_logp`.
   std::optional<MutableTensorView> kl{};
@@ -52,6 +58,10 @@ struct PolicyProblem {
   PolicyLevel level = PolicyLevel::kToken;
   PolicyOptions options{};
   ReductionOptions reduction{};
+  /// [sequences + 1], int32 or int64. With it, sequence i of kSequence is tokens [cu_seqlens[i], cu_seqlens[i + 1]) of
+  /// the flattened `logp`. Offsets that fall, leave the tokens or miss an unmasked one throw IndexError on the CPU. On
+  /// a GPU a token with no sequence gets NaN, and no gradient.
+  std::optional<TensorView> cu_seqlens{};
 };
 
 /// The loss and its metrics. `masked_logp` is [...], float32 and contiguous, and gets `logp` with 0 for masked tokens.

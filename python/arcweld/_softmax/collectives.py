@@ -14,17 +14,19 @@ if TYPE_CHECKING:
 _SUMMARY_FLOATS = CONSTANTS["VocabShard::kSummaryFloats"]
 
 
-def run_over_shards(function: str, args: Args, rows: Tensor) -> None:
-    """Calls a C++ forward pass on `rows`, one for each token. With a shard that is twice, round the one collective."""
+def run_over_shards(function: str, args: Args, rows: Tensor, gathers: int = 1) -> None:
+    """Calls a C++ forward pass on `rows`, one for each token. With a shard that is before and after each all-gather."""
     if args["group"] is None:
         call_native(function, args)
         return
     group = _find_group(args["group"])
     own = rows.new_empty((rows.shape[:-1].numel(), _SUMMARY_FLOATS), dtype=torch.float32)
-    call_native(function, args | {"own": own, "gathered": None})
-    gathered = own.new_empty((group.size(), *own.shape))
-    if own.numel() > 0:
-        dist.all_gather_into_tensor(gathered.flatten(0, 1), own, group)
+    gathered = None
+    for _ in range(gathers):
+        call_native(function, args | {"own": own, "gathered": gathered})
+        gathered = own.new_empty((group.size(), *own.shape))
+        if own.numel() > 0:
+            dist.all_gather_into_tensor(gathered.flatten(0, 1), own, group)
     call_native(function, args | {"own": None, "gathered": gathered})
 
 

@@ -43,6 +43,15 @@ def _expectation(probabilities: Tensor, values: Tensor) -> Tensor:
     return (probabilities * values.masked_fill(probabilities == 0, 0)).sum(-1)
 
 
+def _jensen_shannon(log_p: Tensor, log_q: Tensor, beta: float) -> Tensor:
+    """A token that both ban stays out of the mixture, whose gradient it would make NaN."""
+    if not 0 < beta < 1:
+        raise ValueError(f"beta must be in (0, 1), but is {beta}")
+    banned = log_p.isneginf() & log_q.isneginf()
+    log_m = torch.logaddexp(log_p.masked_fill(banned, 0) + math.log1p(-beta), log_q + math.log(beta))
+    return beta * _expectation(log_q.exp(), log_q - log_m) + (1 - beta) * _expectation(log_p.exp(), log_p - log_m)
+
+
 def _pick(values: Tensor, target: Tensor, ignored: Tensor) -> Tensor:
     return values.gather(-1, target.masked_fill(ignored, 0).long().unsqueeze(-1)).squeeze(-1)
 
@@ -82,6 +91,7 @@ def cross_entropy(
     divisor: float | Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
@@ -93,12 +103,20 @@ def cross_entropy(
     losses = torch.zeros_like(lse)
     if label_smoothing < 1:
         losses = losses - (1 - label_smoothing) * _pick(log_p, target, ignored)
-    if label_smoothing > 0:
-        allowed = (~z.isneginf()).to(z.dtype)
-        losses = losses - label_smoothing * _expectation(allowed / allowed.sum(-1, keepdim=True).clamp(min=1), log_p)
     if z_loss > 0:
         losses = losses + z_loss * lse.square()
-    return reduce_rows(losses, ignored, reduction, divisor)
+    counts = None
+    if class_weight is not None:
+        class_weight = class_weight.detach().to(z.dtype)
+        counts = _pick(class_weight.expand_as(z), target, ignored)
+        losses = counts * losses.masked_fill(counts == 0, 0)
+    if label_smoothing > 0:
+        allowed = (~z.isneginf()).to(z.dtype)
+        shares = allowed / allowed.sum(-1, keepdim=True).clamp(min=1)
+        if class_weight is not None:
+            shares = shares * class_weight
+        losses = losses - label_smoothing * _expectation(shares, log_p)
+    return reduce_rows(losses, ignored, reduction, divisor, counts)
 
 
 def distill_loss(
@@ -106,6 +124,7 @@ def distill_loss(
     teacher: Tensor,
     *,
     kind: str = "forward_kl",
+    beta: float = 0.5,
     teacher_format: str = "logits",
     mask: Tensor | None = None,
     temperature: float = 1.0,
@@ -139,8 +158,10 @@ def distill_loss(
         p, banned = log_p.exp(), log_q.isneginf()
         is_infinite = (banned & (p > 0)).any(-1)
         losses = _expectation(p, log_p - log_q.masked_fill(banned, 0)).masked_fill(is_infinite, math.inf)
+    elif kind == "jsd":
+        losses = _jensen_shannon(log_p, log_q, beta)
     else:
-        raise ValueError(f"kind must be 'cross_entropy', 'forward_kl' or 'reverse_kl', but is {kind!r}")
+        raise ValueError(f"kind must be 'cross_entropy', 'forward_kl', 'reverse_kl' or 'jsd', but is {kind!r}")
     return reduce_rows(losses, masked, reduction, divisor)
 
 
