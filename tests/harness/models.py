@@ -206,6 +206,7 @@ def assert_report_is_true(report, counter):
     """`counter` has watched a training step."""
     ops = {
         "loss": ["linear_cross_entropy"],
+        "norm": ["rms_norm", "add_rms_norm", "layer_norm"],
         "residual": ["add_rms_norm"],
         "activation": ["gated_activation"],
         "rotary": ["rotary"],

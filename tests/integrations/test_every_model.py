@@ -1,16 +1,17 @@
 """Every causal LM of the installed transformers that can be built small, patched, against itself unpatched.
 
-A seeded sample runs by default, and all of them with `ARCWELD_ALL_MODELS=1`.
+The types that Liger patches and a seeded sample run by default, and all of them with `ARCWELD_ALL_MODELS=1`.
 """
 
 import inspect
 import os
 import random
+import warnings
 
 import pytest
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
 
 from arcweld.integrations.transformers import apply
 from harness.models import (
@@ -21,14 +22,22 @@ from harness.models import (
     assert_report_is_true,
     batch,
     random_model,
+    relative_error,
     tiny_model,
     train_once,
 )
 
+pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
+
 IS_WHOLE = os.environ.get("ARCWELD_ALL_MODELS") == "1"
-TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+TYPES = sorted(CAUSAL_LMS)
 # One of each way to reach a head and a loss, and then any.
-SAMPLE = ["bart", "bert", "cohere2", "git", "gpt2", "mamba", *random.Random(0).sample(TYPES, 10)]
+SAMPLE = ["bart", "bert", "git", "gpt2", "mamba", *random.Random(0).sample(TYPES, 10)]
+# Liger 0.8.7's, less the listed families and Pixtral's tower. A multimodal type stands for its text model's too.
+LIGER = """deepseek_v2 deepseek_v4 exaone4 falcon_h1 gemma glm4v glm4v_moe hunyuan_v1_dense hunyuan_v1_moe internvl
+    llava mllama muse_glimmer nemotron paligemma qwen2_vl smolvlm"""
+# A LayerNorm with and without a weight, and a gate before an RMSNorm, whole and in groups.
+OTHER_NORMS = ["cohere2", "olmo", "mamba2", "nemotron_h"]
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
     64: """hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim input_embedding_size
@@ -52,17 +61,22 @@ SIZES = {
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 SMALL |= {"is_decoder": True, "initializer_range": 0.1, "init_std": 0.1}
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 16, "indexer_compress_ratio": 4}
 # What the sizes above leave missing or inconsistent.
 OTHERS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 0.5}, "ffn_config": {"ffn_hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_rms_norm": True, "mamba_d_ssm": 128, "mamba_n_groups": 2},
     "git": {"vision_config": {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 16}},
+    "glm4v": {"text_config": _SECTIONS},
+    "glm4v_moe": {"text_config": _SECTIONS | {"partial_rotary_factor": 1.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},
     "mllama": {"text_config": {"cross_attention_layers": []}},
+    "qwen2_vl": {"text_config": _SECTIONS, "vision_config": {"embed_dim": 16}},
     "qwen4_exp_text": _INDEXER,
     # It seeds its dropout itself.
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "hidden_dropout_prob": 0.0}
@@ -93,10 +107,10 @@ def loss_and_gradients(model):
 
 
 def small_model(model_type):
-    """Skips the test unless these sizes make one that trains."""
-    if model_type in FAMILIES | WITH_VISION:
-        return tiny_model(model_type)
-    auto = transformers.AutoModelForCausalLM
+    """With its loss and gradients. Skips the test unless these sizes make one that trains."""
+    if model_type in FAMILIES | WITH_VISION or model_type not in transformers.CONFIG_MAPPING:
+        return (model := tiny_model(model_type)), loss_and_gradients(model)
+    auto = transformers.AutoModelForCausalLM if model_type in CAUSAL_LMS else transformers.AutoModelForImageTextToText
     try:
         settings = small_settings(transformers.AutoConfig.for_model(model_type))
         for name, value in OTHERS.get(model_type, {}).items():
@@ -105,10 +119,25 @@ def small_model(model_type):
         with torch.device("meta"):
             assert auto.from_config(config).num_parameters() < 2e7, "too large"
         model = random_model(auto, config)
-        assert all(each.isfinite().all() for each in loss_and_gradients(model)), "not finite"
+        results = loss_and_gradients(model)
+        assert all(each.isfinite().all() for each in results), "not finite"
     except Exception as error:
+        if model_type in LIGER.split():
+            raise
         pytest.skip(f"{model_type} can't be built small: {error!r:.150}")
-    return model
+    return model, results
+
+
+def assert_unchanged(model, expected, report):
+    with OpCounter() as counter:
+        actual = loss_and_gradients(model)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+    assert_report_is_true(report, counter)
+
+
+def norms_of(model):
+    return {module for module in model.modules() if "Norm" in type(module).__name__ and not any(module.children())}
 
 
 @pytest.fixture(scope="module")
@@ -116,22 +145,34 @@ def logit_free():
     return set()
 
 
-@pytest.mark.filterwarnings("error:Arcweld leaves")
 @pytest.mark.parametrize("model_type", TYPES if IS_WHOLE else dict.fromkeys(SAMPLE))
 def test_apply_changes_neither_the_loss_nor_the_gradients(model_type, logit_free):
-    model = small_model(model_type)
-    expected = loss_and_gradients(model)
+    model, expected = small_model(model_type)
     try:
         report = apply(model)
     except ValueError as error:
         pytest.skip(str(error))
-    with OpCounter() as counter:
-        actual = loss_and_gradients(model)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
-    assert_report_is_true(report, counter)
+    assert_unchanged(model, expected, report)
     if "loss" in report.replaced:
         logit_free.add(model_type)
+
+
+@pytest.mark.parametrize("model_type", [*LIGER.split(), *OTHER_NORMS])
+def test_these_get_the_loss_and_every_norm(model_type):
+    model, expected = small_model(model_type)
+    report = apply(model)
+    assert "loss" in report.replaced
+    assert set(map(model.get_submodule, report.replaced["norm"])) == norms_of(model.get_decoder())
+    assert_unchanged(model, expected, report)
+
+
+def test_a_tower_by_itself_gets_its_norms():
+    config = transformers.PixtralVisionConfig(**small_settings(transformers.PixtralVisionConfig()))
+    model, images = random_model(transformers.AutoModel, config), torch.randn(1, 3, 32, 32)
+    expected = model(images).last_hidden_state
+    assert set(map(model.get_submodule, apply(model).replaced["norm"])) == norms_of(model)
+    with warnings.catch_warnings(action="ignore"):  # Its rotary tables have no batch dimension.
+        assert relative_error(model(images).last_hidden_state, expected) < 1e-4
 
 
 @pytest.mark.skipif(not IS_WHOLE, reason="needs ARCWELD_ALL_MODELS=1")

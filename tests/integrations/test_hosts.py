@@ -4,12 +4,14 @@ import re
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
 from arcweld import integrations
+from arcweld.integrations._imports import when_imported
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
@@ -19,6 +21,19 @@ def test_importing_arcweld_imports_no_host():
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert modules >= {f"arcweld.integrations.{host}" for host in integrations.__all__}
     assert not modules & {*integrations.__all__, "accelerate", "peft"}
+
+
+def test_a_module_is_patched_once_it_has_been_imported(tmp_path, monkeypatch):
+    (tmp_path / "late_host.py").write_text("hook = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    when_imported("late_host", lambda _: seen.append("an earlier patch"))
+    when_imported("late_host", lambda module: seen.append(module.hook))
+    assert not seen
+    assert import_module("late_host").hook == 7
+    assert seen == [7]
+    when_imported("late_host", seen.append)
+    assert seen == [7, sys.modules.pop("late_host")]
 
 
 @pytest.mark.parametrize("host", integrations.__all__)

@@ -225,6 +225,26 @@ def test_a_loss_that_is_replaced_gets_real_logits(owner, name):
     assert_like_unpatched("bare", lambda _: mock.patch.object(owner, name, doubled))
 
 
+def test_a_criterion_that_is_replaced_gets_real_logits(monkeypatch):
+    class Criterion(nn.CrossEntropyLoss):
+        def forward(self, logits, labels):
+            return super().forward(logits, labels) * (1 + torch.is_tensor(logits))
+
+    model = tiny_model("bart", d_model=32, decoder_layers=1, decoder_ffn_dim=8, is_encoder_decoder=False, dropout=0)
+    expected = model(**batch()).loss
+    apply(model)
+    monkeypatch.setattr(sys.modules[type(model).__module__], "CrossEntropyLoss", Criterion)
+    assert relative_error(model(**batch()).loss, 2 * expected) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["olmo", "nemotron"])
+def test_a_layer_norm_that_is_replaced(family, monkeypatch):
+    plain, patched = tiny_model(family), tiny_model(family)
+    apply(patched)
+    monkeypatch.setattr(nn.functional, "layer_norm", wrapped(nn.functional.layer_norm))
+    assert_same(train_once(patched, batch()), train_once(plain, batch()))
+
+
 @pytest.mark.parametrize("head", HEADS)
 def test_a_hook_on_the_head_that_peft_then_wraps(head):
     def build(is_patched):
@@ -378,6 +398,52 @@ def test_attention_that_writes_to_its_input_before_projecting_it(tmp_path, monke
     model = edited_model(line, f"{line}; hidden_states[..., 0] = 1", tmp_path, monkeypatch)
     expected = train_once(model, batch())
     assert not apply(model).skipped
+    assert_same(train_once(model, batch()), expected)
+
+
+def test_a_projection_inside_a_block_stays_there(tmp_path, monkeypatch):
+    line = "value_states = self.v_proj("
+    model = edited_model(line, f"with torch.no_grad(): {line}", tmp_path, monkeypatch)
+    expected = train_once(model, batch())
+    apply(model)
+    assert_same(train_once(model, batch()), expected)
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        "with torch.no_grad(): self.seen = logits.argmax(-1)",
+        "with torch.no_grad(): self.seen = (2 * logits).max()",
+        "self.seen = logits != 0",
+    ],
+)
+def test_a_forward_that_looks_at_its_logits_before_its_loss(look, tmp_path, monkeypatch):
+    line = "        loss = None\n"
+    model = edited_model(line, f"        {look}\n{line}", tmp_path, monkeypatch)
+    expected = train_once(model, batch()) | {"seen": model.seen}
+    assert "loss" in apply(model).replaced
+    assert_same(train_once(model, batch()) | {"seen": model.seen}, expected)
+
+
+def test_an_autograd_function_never_gets_logits_without_their_gradient(tmp_path, monkeypatch):
+    class Penalty(torch.autograd.Function):
+        forward = staticmethod(lambda _ctx, logits: logits.sum())
+
+    line = "        aux_loss = None\n"
+    model = edited_model(line, f"        loss = loss + self.penalty(logits)\n{line}", tmp_path, monkeypatch)
+    model.penalty = Penalty.apply
+    apply(model)
+    with pytest.raises(RuntimeError, match="pass keep_logits=True"):
+        model(**batch())
+    apply(model, keep_logits=True)
+    assert model(**batch()).loss.isfinite()
+
+
+def test_a_norm_over_a_dimension_that_it_counts_from_the_first(tmp_path, monkeypatch):
+    """Queries and keys have one more than the stream."""
+    model = edited_model(".pow(2).mean(-1,", ".pow(2).mean(2,", tmp_path, monkeypatch)
+    expected = train_once(model, batch())
+    apply(model)
     assert_same(train_once(model, batch()), expected)
 
 

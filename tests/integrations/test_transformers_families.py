@@ -52,11 +52,8 @@ def test_loss_and_every_gradient_match(family, device):
     }
     assert report.replaced.keys() == {"loss", "norm", "rotary", *(part for part in optional if optional[part])}
     skipped = {"model.layers.0", "model.layers.1"} if has_no_sum else set()
-    assert report.skipped.keys() == skipped | (
-        {"model.layers.1.self_attn.indexer"} if family == "qwen4_text" else set()
-    )
+    assert report.skipped.keys() == skipped
     assert_report_is_true(report, counter)
-    assert counter.calls["rms_norm"] + counter.calls["add_rms_norm"] >= len(report.replaced["norm"])
 
 
 @every_family

@@ -100,9 +100,10 @@ def test_a_trainer_stands_for_its_models(tmp_path):
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, label_smoothing_factor=0.1)
     trainer = transformers.Trainer(tiny_model("llama"), arguments)
     trainer.teacher_model = tiny_model("qwen3")
-    report = apply(trainer)
-    assert {"model.norm", "teacher_model.model.norm"} <= set(report.replaced["norm"])
-    assert report.skipped == dict.fromkeys(["", "teacher_model"], "the trainer computes a loss of its own")
+    trainer.teacher_models = {"maths": tiny_model("qwen2")}
+    report, teachers = apply(trainer), ["teacher_model", "teacher_model.maths"]
+    assert {"model.norm", *(f"{name}.model.norm" for name in teachers)} <= set(report.replaced["norm"])
+    assert report.skipped == dict.fromkeys(["", *teachers], "the trainer computes a loss of its own")
     remove(trainer)
     with OpCounter() as counter:
         train_once(trainer.model, batch())

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib import import_module, metadata
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -134,6 +134,41 @@ def test_what_the_fused_forward_would_get_wrong_is_refused(module, monkeypatch):
     model = tiny_model("minicpm3", num_key_value_heads=4, q_lora_rank=8, kv_lora_rank=8)
     with pytest.raises(ValueError, match="logits aren't just a scaled and soft-capped product"):
         prepared(model, monkeypatch)
+
+
+class ColumnParallelLinear(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x), None
+
+    forward.__module__ = "megatron.core.tensor_parallel.layers"
+
+
+class CappedOutputLayer(ColumnParallelLinear):
+    def forward(self, x):
+        return super().forward(x)[0].tanh(), None
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        ({"output_layer": CappedOutputLayer(2, 2, bias=False)}, "what CappedOutputLayer.forward does to the logits"),
+        ({"output_layer": ColumnParallelLinear(2, 2)}, "the head's bias"),
+        ({"_scale_logits": lambda logits: logits / 8}, "the logits' scale"),
+    ],
+)
+def test_megatron_is_refused_a_head_that_it_would_get_wrong(module, monkeypatch, parts, cause):
+    # The real module needs Megatron.
+    fused, patched = ModuleType("verl.models.mcore.model_forward_fused"), []
+    fused.patch_fused_forward, fused._get_patching_model = patched.append, lambda model: model
+    monkeypatch.setitem(sys.modules, fused.__name__, fused)
+    integrations.verl.apply()
+    plain = {"output_layer": ColumnParallelLinear(2, 2, bias=False), "_scale_logits": lambda logits: logits}
+    with pytest.raises(ValueError, match=f"would drop {cause}.*: set use_fused_kernels=False"):
+        fused.patch_fused_forward(SimpleNamespace(**plain | parts))
+    last_stage, first_stage = SimpleNamespace(**plain), SimpleNamespace()
+    fused.patch_fused_forward(last_stage)
+    fused.patch_fused_forward(first_stage)
+    assert patched == [last_stage, first_stage]
 
 
 def test_a_module_that_bound_the_name_already_follows(module, monkeypatch):

@@ -18,7 +18,7 @@ __all__ = ["Report", "apply", "remove", "restore_module", "token_logps"]
 class Report:
     """What `apply` did. Modules go by their names in the transformers model, whose own name is "".
 
-    Those of a trainer's other models start with "ref_model" or "teacher_model".
+    Those of a trainer's other models start with "ref_model" or "teacher_model", and then any teacher's key.
 
     Attributes:
         replaced: The modules that now run on Arcweld, by part: "loss", "norm", "residual", "activation", "rotary",
@@ -88,8 +88,9 @@ def remove(model: Any) -> None:
 
 def restore_module(host: type[nn.Module]) -> nn.Module:
     """What the pickle of a patched module calls: an empty `host`, which is patched anew once it has its state."""
-    from arcweld.integrations._transformers import select
+    from arcweld.integrations._transformers import select, trainers
 
+    trainers.keep_references_in_step()
     return select.restore_module(host)
 
 

@@ -43,7 +43,6 @@ def apply(*, recompute: bool | None = None) -> None:
 
     from arcweld.integrations._transformers.trainers import keep_references_in_step
 
-    import_module("trl.trainer.base_trainer")
     keep_references_in_step()
 
 

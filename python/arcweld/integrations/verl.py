@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from arcweld._arguments import BOOL, require
@@ -15,6 +16,7 @@ from arcweld._head.api import linear_token_stats
 from arcweld._softmax.shard import VocabShard
 from arcweld.integrations import transformers
 from arcweld.integrations._hosts import require_function, unknown_release
+from arcweld.integrations._imports import when_imported
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -25,6 +27,7 @@ _MODULE, _HOOK = "verl.utils.kernel.linear_cross_entropy", "linear_cross_entropy
 _PARAMETERS = "hidden, weight, labels, temperature, reduction, dist_process_group"
 _PATCHER, _PREPARE = "verl.models.transformers.monkey_patch", "patch_forward_with_backends"
 _PREPARE_PARAMETERS = "model, use_fused_kernels, fused_kernels_backend"
+_MEGATRON = "verl.models.mcore.model_forward_fused"
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"none": lambda logp: logp, "sum": Tensor.sum, "mean": Tensor.mean}
 
 # Each model class's `forward` from before verl replaced it, by name.
@@ -57,6 +60,7 @@ def apply(*, models: bool = False) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("verl.") and getattr(module, "__dict__", {}).get(_HOOK) is original:
             setattr(module, _HOOK, _linear_cross_entropy)
+    when_imported(_MEGATRON, _guard_megatron)
 
 
 def _prepare(
@@ -98,6 +102,32 @@ def _with_head_options(fused_forward: Callable[..., Any]) -> Callable[..., Any]:
             _head_options.reset(token)
 
     return forward
+
+
+def _guard_megatron(module: Any) -> None:
+    patch = inspect.unwrap(module.patch_fused_forward)
+
+    @functools.wraps(patch)
+    def patch_fused_forward(model: Any) -> None:
+        if cause := _megatron_obstacle(module._get_patching_model(model)):
+            raise ValueError(f"verl's fused Megatron forward would drop {cause}: set use_fused_kernels=False")
+        patch(model)
+
+    module.patch_fused_forward = patch_fused_forward
+
+
+def _megatron_obstacle(model: Any) -> str | None:
+    """What comes between the product and the logits. Only a pipeline's last stage has a head."""
+    if (head := getattr(model, "output_layer", None)) is None:
+        return None
+    # A soft cap is a class that is mixed into the head's.
+    if not head.forward.__module__.startswith("megatron.core."):
+        return f"what {head.forward.__qualname__} does to the logits, such as a soft cap"
+    if getattr(head, "bias", None) is not None and head.bias.numel():
+        return "the head's bias"
+    probe = torch.tensor([1.0, 1e4], device="cpu")
+    is_scaled = hasattr(model, "_scale_logits") and not torch.equal(model._scale_logits(probe.clone()), probe)
+    return "the logits' scale" if is_scaled else None
 
 
 def _linear_cross_entropy(

@@ -18,6 +18,8 @@ from arcweld.integrations._transformers.swap import Patch, host_class
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 # A call's arguments, by the number of tensors that it rotates and whether its table is complex.
 _ARGUMENTS = {(2, False): "Q, K, COS, SIN", (1, False): "X, COS, SIN", (2, True): "Q, K, TABLE"}
+# An indexer's queries. Its pooled keys take tables that it gathers itself, which aren't known to hold each angle twice.
+_BY_KEYWORD = "X, cos=cos, sin=sin"
 
 
 def plan_attention(module: nn.Module) -> Patch | None:
@@ -26,7 +28,14 @@ def plan_attention(module: nn.Module) -> Patch | None:
     names = [name for name in function.__code__.co_names if re.match("_?apply_.*(rotary|rope)", name)]
     if not names or not _may_use(read_tree(function), names, module):
         return None
-    return _rewrite(forward, tuple((name, identify_rotation(function.__globals__.get(name))) for name in names))
+    by_keyword = _has_tables_by_keyword(function)
+    rotations = tuple((name, identify_rotation(function.__globals__.get(name), by_keyword)) for name in names)
+    return _rewrite(forward, rotations)
+
+
+@functools.cache
+def _has_tables_by_keyword(function: Forward) -> bool:
+    return _BY_KEYWORD.removeprefix("X") in ast.unparse(read_tree(function))
 
 
 def _may_use(node: ast.AST, names: list[str], module: nn.Module) -> bool:
@@ -42,10 +51,11 @@ def _may_use(node: ast.AST, names: list[str], module: nn.Module) -> bool:
 def _rewrite(forward: Forward, rotations: tuple[tuple[str, Rotation], ...]) -> Patch:
     source = Source(forward)
     for name, rotation in rotations:
-        for option in ("", ", unsqueeze_dim=DIM"):
-            arguments = _ARGUMENTS[rotation.count, rotation.is_complex] + option
-            source.replace(f"{name}({arguments})", f"FUSED({name}, {arguments})", rotation)
-        if source.find(f"{name}(...)"):
+        usual = _BY_KEYWORD if rotation.by_keyword else _ARGUMENTS[rotation.count, rotation.is_complex]
+        calls = []
+        for arguments in (usual, f"{usual}, unsqueeze_dim=DIM"):
+            calls += source.replace(f"{name}({arguments})", f"FUSED({name}, {arguments})", rotation)
+        if not calls:
             raise Skip(f"it calls {name} with other arguments")
     _share_input(source)
     return Patch("rotary", source.build())
@@ -56,11 +66,12 @@ def _project(x: Tensor, *layers: Any) -> tuple[Tensor, ...] | None:
 
 
 def _share_input(source: Source) -> None:
-    """Makes the projections one autograd node, if each always runs, once, on the first argument as it came."""
+    """Makes the projections one autograd node, if each runs once, outside any block, on the input as it came."""
     x = source.function.__code__.co_varnames[1]
     calls, lines = [f"self.{name}({x})" for name in _PROJECTIONS], list(map(ast.unparse, source.tree.body))
     places = [index for index, line in enumerate(lines) for call in calls if call in line]
-    if not all(len(source.find(call)) == 1 for call in calls) or any("if " in lines[index] for index in places):
+    is_plain = (isinstance(source.tree.body[index], ast.Assign) and "if " not in lines[index] for index in places)
+    if not all(len(source.find(call)) == 1 for call in calls) or not all(is_plain):
         return
     # Any other use up to there might write to it.
     uses = re.findall(rf"\b{x}\b(?!\.(?:shape|size|dtype|device)\b)", "\n".join(lines[: max(places) + 1]))

@@ -37,27 +37,31 @@ def plan_loss(model: Any) -> Patch | None:
     if not isinstance(head := model.get_output_embeddings(), nn.Module):
         raise Skip("it has no single LM head")
     name = path_to(head, model).partition(".")[0]
-    patch, uses_loss_function = _rewrite(host_class(model).forward, name)
-    if cause := _loss_obstacle(model, uses_loss_function):
+    patch, function = _rewrite(host_class(model).forward, name)
+    if cause := _loss_obstacle(model, function):
         raise Skip(cause)
     if get_options(model)["keep_logits"]:
-        if not uses_loss_function:
+        if function is not None:
             raise Skip("it keeps its logits, and doesn't pass them to loss_function")
     elif cause := _logits_obstacle(model, getattr(model, name)):
         raise Skip(f"it computes logits, because {cause}")
     return patch
 
 
-def _loss_obstacle(model: Any, uses_loss_function: bool) -> str | None:
-    """Other code might hand deferred logits to a kernel."""
+def _loss_obstacle(model: Any, function: Any) -> str | None:
+    """Other code might hand deferred logits to a kernel.
+
+    `function` is the host's `forward` if that makes a `CrossEntropyLoss`, and None if it calls `loss_function`.
+    """
     if origin(nn.functional.cross_entropy) != nn.functional.__name__:
         return "something has replaced PyTorch's cross_entropy"
-    if uses_loss_function:
-        function = model.loss_function
-        is_own = origin(function) == origin(loss_utils.fixed_cross_entropy) == loss_utils.__name__
-        if not is_own or function is not loss_utils.ForCausalLMLoss:
-            return "it has a loss_function of its own"
-    return None
+    if function is not None:
+        criterion = function.__globals__.get("CrossEntropyLoss", nn.CrossEntropyLoss)
+        is_own = origin(getattr(criterion, "forward", None)) == nn.modules.loss.__name__
+        return None if is_own else "something has replaced PyTorch's CrossEntropyLoss"
+    loss = model.loss_function
+    is_own = origin(loss) == origin(loss_utils.fixed_cross_entropy) == loss_utils.__name__
+    return None if is_own and loss is loss_utils.ForCausalLMLoss else "it has a loss_function of its own"
 
 
 def _logits_obstacle(model: Any, module: nn.Module) -> str | None:
@@ -70,14 +74,12 @@ def _logits_obstacle(model: Any, module: nn.Module) -> str | None:
     return head_obstacle(head)
 
 
-def _call_head(
-    uses_loss_function: bool, model: Any, labels: Any, module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
+def _call_head(function: Any, model: Any, labels: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     keep_logits, recompute = model._arcweld_keep_logits, model._arcweld_recompute
     if labels is None or (not model.training if keep_logits is None else keep_logits):
         return module(*args, **kwargs)
     head, settings = model.get_output_embeddings(), {} if recompute is None else {"recompute": recompute}
-    cause = _loss_obstacle(model, uses_loss_function) or _logits_obstacle(model, module)
+    cause = _loss_obstacle(model, function) or _logits_obstacle(model, module)
     if cause is None and module is not head:
         with DeferringHead(head, **settings).inside(module):
             return module(*args, **kwargs)
@@ -88,7 +90,7 @@ def _call_head(
 
 
 def _call_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if cause := _loss_obstacle(model, True):
+    if cause := _loss_obstacle(model, None):
         warn_of_fallback("the loss", cause)
         return model.loss_function(*args, **kwargs)
     logits, *others = args or (kwargs.pop("logits"),)
@@ -134,16 +136,17 @@ def _restore_output(base: type, fields: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _rewrite(forward: Forward, head: str) -> tuple[Patch, bool]:
+def _rewrite(forward: Forward, head: str) -> tuple[Patch, Forward | None]:
     source = Source(forward)
     code, scope = source.function.__code__, source.function.__globals__
     uses_loss_function = bool(source.replace("self.loss_function(...)", "FUSED(self, ...)", _call_loss))
     has_loss = uses_loss_function or "CrossEntropyLoss" in code.co_names
-    call_head = functools.partial(_call_head, uses_loss_function)
+    function = None if uses_loss_function else source.function
+    call_head = functools.partial(_call_head, function)
     calls = source.replace(f"self.{head}(...)", f"FUSED(self, labels, self.{head}, ...)", call_head)
     if not calls or not has_loss or "labels" not in code.co_varnames:
         raise Skip("its forward doesn't take a cross-entropy of its head's result")
     named = [scope.get(name) for name in code.co_names]
     classes = {each: _without_logits(each) for each in named if inspect.isclass(each) and issubclass(each, ModelOutput)}
     source.replace("return OUTPUT", "return FUSED(labels, OUTPUT)", functools.partial(_finish, classes))
-    return Patch("loss", source.build()), uses_loss_function
+    return Patch("loss", source.build()), function

@@ -27,12 +27,14 @@ class DeferredLogits:
         head: None if `hidden` is logits that exist already, which a loss then reads without a copy in fp32.
         compute: Makes the tensor in the host's way.
         settings: More keywords for the head's op.
+        is_recorded: Whether autograd was on when the host would have made the tensor.
     """
 
     def __init__(self, head: Any, hidden: Tensor, compute: Callable[[], Tensor], **settings: Any) -> None:
         self.head, self.hidden, self.compute, self.settings = head, hidden, compute, settings
         self.shape = hidden.shape if head is None else torch.Size((*hidden.shape[:-1], head.out_features))
         self.device, self.dtype = hidden.device, hidden.dtype
+        self.is_recorded = torch.is_grad_enabled()
         self.scale = 1.0
         self.cap: float | None = None
         self.value: Tensor | None = None
@@ -43,14 +45,20 @@ class DeferredLogits:
 
     def tensor(self, need: str | None = None) -> Tensor:
         if self.value is None:
+            if self.is_recorded and not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+                raise RuntimeError(
+                    "Logits that Arcweld hasn't computed went into a torch.autograd.Function, which would give them no "
+                    "gradient: pass keep_logits=True to apply"
+                )
             if need is not None and self.head is not None:
                 warn_of_fallback("the head", f"the model's logits go through {need}")
-            self.value = self.compute()
+            with torch.set_grad_enabled(self.is_recorded):
+                self.value = self.compute()
         return self.value
 
     def _then(self, step: Callable[[Tensor], Tensor], **changes: Any) -> Any:
-        if self.value is not None:
-            return step(self.value)
+        if self.value is not None or self.is_recorded != torch.is_grad_enabled():
+            return step(self.tensor("another mode of autograd"))
         new = DeferredLogits(self.head, self.hidden, lambda: step(self.tensor()), **self.settings)
         state = {"shape": self.shape, "dtype": self.dtype, "scale": self.scale, "cap": self.cap}
         for name, value in (state | changes).items():
@@ -101,7 +109,8 @@ class DeferredLogits:
         """`torch.nn.functional.cross_entropy`, or None for a call that the ops don't serve."""
         used = {name: options.pop(name) for name in ("ignore_index", "reduction", "label_smoothing") if name in options}
         is_usual = len(self.shape) == 2 and target.shape == self.shape[:1] and target.dtype == torch.int64
-        if self.value is not None or not is_usual or any(value is not None for value in options.values()):
+        is_pending = self.value is None and self.is_recorded == torch.is_grad_enabled()
+        if not is_pending or not is_usual or any(value is not None for value in options.values()):
             return None
 
         def op(head: Operands) -> Results:
@@ -144,7 +153,7 @@ def _on_real_logits(name: str) -> Callable[..., Any]:
 
 
 # Python looks for operators in the class alone.
-_OPERATORS = "add radd sub rsub rtruediv pow neg matmul lt le gt ge setitem len iter"
+_OPERATORS = "add radd sub rsub rtruediv pow neg matmul eq ne lt le gt ge setitem len iter"
 for _name in _OPERATORS.split():
     setattr(DeferredLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))
 

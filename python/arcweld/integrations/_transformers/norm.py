@@ -1,5 +1,6 @@
-"""RMSNorm in any of its spellings, alone and with the residual sum before it."""
+"""RMSNorm and LayerNorm in any of their spellings, and RMSNorm with the residual sum before it."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -22,6 +23,7 @@ from arcweld.integrations._transformers.guards import (
     warn_of_fallback,
     weight_of,
 )
+from arcweld.integrations._transformers.inner_norm import rewrite_norm
 from arcweld.integrations._transformers.source import Forward, Source
 from arcweld.integrations._transformers.swap import Patch, host_class, running_patch
 
@@ -37,7 +39,9 @@ class _Norm:
         settings: The module's other attributes that the host's code reads, with the values that were probed.
         eps: The name of that attribute. `group` is the name of the groups' width, if it normalises in groups.
         promotes: Whether the weight's dtype has a say in the result's.
+        subtracts_mean: Whether it is a LayerNorm.
         gate: The kind of activation that a second input goes through, if there is one.
+        gates_input: Whether that multiplies the input, as in Mamba, and not the result.
     """
 
     host: Forward
@@ -46,9 +50,11 @@ class _Norm:
     eps: str
     group: str | None
     has_weight: bool
-    zero_centered: bool
     promotes: bool
+    zero_centered: bool
+    subtracts_mean: bool
     gate: str | None
+    gates_input: bool
 
     def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         weight = weight_of(module) if self.has_weight else None
@@ -79,6 +85,12 @@ class _Norm:
 
     def compute(self, module: Any, weight: Tensor | None, x: Tensor, gate: Tensor | None = None) -> Tensor:
         eps, dtype = getattr(module, self.eps), self.out_dtype(x, weight)
+        if self.gates_input and gate is not None and self.gate is not None:
+            # The product may be beyond float16's range.
+            common = torch.bfloat16 if x.dtype == gate.dtype == torch.bfloat16 else torch.float32
+            x, gate = arcweld.gated_activation(gate.to(common), x.to(common), self.gate), None
+        if self.subtracts_mean:
+            return arcweld.layer_norm(x, weight, None, eps, zero_centered=self.zero_centered, out_dtype=dtype)
         if self.group is not None and weight is not None:
             groups = x.unflatten(-1, (-1, getattr(module, self.group)))
             normed = arcweld.rms_norm(groups, None, eps, out_dtype=torch.float32).flatten(-2)
@@ -93,13 +105,26 @@ def plan_norm(module: nn.Module) -> Patch | None:
     host = host_class(module)
     if origin(host.forward).startswith(("torch.", "arcweld.")):
         return None  # One kernel already.
+    try:
+        return _plan_whole_norm(module, host)
+    except Skip:
+        if patch := rewrite_norm(host.forward, _is_gated(host.forward)):
+            return patch
+        raise
+
+
+def _is_gated(forward: Forward) -> bool:
+    return len(inspect.signature(forward).parameters) > 2
+
+
+def _plan_whole_norm(module: nn.Module, host: type[nn.Module]) -> Patch:
     formula = read_formula(host.forward, host)
     values = {name: getattr(module, name) for name in formula.attributes if hasattr(module, name)}
     weight = values.pop("weight") if isinstance(values.get("weight"), Tensor) else None
     eps = next((name for name, value in values.items() if "eps" in name and isinstance(value, float)), None)
     is_setting = (isinstance(value, bool | int | float | str | None) for value in values.values())
     if eps is None or not all(is_setting) or (weight is not None and weight.ndim != 1):
-        raise Skip("it isn't an RMSNorm with one row of weights")
+        raise Skip("it isn't a norm with one row of weights")
     group = next((name for name, value in values.items() if "group" in name and type(value) is int), None)
     settings = tuple((name, value) for name, value in values.items() if name not in (eps, group))
     patch = _identify(host, host.forward, formula, settings, eps, group, weight is not None)
@@ -118,24 +143,30 @@ def _identify(
     group: Any,
     has_weight: bool,
 ) -> Patch:
-    is_gated = len(inspect.signature(forward).parameters) > 2
+    is_gated, either = _is_gated(forward), (False, True)
     with probing() as generator:
         x, gate = torch.randn(2, 4, 5, _PROBED_WIDTH, generator=generator, dtype=torch.float32)
         weight = torch.randn(_PROBED_WIDTH, generator=generator, dtype=torch.float32) if has_weight else None
         inputs, module = (x, gate) if is_gated else (x,), object.__new__(host)
         vars(module).update(settings, **{"weight": weight, eps: 0.3, group or "group": _PROBED_GROUP})
         try:
-            expected = forward(module, *inputs)
+            trials = [(inputs, forward(module, *inputs))]
+            # It may count dimensions from the first. With another rank the host's code may raise, but may not differ.
+            with contextlib.suppress(Exception):
+                trials.append((deeper := tuple(each[None] for each in inputs), forward(module, *deeper)))
             promotes = forward(module, *(each.bfloat16() for each in inputs)).dtype == torch.float32
             vars(module)["weight"] = weight if weight is None else weight.bfloat16()
             keeps_dtype = forward(module, *inputs).dtype == torch.float32 and (has_weight or not promotes)
         except Exception as error:
             raise Skip(f"it can't be tried on a small input: {error}") from error
-        for zero_centered, kind in itertools.product((False, True), ("silu", "sigmoid") if is_gated else (None,)):
-            norm = _Norm(forward, formula, settings, eps, group, has_weight, zero_centered, promotes, kind)
-            if keeps_dtype and agree(norm.compute(module, weight, *inputs), expected):
+        gates = itertools.product(("silu", "sigmoid"), either) if is_gated else [(None, False)]
+        for zero_centered, subtracts_mean, gating in itertools.product(either, either, gates):
+            norm = _Norm(
+                forward, formula, settings, eps, group, has_weight, promotes, zero_centered, subtracts_mean, *gating
+            )
+            if keeps_dtype and all(agree(norm.compute(module, weight, *given), result) for given, result in trials):
                 return Patch("norm", norm)
-    raise Skip("it doesn't compute an RMSNorm that Arcweld has")
+    raise Skip("it doesn't compute a norm that Arcweld has")
 
 
 def _absorbable(module: nn.Module) -> _Norm | None:
@@ -143,7 +174,7 @@ def _absorbable(module: nn.Module) -> _Norm | None:
     patch = running_patch(module)
     if patch is None or not isinstance(norm := patch.forward, _Norm) or is_hooked(module):
         return None
-    return norm if norm.gate is None and norm.group is None else None
+    return norm if norm.gate is None and norm.group is None and not norm.subtracts_mean else None
 
 
 def _add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor, Tensor]:
@@ -164,7 +195,7 @@ def plan_layer(layer: nn.Module) -> Patch:
     """Its norms must have had their turn."""
     patch, norms = _rewrite_layer(host_class(layer).forward)
     if not all(isinstance(norm := getattr(layer, name, None), nn.Module) and _absorbable(norm) for name in norms):
-        raise Skip("the norm after its residual sum is hooked, wrapped or not Arcweld's")
+        raise Skip("the norm after its residual sum is hooked, wrapped or not an RMSNorm that Arcweld runs")
     return patch
 
 

@@ -37,12 +37,14 @@ class Rotation:
 
     Attributes:
         count: The number of tensors that it rotates.
+        by_keyword: Whether the tables go by keyword, which lets a call leave out the keys.
         heads: The dimension of their heads, unless the call says `unsqueeze_dim`.
     """
 
     function: Any
     formula: Formula
     count: int
+    by_keyword: bool
     is_complex: bool
     heads: int
     tables: str
@@ -53,6 +55,8 @@ class Rotation:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         tensors, tables, heads = args[: self.count], args[self.count :], kwargs.get("unsqueeze_dim", self.heads)
+        if self.by_keyword:
+            tables = kwargs["cos"], kwargs["sin"]
         if self.is_complex and tables[0].is_complex():
             tables = tables[0].real, tables[0].imag
         if cause := self._obstacle(function, tensors, tables, heads):
@@ -93,21 +97,21 @@ class Rotation:
         return tuple(results)
 
 
-def identify_rotation(function: Any) -> Rotation:
+def identify_rotation(function: Any, by_keyword: bool) -> Rotation:
     plain = unwrap_kernel(function)
-    if (rotation := _identify(function, read_formula(plain))) is None:
+    if (rotation := _identify(function, read_formula(plain), by_keyword)) is None:
         raise Skip(f"{plain.__name__} isn't a rotation that Arcweld has")
     return rotation
 
 
 @functools.cache
-def _identify(function: Any, formula: Formula) -> Rotation | None:
+def _identify(function: Any, formula: Formula, by_keyword: bool) -> Rotation | None:
     plain = unwrap_kernel(function)
     names = list(inspect.signature(plain).parameters)
-    is_complex, count = "cos" not in names, 1 if names[1:2] == ["cos"] else 2
+    is_complex, count = "cos" not in names, 1 if by_keyword or names[1:2] == ["cos"] else 2
     with probing() as generator:
         for layout in itertools.product((1, 2), _TABLES, _PAIRINGS):
-            rotation = Rotation(function, formula, count, is_complex, *layout)
+            rotation = Rotation(function, formula, count, by_keyword, is_complex, *layout)
             trial = functools.partial(_try, rotation, plain, generator)
             # With wider heads, or heads in the other dimension, the host's code may raise. It may not differ.
             others = [{"unsqueeze_dim": 3 - rotation.heads}] * ("unsqueeze_dim" in names)
@@ -129,7 +133,10 @@ def _try(rotation: Rotation, function: Any, generator: Any, spare: int, **option
     tensors = [each.transpose(heads, 2) for each in random(rotation.count, 4, 5, 7, 2 * _PROBED_ANGLES + spare)]
     ours = rotation.compute(tensors, (cos, sin), heads)
     with contextlib.suppress(Exception):
-        theirs = function(*tensors, *([torch.complex(cos, sin)] if rotation.is_complex else [cos, sin]), **options)
+        if rotation.by_keyword:
+            theirs = function(*tensors, cos=cos, sin=sin, **options)
+        else:
+            theirs = function(*tensors, *([torch.complex(cos, sin)] if rotation.is_complex else [cos, sin]), **options)
         theirs = [theirs] if rotation.count == 1 else theirs
         return len(theirs) == len(ours) and all(map(agree, ours, theirs))
     return None

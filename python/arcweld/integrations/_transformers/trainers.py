@@ -1,10 +1,11 @@
 """A trainer's models, and a reference that runs the code that its policy runs."""
 
-import sys
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from arcweld.integrations._imports import when_imported
 from arcweld.integrations._transformers import select, swap
 
 
@@ -13,8 +14,10 @@ def models_of(caller: str, subject: Any) -> dict[str, Any]:
     if isinstance(subject, nn.Module) or not isinstance(getattr(subject, "model", None), nn.Module):
         return {"": select.unwrap(caller, subject)}
     models = {"": select.unwrap(caller, subject.model)}
-    for name in ("ref_model", "teacher_model"):
-        other = vars(subject).get(name)
+    others = {name: vars(subject).get(name) for name in ("ref_model", "teacher_model")}
+    for key, teacher in vars(subject).get("teacher_models", {}).items():
+        others["teacher_model" if key is None else f"teacher_model.{key}"] = teacher
+    for name, other in others.items():
         if isinstance(other, nn.Module) and (model := select.unwrap(caller, other)) not in models.values():
             models[name] = model
     return models
@@ -31,12 +34,16 @@ def loss_obstacle(subject: Any) -> str | None:
 
 
 def keep_references_in_step() -> None:
-    """From now on, a TRL trainer's `ref_model` is patched whenever its `model` is. TRL has to be imported already.
+    """From now on, a TRL trainer's `ref_model` is patched whenever its `model` is.
 
     Kernels round differently, and DPO's rewards and GRPO's KL are differences of the two models' log-probs. Trainers
     load their reference themselves, and may use it before their constructor returns, so each use looks.
     """
-    if (base := getattr(sys.modules.get("trl.trainer.base_trainer"), "_BaseTrainer", None)) is not None:
+    when_imported("trl.trainer.base_trainer", _watch_references)
+
+
+def _watch_references(module: ModuleType) -> None:
+    if (base := getattr(module, "_BaseTrainer", None)) is not None:
         base.ref_model = property(_get_reference, _set_reference, _delete_reference)
 
 
