@@ -65,6 +65,7 @@ _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mro
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 16, "indexer_compress_ratio": 4}
 # What the sizes above leave missing or inconsistent.
 OTHERS = {
+    "big_bird": {"attention_type": "original_full"},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 0.5}, "ffn_config": {"ffn_hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_rms_norm": True, "mamba_d_ssm": 128, "mamba_n_groups": 2},
@@ -72,6 +73,7 @@ OTHERS = {
     "glm4v": {"text_config": _SECTIONS},
     "glm4v_moe": {"text_config": _SECTIONS | {"partial_rotary_factor": 1.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},

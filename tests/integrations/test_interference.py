@@ -17,6 +17,7 @@ from accelerate import hooks
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_map_only
 from transformers.loss import loss_utils
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_moe import modeling_qwen3_moe
@@ -360,6 +361,27 @@ def test_a_model_with_accelerates_hooks_stays_patched(duplicate):
     results, later_calls = counted_step(duplicate(model))
     assert_same(results, expected, 0)
     assert later_calls == calls
+
+
+def test_what_zero3_does_to_every_module_costs_only_the_residual_sums(monkeypatch):
+    """A stand-in. The tests with DeepSpeed itself run where it is installed."""
+
+    def hook(_module, _args, output):
+        return tree_map_only(torch.Tensor, lambda each: each.view_as(each), output)
+
+    def linear(*args):
+        return torch._C._nn.linear(*args)
+
+    hook.__module__, linear.__module__ = "deepspeed.runtime.zero.parameter_offload", "deepspeed.runtime.zero.linear"
+    model = tiny_model("llama")
+    expected = train_once(model, batch())
+    monkeypatch.setattr(nn.functional, "linear", linear)
+    for module in model.modules():
+        module.register_forward_hook(hook)
+    assert apply(model).skipped.keys() == {"model.layers.0", "model.layers.1"}
+    results, calls = counted_step(model)
+    assert_same(results, expected)
+    assert [calls[op] for op in ("linear_cross_entropy", "rms_norm", "rotary", "gated_activation")] == [1, 5, 4, 2]
 
 
 def test_remove_under_a_wrapper_that_holds_the_patched_forward():

@@ -1,7 +1,7 @@
 """What a patch asks at each call, since anything may hook, wrap or shard a module after `apply`. All of it is cheap."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 UNSERVED = "a tensor is sharded, quantised, in float64 or on another kind of device"
 
 _PLAIN = (Tensor, nn.Parameter)
+_ZERO3_LINEAR = "deepspeed.runtime.zero.linear"
 _warned: set[str] = set()
 
 
@@ -63,10 +64,24 @@ def runs_class_forward(module: nn.Module, slot: str = "forward") -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether a call of the module does more than its class's `forward`."""
+    return bool(module._forward_pre_hooks or module._forward_hooks) or _has_more_than_forward_hooks(module)
+
+
+def must_be_called(module: nn.Module) -> bool:
+    """`is_hooked`, for a module without parameters. ZeRO-3 hooks every module, but only to fetch and free those."""
+    if not is_hooked(module):
+        return False
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return not all_from(hooks, "deepspeed.") or _has_more_than_forward_hooks(module)
+
+
+def all_from(hooks: Iterable[Any], *packages: str) -> bool:
+    return all(str(getattr(hook, "__module__", "")).startswith(packages) for hook in hooks)
+
+
+def _has_more_than_forward_hooks(module: nn.Module) -> bool:
     return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
+        module._backward_pre_hooks
         or module._backward_hooks
         or has_other_call(module)
         or ("forward" in module.__dict__ and not runs_class_forward(module))
@@ -74,12 +89,12 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def is_linear(layer: Any) -> bool:
-    """Whether its class's `forward` is PyTorch's product."""
+    """Whether its class's `forward` is PyTorch's product. ZeRO-3 has its own, which only saves less for backward."""
     forward = getattr(type(layer), "forward", None)
     return (
         forward is nn.Linear.forward
         and origin(forward) == "torch.nn.modules.linear"
-        and nn.functional.linear is torch._C._nn.linear
+        and (nn.functional.linear is torch._C._nn.linear or origin(nn.functional.linear) == _ZERO3_LINEAR)
     )
 
 

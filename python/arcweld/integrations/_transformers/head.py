@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from arcweld.integrations._transformers.guards import (
     FLOATS,
+    all_from,
     has_other_call,
     is_hooked,
     is_linear,
@@ -45,7 +46,7 @@ def needs_output(module: Any) -> bool:
         return False
     with_keywords = (module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs)
     hooks = *with_keywords, *module._forward_hooks.values()
-    if not all(str(getattr(hook, "__module__", "")).startswith(_SHARDERS) for hook in hooks):
+    if not all_from(hooks, *_SHARDERS):
         return True
     if module._backward_hooks or module._backward_pre_hooks or has_other_call(module):
         return True

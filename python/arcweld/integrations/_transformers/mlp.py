@@ -12,8 +12,8 @@ from arcweld.integrations._transformers.guards import (
     UNSERVED,
     Skip,
     are_bare_linear,
-    is_hooked,
     is_served,
+    must_be_called,
     origin,
     warn_of_fallback,
 )
@@ -37,7 +37,7 @@ def activation_kind(activation: Any) -> str | None:
     """What the ops call it, if it needn't be called."""
     cls = type(activation)
     kind = _KINDS.get((origin(getattr(cls, "forward", None)), cls.__name__))
-    return None if kind is None or is_hooked(activation) else kind
+    return None if kind is None or must_be_called(activation) else kind
 
 
 def _gated(activation: Any, gate: Tensor, up: Tensor) -> Any:

@@ -1,7 +1,8 @@
 """Knows, without reading them, that rotary tables hold each angle twice.
 
 `rotary` takes each angle once, and transformers' rotations take any table. Comparing its halves would wait for the GPU.
-So the module that makes the tables runs under a mode that marks what repeats by construction.
+So the module that makes the tables runs under a mode that marks what repeats by construction. The mark is on the
+memory, since ZeRO-3 and checkpointing hand on other tensors that share it, and that count writes together.
 """
 
 import functools
@@ -19,8 +20,18 @@ _ELEMENTWISE = (Tensor.cos, Tensor.sin, torch.cos, torch.sin, Tensor.to, Tensor.
 
 def repeats(table: Any) -> str | None:
     """ "halves" for `a b a b`, and "pairs" for `a a b b`. None if that isn't known, or it was written to since."""
-    layout, version = getattr(table, "_arcweld_repeats", (None, None))
-    return layout if layout is not None and version == table._version else None
+    if not _has_memory(table):
+        return None
+    layout, state = getattr(table.untyped_storage(), "_arcweld_repeats", (None, None))
+    return layout if layout is not None and state == _state(table) else None
+
+
+def _has_memory(table: Any) -> bool:
+    return type(table) is Tensor and torch._C._has_storage(table) and not table.is_inference()
+
+
+def _state(table: Tensor) -> tuple[Any, ...]:
+    return table._version, table.dtype, table.shape, table.stride(), table.storage_offset()
 
 
 def _layout_of_result(function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
@@ -38,8 +49,8 @@ def _layout_of_result(function: Any, args: Any, kwargs: dict[str, Any]) -> str |
 class _Marking(TorchFunctionMode):
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if layout := _layout_of_result(function, args, kwargs or {}):
-            result._arcweld_repeats = layout, result._version
+        if (layout := _layout_of_result(function, args, kwargs or {})) and _has_memory(result):
+            result.untyped_storage()._arcweld_repeats = layout, _state(result)
         return result
 
 
