@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from arcweld.integrations.transformers import apply
+
 VOCAB = 131
 _COMMON = {
     "vocab_size": VOCAB,
@@ -184,6 +186,23 @@ def assert_same(actual, expected, tolerance=1e-4):
         name: relative_error(*pair) for name, *pair in zip(expected, actual.values(), expected.values(), strict=True)
     }
     assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+
+
+def assert_bf16_is_as_close_to_fp32(model, inputs, autocast):
+    """With `apply` as without."""
+
+    def flat_gradient():
+        return torch.cat([each.flatten() for name, each in train_once(model, inputs).items() if name != "loss"])
+
+    model.bfloat16().float()
+    truth = flat_gradient()
+    model.to(torch.float32 if autocast else torch.bfloat16)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+        plain = flat_gradient()
+        apply(model)
+        patched = flat_gradient()
+    assert patched.dtype == plain.dtype
+    assert relative_error(patched, truth) < 1.5 * relative_error(plain, truth)
 
 
 class OpCounter(TorchDispatchMode):

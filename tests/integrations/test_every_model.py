@@ -19,6 +19,7 @@ from harness.models import (
     VOCAB,
     WITH_VISION,
     OpCounter,
+    assert_bf16_is_as_close_to_fp32,
     assert_report_is_true,
     batch,
     random_model,
@@ -67,13 +68,14 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_budget": 16, "
 OTHERS = {
     "big_bird": {"attention_type": "original_full"},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 0.5}, "ffn_config": {"ffn_hidden_size": 64}},
+    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 4}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_rms_norm": True, "mamba_d_ssm": 128, "mamba_n_groups": 2},
     "git": {"vision_config": {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 16}},
     "glm4v": {"text_config": _SECTIONS},
     "glm4v_moe": {"text_config": _SECTIONS | {"partial_rotary_factor": 1.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 48},
@@ -166,6 +168,13 @@ def test_these_get_the_loss_and_every_norm(model_type):
     assert "loss" in report.replaced
     assert set(map(model.get_submodule, report.replaced["norm"])) == norms_of(model.get_decoder())
     assert_unchanged(model, expected, report)
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
+@pytest.mark.parametrize("model_type", ["cohere2", "olmo", "nemotron", "mamba2", "falcon_h1"])
+def test_other_norms_in_bf16_are_as_close_to_fp32_as_they_were(model_type, autocast, device):
+    model = small_model(model_type)[0].to(device)
+    assert_bf16_is_as_close_to_fp32(model, batch(device) | {"use_cache": False}, autocast)
 
 
 def test_a_tower_by_itself_gets_its_norms():

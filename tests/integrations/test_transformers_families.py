@@ -12,6 +12,7 @@ from harness.models import (
     VOCAB,
     WITH_VISION,
     OpCounter,
+    assert_bf16_is_as_close_to_fp32,
     assert_report_is_true,
     assert_same,
     batch,
@@ -76,19 +77,7 @@ def test_greedy_generation_matches(family, device):
 def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
     # With every expert chosen, no rounding can change a token's route.
     options = {"num_experts_per_tok": 4, "top_k_experts": 4} if has_experts(family) else {}
-    model, inputs = tiny_model(family, device, **options).bfloat16().float(), batch(device)
-
-    def flat_gradient():
-        return torch.cat([each.flatten() for name, each in train_once(model, inputs).items() if name != "loss"])
-
-    truth = flat_gradient()
-    model.to(torch.float32 if autocast else torch.bfloat16)
-    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-        plain = flat_gradient()
-        apply(model)
-        patched = flat_gradient()
-    assert patched.dtype == plain.dtype
-    assert relative_error(patched, truth) < 1.5 * relative_error(plain, truth)
+    assert_bf16_is_as_close_to_fp32(tiny_model(family, device, **options), batch(device), autocast)
 
 
 @pytest.mark.parametrize(("family", "count"), [("qwen3", 4), ("qwen3_moe", 3), ("gpt_oss", 2), ("qwen3_next", 3)])

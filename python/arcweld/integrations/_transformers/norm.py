@@ -117,7 +117,7 @@ def _is_gated(forward: Forward) -> bool:
     return len(inspect.signature(forward).parameters) > 2
 
 
-def _plan_whole_norm(module: nn.Module, host: type[nn.Module]) -> Patch:
+def _plan_whole_norm(module: nn.Module, host: Any) -> Patch:
     formula = read_formula(host.forward, host)
     values = {name: getattr(module, name) for name in formula.attributes if hasattr(module, name)}
     weight = values.pop("weight") if isinstance(values.get("weight"), Tensor) else None
