@@ -24,14 +24,10 @@ HeadState backward_state(const Call& call) {
   return state(call, range ? std::optional(VocabShard{.range = *range}) : std::nullopt);
 }
 
-HeadGradients gradients(const Call& call) {
-  return {.hidden = call.optional_tensor("grad_hidden"),
-          .weight = call.optional_tensor("grad_weight"),
-          .bias = call.optional_tensor("grad_bias")};
-}
-
 LinearCrossEntropyOptions loss_options(const Call& call) {
-  return {.logits = logit_options(call), .loss = cross_entropy_options(call), .reduction = reduction(call)};
+  CrossEntropyOptions loss = cross_entropy_options(call);
+  loss.class_weight = call.optional_tensor("class_weight");
+  return {.logits = logit_options(call), .loss = loss, .reduction = reduction(call)};
 }
 
 void stats_forward(Call& call) {
@@ -41,7 +37,7 @@ void stats_forward(Call& call) {
 
 void stats_backward(Call& call) {
   call.run_in_workspace(linear_token_stats_backward_workspace_bytes, linear_token_stats_backward, inputs(call),
-                        logit_options(call), backward_state(call), token_upstream(call), gradients(call));
+                        logit_options(call), backward_state(call), token_upstream(call), head_gradients(call));
 }
 
 void loss_forward(Call& call) {
@@ -51,10 +47,15 @@ void loss_forward(Call& call) {
 
 void loss_backward(Call& call) {
   call.run_in_workspace(linear_cross_entropy_backward_workspace_bytes, linear_cross_entropy_backward, inputs(call),
-                        loss_options(call), backward_state(call), call.tensor("grad_loss"), gradients(call));
+                        loss_options(call), backward_state(call), call.tensor("grad_loss"), head_gradients(call));
 }
 
-const Exports kExports{{"linear_token_stats", stats_forward},
+void scale(Call& call) {
+  scale_gradient(call.tensor("unit"), call.tensor("upstream"), call.tensor("gradient"), call.context());
+}
+
+const Exports kExports{{"scale_gradient", scale},
+                       {"linear_token_stats", stats_forward},
                        {"linear_token_stats_backward", stats_backward},
                        {"linear_cross_entropy", loss_forward},
                        {"linear_cross_entropy_backward", loss_backward}};

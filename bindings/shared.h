@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arcweld/activation.h"
+#include "arcweld/head.h"
 #include "arcweld/loss.h"
 #include "arcweld/loss/policy.h"
 #include "arcweld/moe/plan.h"
@@ -70,6 +71,13 @@ inline std::optional<VocabShard> shard(const Call& call) {
   const std::optional<VocabRange> range = vocab_range(call);
   if (!range) return std::nullopt;
   return VocabShard{.range = *range, .own = call.optional_tensor("own"), .gathered = call.optional_tensor("gathered")};
+}
+
+inline HeadGradients head_gradients(const Call& call) {
+  return {.hidden = call.optional_tensor("grad_hidden"),
+          .weight = call.optional_tensor("grad_weight"),
+          .bias = call.optional_tensor("grad_bias"),
+          .accumulate = call.flag("accumulate")};
 }
 
 inline ReductionOptions reduction(const Call& call) {

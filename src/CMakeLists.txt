@@ -31,8 +31,12 @@ add_library(arcweld SHARED
   decode/topk_cpu.cpp
   gemm/cpu_product.cpp
   head/arguments.cpp
+  head/gradient_products_cpu.cpp
   head/head.cpp
   head/head_cpu.cpp
+  head/operand_checks.cpp
+  head/scale_gradient.cpp
+  head/slab_walk.cpp
   info.cpp
   layer/elementwise.cpp
   layer/elementwise_cpu.cpp
@@ -99,10 +103,16 @@ if(ARCWELD_HAS_CUDA)
     decode/gated_delta_cuda.cu
     decode/nvfp4_cuda.cu
     decode/topk_cuda.cu
-    head/head_cuda.cu
-    head/kept_logits.cu
+    head/backward_cuda.cu
+    head/forward_cuda.cu
+    head/gradient_products_cuda.cu
+    head/gradient_sums.cu
+    head/kept_exponentials.cu
+    head/kept_logs.cu
     head/live_tokens.cu
     head/reductions.cu
+    head/scale_gradient_cuda.cu
+    head/token_rows.cu
     layer/elementwise_cuda.cu
     layer/norm_cuda.cu
     layer/rotary_cuda.cu
@@ -122,7 +132,12 @@ set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY
 set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
 if(ARCWELD_HAS_HOPPER)
-  arcweld_add_objects(arcweld_sm90 head/head_sm90.cu loss/logit_losses_sm90.cu moe/products_sm90.cu)
+  arcweld_add_objects(arcweld_sm90
+    head/backward_sm90.cu
+    head/forward_sm90.cu
+    head/gradient_products_sm90.cu
+    loss/logit_losses_sm90.cu
+    moe/products_sm90.cu)
   set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(arcweld_sm90 PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 endif()

@@ -17,7 +17,7 @@ from arcweld._library import Op, dispatch, like
 from harness.calls import Call, assert_same_bits, changed
 from harness.ops import OPS
 from harness.ops.experts import linear_call, mlp_call
-from harness.ops.head import head_call, head_loss_call, head_stats_call
+from harness.ops.head import frozen, head_call, head_loss_call, head_stats_call
 from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
 from harness.ops.norm import norm_call
 from harness.ops.pointwise import writing_call
@@ -59,9 +59,10 @@ def function_call(function, device, dtype=torch.float32):
     return Call(lambda x: {"output": function(x)}, None, {"x": torch.arange(4, device=device).to(dtype)})
 
 
-# The first two replace the shared calls of those names, which have ignored tokens.
+# The first three replace the shared calls of those names, which have ignored tokens.
 MAKERS = {op.name: op.make for op in OPS} | {
     "linear_logp_kept": changed(changed(head_stats_call, with_temperatures), keeping_logits),
+    "linear_cross_entropy": changed(head_loss_call, frozen),
     "linear_cross_entropy_kept": changed(head_loss_call, keeping_logits),
     "a loss for each token": partial(cross_entropy_call, reduction="none"),
     "a loss for inference": changed(grpo_call, for_inference),

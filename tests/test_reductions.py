@@ -2,18 +2,20 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from harness.calls import Call, assert_accurate, assert_same_bits, changed, outputs_by_name
-from harness.ops.head import head_loss_call
+from harness.ops.head import head_loss_call, in_chunks
 from harness.ops.loss import LOSSES
 from harness.tokens import IGNORED
 
 MAKERS = {
     "linear_cross_entropy": head_loss_call,
-    "linear_cross_entropy_kept": changed(head_loss_call, Call.with_options, recompute=False),
+    "linear_cross_entropy_recomputed": changed(head_loss_call, Call.with_options, recompute=True),
+    "linear_cross_entropy_in_chunks": changed(partial(head_loss_call, bias=False), in_chunks),
     **{name: LOSSES[name] for name in ("cross_entropy", "z_loss", "distill_forward_kl", "grpo_loss")},
 }
 REDUCTIONS = ["none", "sum", "mean"]

@@ -27,11 +27,13 @@ struct HeadInputs {
   std::optional<TensorView> bias{};  ///< [V], of any of the three float types. -inf bans a token.
 };
 
-/// Each gradient has its input's shape and type, and is overwritten. One that is left out costs nothing.
+/// Each gradient has its input's shape, and its type or float32. One that is left out costs nothing.
 struct HeadGradients {
-  std::optional<MutableTensorView> hidden{};  ///< May also be float32, for a caller who sums it over shards.
+  std::optional<MutableTensorView> hidden{};
   std::optional<MutableTensorView> weight{};
   std::optional<MutableTensorView> bias{};
+  /// Whether the weight's and the bias's are float32 totals to add to. Otherwise each is overwritten.
+  bool accumulate = false;
 };
 
 struct LinearLogpOutputs {
@@ -54,13 +56,17 @@ ARCWELD_API std::size_t linear_logp_backward_workspace_bytes(const HeadInputs& i
                                                              const TensorView& normalizer, const TensorView& grad_logp,
                                                              const HeadGradients& gradients, const Context& context);
 
-/// Room for forward to keep its logits in, which saves backward one product of three. For 16-bit inputs on a GPU.
-/// With G = ceil(V / kGroup), and N tokens. What they hold is private, and forward writes only what backward reads.
+/// Room for forward to keep its logits in, which saves backward one product of three. With G = ceil(V / kGroup), and N
+/// tokens. What they hold is private, and forward writes only what backward reads.
+///
+/// The type of `logits` is float16 for 16-bit inputs on a GPU, and otherwise float32. For bfloat16 inputs on a GPU it
+/// may also be bfloat16, which saves backward a pass over it. That serves only `grad_logp`, or a cross-entropy without
+/// label smoothing, gives no gradient for the bias, and doesn't skip a token whose upstream gradient is 0.
 struct KeptLogits {
   static constexpr int kGroup = 64;
   static constexpr int kExtraNotes = 2;
 
-  MutableTensorView logits;  ///< [N, G * kGroup], float16, aligned to 16 bytes.
+  MutableTensorView logits;  ///< [N, G * kGroup], aligned to 16 bytes.
   MutableTensorView notes;   ///< [N, G + kExtraNotes], float32.
 };
 
@@ -112,5 +118,11 @@ ARCWELD_API void linear_cross_entropy_backward(const HeadInputs& inputs, const L
 ARCWELD_API std::size_t linear_cross_entropy_backward_workspace_bytes(
     const HeadInputs& inputs, const LinearCrossEntropyOptions& options, const HeadState& state,
     const TensorView& grad_loss, const HeadGradients& gradients, const Context& context);
+
+/// `gradient = upstream * unit`, rounded once, where `unit` is [..., H], float32 and contiguous: a gradient that was
+/// made ahead of time, for an upstream gradient of 1. `upstream` is [...] and float32, and a stride of 0 repeats one
+/// number. Where it is 0, so is the gradient.
+ARCWELD_API void scale_gradient(const TensorView& unit, const TensorView& upstream, const MutableTensorView& gradient,
+                                const Context& context);
 
 }  // namespace arcweld

@@ -26,7 +26,7 @@ struct ScaleAndStore {
   }
 };
 
-// The group's rows of totals += sums, in fp32. `totals` has an even width and stride.
+// The group's rows of totals += factor * sums, in fp32.
 //
 // The adds are atomic only so that no thread waits for a load. One launch adds once to each element, so the bits are
 // always the same.
@@ -36,17 +36,36 @@ struct Accumulate {
 
   Matrix<float> totals;
   bool overwrite;
+  const float* factor = nullptr;  // In device memory. Null for 1.
 
   template <class Fragment>
   ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& sums, Carry& /*carry*/) const {
-    if (overwrite) {
-      for_each_pair(tile, sums, [](float2* total, float2 pair) { *total = pair; });
+    if (tile.depth == 0 && !overwrite) return;
+    const bool has_pairs = totals.col_stride == 1 && (totals.cols | totals.row_stride) % 2 == 0 &&
+                           reinterpret_cast<std::uintptr_t>(totals.data) % sizeof(float2) == 0;
+    if (!has_pairs) {
+      for_each_pair(tile, sums, [&](float* total, float2 pair, int left) {
+        put(total, pair.x);
+        if (left > 1) put(total + totals.col_stride, pair.y);
+      });
+    } else if (overwrite) {
+      for_each_pair(tile, sums,
+                    [](float* total, float2 pair, int /*left*/) { *reinterpret_cast<float2*>(total) = pair; });
     } else {
-      for_each_pair(tile, sums, [](float2* total, float2 pair) { add(total, pair); });
+      for_each_pair(tile, sums,
+                    [](float* total, float2 pair, int /*left*/) { add(reinterpret_cast<float2*>(total), pair); });
     }
   }
 
  private:
+  ARCWELD_DEVICE void put(float* total, float sum) const {
+    if (overwrite) {
+      *total = sum;
+    } else {
+      atomicAdd(total, sum);
+    }
+  }
+
   ARCWELD_DEVICE static void add(float2* total, float2 pair) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(total), "f"(pair.x), "f"(pair.y) : "memory");
@@ -56,18 +75,22 @@ struct Accumulate {
 #endif
   }
 
+  // Calls `write(total, pair, left)`, where `left` columns remain from that total on.
   template <class Fragment, class Write>
   ARCWELD_DEVICE void for_each_pair(const Tile& tile, Fragment& sums, const Write& write) const {
     const int first_col = tile.col + Fragment::first_col();
+    const float scale = factor == nullptr ? 1 : *factor;
 #pragma unroll
     for (int r = 0; r < Fragment::kOwnRows; ++r) {
       const int row = tile.row + Fragment::row(r);
       if (row >= tile.row_end) continue;
-      float* first = totals.data + (tile.group.begin + row) * totals.row_stride + first_col;
+      float* first = totals.at(tile.group.begin + row, first_col);
 #pragma unroll
       for (int c = 0; c < Fragment::kOwnCols; c += 2) {
-        if (Fragment::col_step(c) >= totals.cols - first_col) continue;
-        write(reinterpret_cast<float2*>(first + Fragment::col_step(c)), {sums.at(r, c), sums.at(r, c + 1)});
+        const int left = totals.cols - first_col - Fragment::col_step(c);
+        if (left > 0)
+          write(first + Fragment::col_step(c) * totals.col_stride, {sums.at(r, c) * scale, sums.at(r, c + 1) * scale},
+                left);
       }
     }
   }

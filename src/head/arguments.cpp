@@ -1,35 +1,16 @@
 #include "head/arguments.h"
 
-#include "core/checks.h"
+#include <tuple>
+
+#include "head/operand_checks.h"
 #include "softmax/options.h"
 
 namespace arcweld::head {
 namespace {
 
-// Tile coordinates are 32-bit, as TMA's are. Offsets are 64-bit.
-constexpr int64_t kMaxSize = int64_t{1} << 30;
-
 Problem check_problem(Checks& check, const HeadInputs& inputs, const LogitOptions& options, const HeadState& state) {
-  check.tensor("hidden", inputs.hidden).floating().shape({"...", "H"});
-  check.tensor("weight", inputs.weight).dtype_of("hidden", inputs.hidden).shape({"V", "H"});
-  if (inputs.bias) check.tensor("bias", *inputs.bias).floating().shape({"V"});
-
-  const Rows hidden = Rows::of_vectors(inputs.hidden);
-  const Rows weight = Rows::of_vectors(inputs.weight);
-  check.at_most("the number of tokens in hidden", hidden.count, kMaxSize);
-  check.at_most("hidden's width H", hidden.width, kMaxSize);
-  check.at_most("weight's vocabulary V", weight.count, kMaxSize);
-  const softmax::Span span =
-      softmax::check_span(check, state.shard ? std::optional(state.shard->range) : std::nullopt, weight.count);
-  return {.device = inputs.hidden.device(),
-          .tokens = static_cast<int>(hidden.count),
-          .width = static_cast<int>(hidden.width),
-          .vocab = span.count,
-          .first_token = span.first,
-          .hidden = hidden,
-          .weight = weight,
-          .bias = inputs.bias ? Rows::of_scalars(*inputs.bias) : Rows{},
-          .asked = softmax::check_tokens(check, inputs.target, options, span.vocab)};
+  const auto [operands, span] = check_operands(check, inputs.hidden, inputs.weight, inputs.bias, state.shard);
+  return {operands, softmax::check_tokens(check, inputs.target, options, span.vocab)};
 }
 
 template <class T>
@@ -46,23 +27,41 @@ SavedRows check_saved(Checks& check, const HeadState& state, Saved saved) {
   return {data_or_null<float>(state.saved), floats};
 }
 
-KeptBuffers check_kept(Checks& check, const std::optional<KeptLogits>& kept, const Problem& problem) {
-  if (!kept) return {};
-  if (!problem.device.is_cuda() || problem.hidden.dtype == DType::kFloat32) {
-    check.fail("state.kept is for 16-bit inputs on a GPU, but hidden is ", to_string(problem.hidden.dtype), " on ",
-               to_string(problem.device));
+Kept check_kept(Checks& check, const HeadState& state, const Problem& problem) {
+  if (!state.kept) return {};
+  if (!state.saved) check.fail("state.kept needs state.saved, which was left out");
+  const auto& [logits, notes] = *state.kept;
+  const bool is_on_gpu = problem.device.is_cuda();
+  const auto groups = static_cast<int>(ceil_div(problem.weight.count, Kept::kGroup));
+  Checks::Argument argument = check.tensor("state.kept.logits", logits);
+  if (is_on_gpu && problem.hidden.dtype == DType::kBFloat16) {
+    argument.dtype({DType::kFloat16, DType::kBFloat16});
+  } else {
+    argument.dtype({is_on_gpu ? problem.hidden.dtype : DType::kFloat32});
   }
-  const auto groups = static_cast<int>(ceil_div(problem.weight.count, KeptLogits::kGroup));
-  check.tensor("state.kept.logits", kept->logits)
-      .dtype({DType::kFloat16})
-      .shape({problem.tokens, groups * KeptLogits::kGroup})
-      .contiguous()
-      .aligned(16);
-  check.tensor("state.kept.notes", kept->notes)
+  argument.shape({problem.tokens, groups * Kept::kGroup}).contiguous().aligned(16);
+  check.tensor("state.kept.notes", notes)
       .dtype({DType::kFloat32})
       .shape({problem.tokens, groups + KeptLogits::kExtraNotes})
       .contiguous();
-  return {kept->logits.mutable_data(), static_cast<float*>(kept->notes.mutable_data())};
+  if (problem.tokens == 0 || problem.vocab == 0) return {};
+
+  using enum Kept::Form;
+  const Kept::Form gpu_form = logits.dtype() == DType::kBFloat16 ? kExponentials : kLogs;
+  auto* planes = static_cast<float*>(notes.mutable_data());
+  const int64_t plane = problem.tokens;
+  return {.form = is_on_gpu ? gpu_form : kScores,
+          .data = logits.mutable_data(),
+          .row_of_token = reinterpret_cast<int*>(planes),
+          .target_scores = planes + plane,
+          .notes = {planes + 2 * plane, problem.tokens, groups, groups}};
+}
+
+// Exponentials are dz already, so they can't serve a gradient that forward didn't foresee.
+void refuse_beside_exponentials(const Checks& check, const Kept& kept, bool is_asked, std::string_view what) {
+  if (kept.form == Kept::Form::kExponentials && is_asked) {
+    check.fail("state.kept.logits must be float16 for ", what, ", but is bfloat16");
+  }
 }
 
 // All but the results.
@@ -72,7 +71,7 @@ Forward start_forward(Checks& check, const HeadInputs& inputs, const LogitOption
   return {.problem = problem,
           .results = {.saved = check_saved(check, state, saved)},
           .exchange = softmax::check_exchange(check, state.shard, problem.tokens),
-          .kept = check_kept(check, state.kept, problem)};
+          .kept = check_kept(check, state, problem)};
 }
 
 // All but the arriving gradients.
@@ -80,25 +79,12 @@ Backward start_backward(Checks& check, const HeadInputs& inputs, const LogitOpti
                         Saved saved, const HeadGradients& grads) {
   const Problem problem = check_problem(check, inputs, options, state);
   if (!state.saved) check.fail("state.saved must be what forward wrote, but was left out");
-  if (grads.hidden) {
-    Checks::Argument hidden = check.tensor("gradients.hidden", *grads.hidden);
-    if (grads.hidden->dtype() != DType::kFloat32) hidden.dtype_of("hidden", inputs.hidden);
-    hidden.shape({"...", "H"}).contiguous();
-  }
-  if (grads.weight) {
-    check.tensor("gradients.weight", *grads.weight).dtype_of("weight", inputs.weight).shape({"V", "H"}).contiguous();
-  }
-  if (grads.bias) {
-    if (!inputs.bias) check.fail("gradients.bias must be left out when there is no bias, but was given");
-    check.tensor("gradients.bias", *grads.bias).dtype_of("bias", *inputs.bias).shape({"V"}).contiguous();
-  }
-  return {.problem = problem,
-          .upstream = {.saved = check_saved(check, state, saved)},
-          .kept = check_kept(check, state.kept, problem),
-          .grad_hidden = data_or_null<void>(grads.hidden),
-          .grad_hidden_dtype = grads.hidden ? grads.hidden->dtype() : problem.hidden.dtype,
-          .grad_weight = data_or_null<void>(grads.weight),
-          .grad_bias = data_or_null<void>(grads.bias)};
+  const Backward pass{.problem = problem,
+                      .upstream = {.saved = check_saved(check, state, saved)},
+                      .kept = check_kept(check, state, problem),
+                      .gradients = check_gradients(check, inputs.weight, inputs.bias, grads)};
+  refuse_beside_exponentials(check, pass.kept, grads.bias.has_value(), "the bias's gradient");
+  return pass;
 }
 
 template <class T>
@@ -113,8 +99,16 @@ Rows check_upstream(Checks& check, std::string_view name, const std::optional<Te
   return Rows::of_scalars(*gradient);
 }
 
-softmax::Reducer check_reduction(Checks& check, const ReductionOptions& options, const softmax::Tokens& asked) {
-  return softmax::check_reduction(check, options, softmax::LiveRows::of_targets(asked.target, asked.ignore_index));
+// What both passes of the cross-entropy take.
+std::pair<CrossEntropy, softmax::Reducer> check_objective(Checks& check, const LinearCrossEntropyOptions& options,
+                                                          const softmax::Tokens& asked, const Kept& kept) {
+  const CrossEntropy objective{softmax::check_cross_entropy_options(check, options.loss),
+                               softmax::check_class_weight(check, options.loss.class_weight, asked.vocab)};
+  refuse_beside_exponentials(check, kept, objective.is_smoothed(), "label smoothing");
+  softmax::Reducer reducer = softmax::check_reduction(check, options.reduction,
+                                                      softmax::LiveRows::of_targets(asked.target, asked.ignore_index));
+  reducer.class_weights = objective.class_weights;
+  return {objective, reducer};
 }
 
 }  // namespace
@@ -138,6 +132,7 @@ Backward check_backward(std::string_view op, const HeadInputs& inputs, const Log
   pass.upstream.logp = check_upstream(check, "grad_logp", upstream.logp);
   pass.upstream.lse = check_upstream(check, "grad_lse", upstream.lse);
   pass.upstream.entropy = check_upstream(check, "grad_entropy", upstream.entropy);
+  refuse_beside_exponentials(check, pass.kept, upstream.lse || upstream.entropy, "any gradient but grad_logp");
   return pass;
 }
 
@@ -145,8 +140,7 @@ Forward check_forward(std::string_view op, const HeadInputs& inputs, const Linea
                       const HeadState& state, const MutableTensorView& loss) {
   Checks check(op);
   Forward pass = start_forward(check, inputs, options.logits, state, Saved::kDistribution);
-  pass.results.objective = softmax::check_cross_entropy_options(check, options.loss);
-  pass.sum.reducer = check_reduction(check, options.reduction, pass.problem.asked);
+  std::tie(pass.results.objective, pass.sum.reducer) = check_objective(check, options, pass.problem.asked, pass.kept);
   softmax::check_loss(check, "loss", loss, pass.sum.reducer).contiguous();
   (pass.sum.reducer.reduces() ? pass.sum.result : pass.results.loss) = static_cast<float*>(loss.mutable_data());
   return pass;
@@ -156,8 +150,7 @@ Backward check_backward(std::string_view op, const HeadInputs& inputs, const Lin
                         const HeadState& state, const TensorView& grad_loss, const HeadGradients& gradients) {
   Checks check(op);
   Backward pass = start_backward(check, inputs, options.logits, state, Saved::kDistribution, gradients);
-  pass.upstream.objective = softmax::check_cross_entropy_options(check, options.loss);
-  pass.sum.reducer = check_reduction(check, options.reduction, pass.problem.asked);
+  std::tie(pass.upstream.objective, pass.sum.reducer) = check_objective(check, options, pass.problem.asked, pass.kept);
   softmax::check_loss(check, "grad_loss", grad_loss, pass.sum.reducer);
   // With no strides, every token reads the one scalar.
   pass.upstream.loss = pass.sum.reducer.reduces() ? Rows{.data = grad_loss.data()} : Rows::of_scalars(grad_loss);

@@ -3,11 +3,34 @@
 
 #include "cuda/floats.cuh"
 #include "gemm/product.cuh"
-#include "head/head.h"
+#include "head/operands.h"
+#include "softmax/math.h"
 
 namespace arcweld::head {
 
 using gemm::Tile;
+
+// A value for each of a tile's columns. A lane loads one of every 32, and passes it round.
+template <class Fragment>
+class ColumnValues {
+ public:
+  template <class Load>
+  ARCWELD_DEVICE ColumnValues(const Tile& tile, const Load& load) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) loaded_[i] = load(tile.col + i * gpu::kWarpSize + gpu::lane_index());
+  }
+
+  // That of the thread's c-th column. For whole warps.
+  ARCWELD_DEVICE float operator[](int c) const {
+    return __shfl_sync(gpu::kAllLanes, loaded_[Fragment::col_step(c) / gpu::kWarpSize],
+                       Fragment::col(c) % gpu::kWarpSize);
+  }
+
+ private:
+  static constexpr int kCount = Fragment::kCols / gpu::kWarpSize;
+
+  float loaded_[kCount];
+};
 
 // The part of the vocabulary that a product covers, and how its sums become scores.
 struct Columns {
@@ -16,10 +39,10 @@ struct Columns {
   const void* bias;  // Of the whole weight. May be null.
   DType bias_dtype;
   int64_t bias_stride;
-  ScoreMap map;
+  softmax::ScoreMap map;
 
-  static Columns of(const Problem& problem, int first, int count) {
-    return {first, count, problem.bias.data, problem.bias.dtype, problem.bias.strides[0], problem.asked.map};
+  static Columns of(const Operands& head, const softmax::ScoreMap& map, int first, int count) {
+    return {first, count, head.bias.data, head.bias.dtype, head.bias.strides[0], map};
   }
 
   // Columns past the end are banned like any other token.
@@ -36,18 +59,12 @@ struct Columns {
   }
 
  private:
-  // Each lane loads one of every 32 biases and passes it round.
   template <class Fragment>
   ARCWELD_DEVICE void add_bias(const Tile& tile, Fragment& sums) const {
-    float loaded[Fragment::kCols / gpu::kWarpSize];
-#pragma unroll
-    for (int i = 0; i < Fragment::kCols / gpu::kWarpSize; ++i) {
-      loaded[i] = bias_at(tile.col + i * gpu::kWarpSize + gpu::lane_index());
-    }
+    const ColumnValues<Fragment> biases(tile, [&](int col) { return bias_at(col); });
 #pragma unroll
     for (int c = 0; c < Fragment::kOwnCols; ++c) {
-      const float value = __shfl_sync(gpu::kAllLanes, loaded[Fragment::col_step(c) / gpu::kWarpSize],
-                                      Fragment::col(c) % gpu::kWarpSize);
+      const float value = biases[c];
 #pragma unroll
       for (int r = 0; r < Fragment::kOwnRows; ++r) sums.at(r, c) += value;
     }

@@ -9,19 +9,11 @@ namespace {
 
 using head::Backward;
 using head::Forward;
-using head::Problem;
 using head::Saved;
 
-// The weight is never copied, so TMA must be able to address it, and its gradient, where they lie.
-bool suits_hopper(const Problem& problem) {
-  const Rows& weight = problem.weight;
-  const bool is_empty = problem.tokens == 0 || problem.width == 0 || problem.vocab == 0;
-  return !is_empty && size_of(weight.dtype) == 2 && problem.width % 8 == 0 && weight.is_vectorizable() &&
-         weight.offset(1) >= weight.width;
-}
-[[maybe_unused]] bool suits_hopper(const Forward& pass) { return suits_hopper(pass.problem); }
+[[maybe_unused]] bool suits_hopper(const Forward& pass) { return pass.problem.suit_hopper(); }
 [[maybe_unused]] bool suits_hopper(const Backward& pass) {
-  return suits_hopper(pass.problem) && is_aligned(pass.grad_weight, 16);
+  return pass.problem.suit_hopper() && pass.gradients.suit_hopper();
 }
 
 // What a reduced loss needs, whichever back end runs.

@@ -2,34 +2,16 @@
 #pragma once
 
 #include "core/arena.h"
-#include "core/rows.h"
 #include "core/site.h"
 #include "head/head_math.h"
+#include "head/kept.h"
+#include "head/operands.h"
 #include "softmax/reduction.h"
 
 namespace arcweld::head {
 
-struct Problem {
-  Device device;
-  int tokens;
-  int width;
-  int vocab;        // The rows of the weight that aren't a shard's padding.
-  int first_token;  // The first of them, in the whole vocabulary.
-  Rows hidden;
-  Rows weight;
-  Rows bias;  // A scalar for each row of the weight. Its data is null if there is no bias.
+struct Problem : Operands {
   softmax::Tokens asked;
-
-  // The weight's row for a target, or -1 if another rank has it.
-  [[nodiscard]] ARCWELD_INLINE int column_of(int target) const {
-    return target >= first_token && target - first_token < vocab ? target - first_token : -1;
-  }
-};
-
-// The two buffers of `KeptLogits`. Null if backward is to recompute.
-struct KeptBuffers {
-  void* logits = nullptr;
-  float* notes = nullptr;
 };
 
 // A loss's reduction over the tokens. Forward's `result` is the loss, and backward's the weight of each token in it.
@@ -43,7 +25,7 @@ struct Forward {
   Problem problem;
   Results results;
   softmax::Exchange exchange;
-  KeptBuffers kept;
+  Kept kept;
   Sum sum{};
 
   [[nodiscard]] bool ends_in_sum() const { return sum.reducer.reduces() && !exchange.only_summarizes; }
@@ -68,32 +50,23 @@ struct Forward {
   }
 };
 
-// A gradient that nobody needs is null.
 struct Backward {
   Problem problem;
   Upstream upstream;
-  KeptBuffers kept;
-  void* grad_hidden;
-  DType grad_hidden_dtype;
-  void* grad_weight;
-  void* grad_bias;
+  Kept kept;
+  Gradients gradients;
   Sum sum{};
 
   // Whether `Slopes::plain_dz` will do.
   [[nodiscard]] bool is_plain() const {
-    return !problem.asked.map.is_capped() && upstream.entropy.data == nullptr && upstream.objective.smoothing == 0;
+    return !problem.asked.map.is_capped() && upstream.entropy.data == nullptr && !upstream.objective.is_smoothed();
   }
 
-  // Calls `zero(memory, bytes)` on the gradients of a shard's padding.
-  template <class Zero>
-  void zero_padding(const Zero& zero) const {
-    const auto zero_rows = [&](void* gradient, int64_t row_bytes) {
-      if (gradient == nullptr) return;
-      zero(static_cast<std::byte*>(gradient) + problem.vocab * row_bytes,
-           (problem.weight.count - problem.vocab) * row_bytes);
-    };
-    zero_rows(grad_weight, problem.width * size_of(problem.weight.dtype));
-    zero_rows(grad_bias, size_of(problem.bias.dtype));
+  // The class weights from the weight's row `first` on, if dz needs them.
+  [[nodiscard]] softmax::ClassWeights column_weights(int first) const {
+    const CrossEntropy& objective = upstream.objective;
+    return objective.weighs_columns() ? objective.class_weights.from(problem.first_token + first)
+                                      : softmax::ClassWeights{};
   }
 };
 

@@ -4,7 +4,7 @@
 
 #include "cuda/runtime.cuh"
 #include "gemm/split_scheduler.cuh"
-#include "head/head.h"
+#include "head/operands.h"
 
 namespace arcweld::head {
 
@@ -30,33 +30,43 @@ struct LiveTokens {
     return round_up(live_rows, kRowGranule) / kRowsPerBiasTerm;
   }
 
-  LiveTokens(const Problem& problem, Arena& arena);
-
-  // Packs the tokens that are neither ignored nor bad.
-  void pack(const gpu::Stream& stream, const Forward& pass) const;
-  // Packs those of them that a gradient reaches.
-  void pack(const gpu::Stream& stream, const Backward& pass) const;
-
-  // grad_hidden[token] = gradient_factor * the sum of its row in each part of `totals`, or 0.
-  void unpack_hidden_gradient(const gpu::Stream& stream, const Backward& pass, const Matrix<float>& totals) const;
+  // number_tokens.cuh fills it.
+  LiveTokens(int tokens, Arena& arena);
 
   [[nodiscard]] gemm::Extent extent() const { return {capacity, summary == nullptr ? nullptr : &summary->count}; }
 
+  int capacity;
+  LiveSummary* summary;
+  unsigned* job_claims;  // For the products. Numbering zeroes it, which saves a launch.
+  int* row_of_token;
+  int* token_of_row;
+  gemm::DepthSplit hidden_split{};  // Of the product for the hidden states' gradient.
+};
+
+// The live tokens' hidden states, in their rows.
+struct PackedHidden {
+  // So that rows start on 16 bytes.
+  static int pitch_for(int width) { return round_up(width, 8); }
+
+  PackedHidden(const Operands& head, Arena& arena);
+
+  void pack(const gpu::Stream& stream, const Rows& hidden, const LiveTokens& live) const;
+
   template <class T>
-  [[nodiscard]] Matrix<const T> hidden() const {
-    return {static_cast<const T*>(packed_hidden), capacity, width, pitch};
+  [[nodiscard]] Matrix<const T> matrix() const {
+    return {static_cast<const T*>(data), capacity, width, pitch};
   }
 
   int capacity;
   int width;
-  int pitch;  // The width, padded so that rows start on 16 bytes.
-  LiveSummary* summary;
-  unsigned* job_claims;  // For the products. `pack` zeroes it, which saves a launch.
-  int* row_of_token;
-  int* token_of_row;
-  TokenSlopes* rows;  // Forward sets only the target and the factor.
-  void* packed_hidden;
-  gemm::DepthSplit hidden_split{};  // Of the product for the hidden states' gradient.
+  int pitch;
+  void* data;
 };
+
+template <class T>
+Matrix<const T> weight_matrix(const Operands& head) {
+  const Rows& weight = head.weight;
+  return {static_cast<const T*>(weight.data), head.vocab, head.width, weight.offset(1), weight.column_stride};
+}
 
 }  // namespace arcweld::head

@@ -6,17 +6,35 @@ namespace {
 
 constexpr int kMergeThreads = 256;
 
-// A warp owns a token. The order of the merges depends on the number of chains alone, so on V alone.
+// One block. A thread owns every 256th column.
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_chains(const __grid_constant__ Forward pass, LiveTokens live, ChainSummaries chains) {
+    sum_allowed_weights(Columns columns, softmax::ClassWeights weights, float* sum) {
+  __shared__ double parts[kMergeThreads / gpu::kWarpSize];
+  gpu::await_previous_kernel();
+  double own = 0;
+#pragma unroll 8
+  for (int col = gpu::thread_index(); col < columns.count; col += kMergeThreads) {
+    own += columns.bias_at(col) == -kInfinity ? 0 : weights[col];
+  }
+  own = gpu::warp_sum(own);
+  if (gpu::lane_index() == 0) parts[gpu::warp_index()] = own;
+  __syncthreads();
+  if (gpu::thread_index() > 0) return;
+  for (int warp = 1; warp < kMergeThreads / gpu::kWarpSize; ++warp) own += parts[warp];
+  *sum = static_cast<float>(own);
+}
+
+// A warp owns a token. The order of the merges depends on the number of chains alone, so on V alone.
+__global__ void __launch_bounds__(kMergeThreads) merge_chains(const __grid_constant__ Forward pass, LiveTokens live,
+                                                              const TokenSlopes* rows, ChainSummaries chains) {
   gpu::await_previous_kernel();
   const int token = gpu::warp_index_in_grid();
   if (token >= live.capacity) return;
 
   Summary total;
   if (const int row = live.row_of_token[token]; row >= 0) {
-    const ScoreMap map = live.rows[row].map(pass.problem.asked.map);
-    if (live.rows[row].target >= 0) total.target_score = chains.target_scores[row];
+    const ScoreMap map = rows[row].map(pass.problem.asked.map);
+    if (rows[row].target >= 0) total.target_score = chains.target_scores[row];
     // All the loads first: with few tokens, this kernel's time is their latency.
     Summary parts[ceil_div(ChainSummaries::kMost, gpu::kWarpSize)];
 #pragma unroll
@@ -31,6 +49,10 @@ __global__ void __launch_bounds__(kMergeThreads)
                    peer(total.allowed)},
                   map);
     });
+    if (chains.allowed_weight != nullptr) {
+      const float own = pass.results.objective.class_weights[pass.problem.first_token + rows[row].target];
+      total.weight = *chains.allowed_weight - (total.target_score == -kInfinity ? 0 : own);
+    }
   }
   if (gpu::lane_index() == 0) pass.conclude(token, total);
 }
@@ -42,27 +64,6 @@ __global__ void __launch_bounds__(kMergeThreads) merge_ranks(const __grid_consta
   if (token < pass.problem.tokens) pass.merge_ranks(token);
 }
 
-constexpr int kColumnWarps = 8;
-
-// A block owns 32 columns, one for each lane. A warp sums every eighth row, in fp64, since there may be millions.
-__global__ void __launch_bounds__(kColumnWarps* gpu::kWarpSize)
-    sum_columns(Matrix<float> terms, const LiveSummary* summary, void* gradient, DType gradient_dtype, int first_col) {
-  __shared__ double sums[kColumnWarps][gpu::kWarpSize];
-  gpu::await_previous_kernel();
-
-  const int col = gpu::block_index() * gpu::kWarpSize + gpu::lane_index();
-  const int rows = col < terms.cols ? LiveTokens::bias_term_rows(summary->count) : 0;
-  double sum = 0;
-#pragma unroll 8
-  for (int row = gpu::warp_index(); row < rows; row += kColumnWarps) sum += *terms.at(row, col);
-  sums[gpu::warp_index()][gpu::lane_index()] = sum;
-  __syncthreads();
-
-  if (gpu::warp_index() > 0 || col >= terms.cols) return;
-  for (int warp = 1; warp < kColumnWarps; ++warp) sum += sums[warp][gpu::lane_index()];
-  gpu::store_float(gradient, gradient_dtype, first_col + col, static_cast<float>(sum * summary->gradient_factor));
-}
-
 void sum_losses(const gpu::Stream& stream, const Forward& pass) {
   if (!pass.ends_in_sum()) return;
   softmax::reduce_losses(stream, pass.sum.reducer, pass.sum.partials, pass.results.loss, pass.sum.result, nullptr);
@@ -70,22 +71,20 @@ void sum_losses(const gpu::Stream& stream, const Forward& pass) {
 
 }  // namespace
 
-void finish_forward(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live,
+void finish_forward(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live, const TokenSlopes* rows,
                     const ChainSummaries& chains) {
+  if (const Problem& problem = pass.problem; chains.allowed_weight != nullptr) {
+    stream.launch(sum_allowed_weights, {1, kMergeThreads}, Columns::of(problem, problem.asked.map, 0, problem.vocab),
+                  pass.results.objective.class_weights.from(problem.first_token), chains.allowed_weight);
+  }
   stream.launch(merge_chains, {ceil_div(live.capacity, kMergeThreads / gpu::kWarpSize), kMergeThreads}, pass, live,
-                chains);
+                rows, chains);
   sum_losses(stream, pass);
 }
 
 void finish_sharded_forward(const gpu::Stream& stream, const Forward& pass) {
   stream.launch(merge_ranks, {ceil_div(pass.problem.tokens, kMergeThreads), kMergeThreads}, pass);
   sum_losses(stream, pass);
-}
-
-void sum_bias_gradient(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live,
-                       const Matrix<float>& bias_terms, int first_col) {
-  stream.launch(sum_columns, {ceil_div(bias_terms.cols, gpu::kWarpSize), kColumnWarps * gpu::kWarpSize}, bias_terms,
-                live.summary, pass.grad_bias, pass.problem.bias.dtype, first_col);
 }
 
 }  // namespace arcweld::head

@@ -5,12 +5,12 @@
 
 #include "cuda/reduce.cuh"
 #include "head/columns.cuh"
-#include "head/kept_logits.cuh"
+#include "head/head.h"
+#include "head/own_row.cuh"
 
 namespace arcweld::head {
 
-// A `Summary` for each row and chain, in planes. Those that no result needs are null, and no op needs more than 16
-// bytes of them.
+// A `Summary` for each row and chain, in planes. Those that no result needs are null.
 struct ChainSummaries {
   // Enough to occupy every SM with a single row of tiles, at under 4 KiB a token.
   static constexpr int kMost = 240;
@@ -22,6 +22,7 @@ struct ChainSummaries {
     if (pass.results.needs_moment()) moments = arena.take<float>(count);
     if (pass.results.needs_argmax()) argmaxes = arena.take<int>(count);
     if (pass.results.needs_total()) totals = arena.take<Total>(count);
+    if (pass.results.objective.weighs_columns()) allowed_weight = arena.take<float>(1);
   }
 
   ARCWELD_DEVICE void store(int row, int chain, const Summary& summary) const {
@@ -55,22 +56,31 @@ struct ChainSummaries {
   float* moments = nullptr;
   int* argmaxes = nullptr;
   Total* totals = nullptr;
+  float* allowed_weight = nullptr;  // The sum of the allowed classes' weights, which all rows share.
 };
 
-// The four lanes that share rows reduce each of them together, and then lane r of the four owns row r: it alone carries
-// that row along the chain. So a thread carries one summary, which is all that its registers have room for.
-//
-// It leaves the fragment as `Kept` wants it.
-template <bool kKeeps>
+// What `Summarize` leaves of a tile for backward. Such a policy gets each score as log2 of its exponential below its
+// row's maximum in the tile, and what it makes of those is stored as `Stored`.
+struct KeepNothing {
+  static constexpr bool kStoresTile = false;
+  using Stored = gpu::Float16;
+
+  template <class Fragment>
+  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Fragment& /*logs*/, const OwnRow& /*own*/) const {}
+};
+
+// A thread carries the summary of its `OwnRow` along the chain. One is all that its registers have room for.
+template <class Keep>
 struct Summarize {
-  static constexpr bool kStoresTile = kKeeps;
+  static constexpr bool kStoresTile = Keep::kStoresTile;
   using Carry = Summary;
 
   Columns columns;
   int first_token;
   const TokenSlopes* rows;
   ChainSummaries chains;
-  Matrix<float> kept_maxima;
+  softmax::ClassWeights class_weights;
+  Keep keep;
 
   template <class Fragment>
   ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Summary& running) const {
@@ -85,10 +95,14 @@ struct Summarize {
     for (int r = 0; r < Fragment::kOwnRows; ++r) take_target(tile, scores, r, from_owner(target, r));
     own.max = reduce_rows(scores, kLowest, Max{}, [](float max, float score, int /*c*/) { return fmaxf(max, score); });
     if (chains.argmaxes != nullptr) own.argmax = find_argmax(tile, scores, own.max);
-    if (chains.totals != nullptr) {
+    if (chains.allowed_weight != nullptr) {
+      own.total = sum_by_class(tile, scores);
+    } else if (chains.totals != nullptr) {
       own.total = reduce_rows(scores, 0.0F, Plus{}, [](float total, float score, int /*c*/) {
         return total + (score == -kInfinity ? 0 : score);
       });
+    }
+    if (chains.totals != nullptr) {
       own.allowed = reduce_rows(
           scores, 0, Plus{}, [](int count, float score, int /*c*/) { return count + (score == -kInfinity ? 0 : 1); });
     }
@@ -99,7 +113,7 @@ struct Summarize {
     } else {
       sum_exponentials<false>(scores, own);
     }
-    if constexpr (kKeeps) keep_max<Fragment>(tile, owns_row ? row : -1, own.max);
+    keep(tile, scores, OwnRow{owns_row ? row : -1, own.max, map});
 
     if (tile.opens_chain) running = {};
     // A folded row goes on past the last tile.
@@ -108,39 +122,9 @@ struct Summarize {
   }
 
  private:
-  static constexpr int kLanes = 4;
   using Plus = std::plus<>;
   using Max = gpu::Max;
   using Min = gpu::Min;
-
-  ARCWELD_DEVICE static int own_row() { return gpu::lane_index() % kLanes; }
-
-  template <class T>
-  ARCWELD_DEVICE static T from_owner(T value, int r) {
-    return __shfl_sync(gpu::kAllLanes, value, r, kLanes);
-  }
-
-  // Joins the lanes' parts of row r into its owner's `result`.
-  template <class T, class Join>
-  ARCWELD_DEVICE static void deliver(T part, int r, const Join& join, T& result) {
-    gpu::butterfly_outwards(kLanes, [&](gpu::Peer peer) { part = join(part, peer(part)); });
-    result = own_row() == r ? part : result;
-  }
-
-  // The fold of the thread's own row.
-  template <class Fragment, class T, class Join, class Fold>
-  ARCWELD_DEVICE static T reduce_rows(Fragment& scores, T start, const Join& join, const Fold& fold) {
-    static_assert(Fragment::kLanesPerRow == kLanes && Fragment::kOwnRows <= kLanes);
-    T result = start;
-#pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
-      T part = start;
-#pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) part = fold(part, scores.at(r, c), c);
-      deliver(part, r, join, result);
-    }
-    return result;
-  }
 
   // A row's target is in one tile of hundreds, so the search is behind a branch. It leaves the target banned.
   template <class Fragment>
@@ -149,6 +133,24 @@ struct Summarize {
     if (!Fragment::has_step(step)) return;
     chains.target_scores[tile.row + Fragment::row(r)] = scores.pick(r, step);
     scores.put(r, step, -kInfinity);
+  }
+
+  template <class Fragment>
+  ARCWELD_DEVICE float sum_by_class(const Tile& tile, Fragment& scores) const {
+    const ColumnValues<Fragment> weights(tile, [&](int col) { return class_weights[first_token + col]; });
+    float parts[Fragment::kOwnRows] = {};
+#pragma unroll
+    for (int c = 0; c < Fragment::kOwnCols; ++c) {
+      const float weight = weights[c];
+#pragma unroll
+      for (int r = 0; r < Fragment::kOwnRows; ++r) {
+        if (scores.at(r, c) != -kInfinity) parts[r] = fmaf(weight, scores.at(r, c), parts[r]);
+      }
+    }
+    float total = 0;
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) deliver(parts[r], r, Plus{}, total);
+    return total;
   }
 
   template <class Fragment>
@@ -190,15 +192,6 @@ struct Summarize {
       }
       deliver(sum, r, Plus{}, own.sum);
       if constexpr (kMoment) deliver(moment, r, Plus{}, own.moment);
-    }
-  }
-
-  template <class Fragment>
-  ARCWELD_DEVICE void keep_max(const Tile& tile, int row, float max) const {
-#pragma unroll
-    for (int i = 0; i < Fragment::kCols / Kept::kGroup; ++i) {
-      const int group = tile.col / Kept::kGroup + i;
-      if (row >= 0 && group < kept_maxima.cols) kept_maxima.at(row)[group] = max;
     }
   }
 };

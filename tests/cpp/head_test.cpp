@@ -173,7 +173,7 @@ TEST_P(Head, CrossEntropyIsMinusTheLogProbAndAGpuMayKeepItsLogits) {
                   .kept = KeptLogits{logits.view(DType::kFloat16, {kTokens, kGroups * KeptLogits::kGroup}),
                                      notes.view(DType::kFloat32, {kTokens, kGroups + 2})}};
   if (!device().is_cuda()) {
-    EXPECT_THROW(linear_cross_entropy_workspace_bytes(t.inputs, options, state, t.outputs.logp, {}), ValueError);
+    EXPECT_THROW(linear_cross_entropy_workspace_bytes(t.inputs, options, state, t.outputs.logp, {}), TypeError);
     state.kept.reset();
   }
   call(linear_cross_entropy_workspace_bytes, linear_cross_entropy, t.inputs, options, state, t.outputs.logp);
@@ -186,6 +186,23 @@ TEST_P(Head, CrossEntropyIsMinusTheLogProbAndAGpuMayKeepItsLogits) {
   call(linear_cross_entropy_backward_workspace_bytes, linear_cross_entropy_backward, t.inputs, options, state,
        upstream.view(DType::kFloat32, {kTokens}),
        HeadGradients{.weight = t.grad_weight.view(DType::kBFloat16, {kVocab, kWidth})});
+  EXPECT_LT(relative_error(t.grad_weight.read(), t.example.grad_weight), kRoundingOfBFloat16);
+}
+
+TEST_P(Head, GradientsMayBeSummedInFloat32AndScaledAfterwards) {
+  const Tensors t(device());
+  const Buffer<float> totals(device(), std::vector(std::size_t{kVocab} * kWidth, NAN));
+  const Buffer<float> half(device(), {0.5F});
+  const MutableTensorView unit = totals.view(DType::kFloat32, {kVocab, kWidth});
+  call(linear_logp_workspace_bytes, linear_logp, t.inputs, t.example.options, t.outputs);
+  const Buffer<float> upstream(device(), t.example.upstream);
+  for (const bool accumulate : {false, true}) {
+    call(linear_logp_backward_workspace_bytes, linear_logp_backward, t.inputs, t.example.options,
+         t.outputs.normalizer.value(), upstream.view(DType::kFloat32, {kTokens}),
+         HeadGradients{.weight = unit, .accumulate = accumulate});
+  }
+  scale_gradient(unit, TensorView(half.view(DType::kFloat32, {1}).data(), DType::kFloat32, {kVocab}, {0}, device()),
+                 t.grad_weight.view(DType::kBFloat16, {kVocab, kWidth}), context());
   EXPECT_LT(relative_error(t.grad_weight.read(), t.example.grad_weight), kRoundingOfBFloat16);
 }
 

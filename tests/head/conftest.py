@@ -1,16 +1,11 @@
+import contextlib
+
 import pytest
 
+from harness.ops.head import short_of_memory
 
-@pytest.fixture(params=[True, False], ids=["recompute", "keep"])
+
+@pytest.fixture(params=["recompute", "keep", "chunks"])
 def recompute(request):
-    return request.param
-
-
-def pytest_collection_modifyitems(items):
-    """The CPU always recomputes, so there the hazards alone pass `recompute=False`."""
-
-    def is_repeat(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        return params.get("device") == "cpu" and params.get("recompute") is False
-
-    items[:] = [item for item in items if not is_repeat(item)]
+    with short_of_memory(2**18) if request.param == "chunks" else contextlib.nullcontext():
+        yield {"recompute": True, "keep": False, "chunks": None}[request.param]

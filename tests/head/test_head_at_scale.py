@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness.calls import assert_accurate, assert_same_bits, outputs_by_name
+from harness.calls import assert_accurate, assert_same_bits, outputs_by_name, relative_error
 from harness.ops.head import head_call, head_loss_call, head_stats_call
 from harness.tokens import assert_keeps_fp32_accuracy, peak_extra_bytes, with_temperatures
 
@@ -42,7 +42,7 @@ def test_a_token_has_the_same_bits_in_any_batch_and_mode(gpu, dtype, softcap):
         rows = slice(first, first + count)
         part = call.with_tensors(**{name: call.tensors[name][rows] for name in by_token})
         expected = {name: field[rows] for name, field in whole.items()}
-        for recompute in (True, False):
+        for recompute in (True, False, None):
             for tensors in (part.tensors, part.leaves()):
                 stats = part.function(**tensors, **part.options, recompute=recompute)
                 assert_same_bits({name: field.detach() for name, field in outputs_by_name(stats).items()}, expected)
@@ -51,7 +51,7 @@ def test_a_token_has_the_same_bits_in_any_batch_and_mode(gpu, dtype, softcap):
 @pytest.mark.parametrize("make", [head_call, head_stats_call, head_loss_call])
 def test_memory_stays_within_its_bounds(gpu, make):
     tokens, width, vocab = 4096, 1024, 151_936
-    call = make(gpu, rows=(tokens,), width=width, vocab=vocab, bias=False)
+    call = make(gpu, rows=(tokens,), width=width, vocab=vocab, bias=False).with_options(recompute=True)
     kept = call.with_options(recompute=False)
     hidden_bytes, weight_bytes, buffer_bytes = 2 * tokens * width, 2 * vocab * width, 1.05 * 2 * tokens * vocab
     forward_bytes = 4096 * tokens + hidden_bytes
@@ -70,6 +70,28 @@ def test_memory_stays_within_its_bounds(gpu, make):
     assert peak_extra_bytes(kept.forward) <= forward_bytes
     with torch.no_grad():
         assert forward_with_gradients(kept) <= forward_bytes
+
+
+@pytest.mark.parametrize("trained", [("hidden", "weight"), ("hidden",)], ids=["trained", "frozen"])
+@pytest.mark.parametrize("tokens", [7000, 20_000])
+@pytest.mark.parametrize("make", [head_call, head_loss_call])
+def test_memory_stops_growing_with_the_logits(gpu, make, tokens, trained):
+    width, vocab = 1024, 151_936
+    call = make(gpu, rows=(tokens,), width=width, vocab=vocab, bias=False)
+    call = replace(call, differentiable=trained).with_options(recompute=None)
+    gradient_bytes = sum(call.tensors[name].nbytes for name in trained)
+    recomputing_bytes = gradient_bytes + 6 * tokens * width + max(160 * MIB, 16384 * tokens)
+    assert peak_extra_bytes(call.run) <= recomputing_bytes + 4 * vocab * width + 1536 * MIB
+    assert peak_extra_bytes(call.forward) <= 4096 * tokens + 2 * tokens * width
+
+
+@pytest.mark.parametrize("tokens", [3000, 12_345], ids=["whole", "in chunks"])
+def test_three_products_give_the_gradients_of_four(gpu, tokens):
+    call = head_loss_call(gpu, rows=(tokens,), width=512, vocab=151_936, bias=False, seed=1)
+    three, four = call.run(), call.with_options(recompute=True).run()
+    assert torch.equal(three["output"], four["output"])
+    for name in call.differentiable:
+        assert relative_error(three[name], four[name].double()) < 2**-8
 
 
 def test_backward_frees_the_kept_buffer(gpu):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
-from harness.ops.head import head_loss_call
+from harness.ops.head import head_loss_call, with_class_weights
 from harness.tokens import IGNORED, assert_keeps_fp32_accuracy
 
 OPTIONS = {
@@ -41,6 +41,27 @@ def test_agrees_with_pytorch(device, reduction, label_smoothing):
     call = head_loss_call(device, torch.float32, rows=(150,), reduction=reduction)
     call.tensors["target"].clamp_(min=0)
     assert_accurate(replace(call, reference=pytorch).with_options(label_smoothing=label_smoothing, ignore_index=0))
+
+
+@pytest.mark.parametrize("options", ["plain", "capped", "all"])
+def test_class_weights(device, dtype, options, recompute):
+    call = with_class_weights(head_loss_call(device, dtype, vocab=1200, bias=options == "all"))
+    call = call.with_options(recompute=recompute, **OPTIONS[options])
+    if options == "all":
+        call.tensors["bias"][1100:] = -math.inf
+        call.tensors["target"].clamp_(max=1099)
+    results = call.run()
+    assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results)
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1, 1.0])
+def test_class_weights_mean_what_pytorchs_do(device, label_smoothing):
+    def pytorch(hidden, weight, target, bias, class_weight, **options):
+        return functional.cross_entropy(functional.linear(hidden, weight, bias), target, class_weight, **options)
+
+    call = with_class_weights(head_loss_call(device, torch.float32, rows=(150,)))
+    assert_accurate(replace(call, reference=pytorch).with_options(label_smoothing=label_smoothing))
 
 
 def test_a_plain_loss_is_minus_the_log_prob(device):

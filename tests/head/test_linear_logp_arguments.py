@@ -42,7 +42,7 @@ BAD_OPTIONS = [
     ({"temperature": "1"}, TypeError, "temperature must be a number or a tensor, but is str"),
     ({"logit_scale": -1.0}, ValueError, "logit_scale must be positive and finite, but is -1"),
     ({"softcap": math.inf}, ValueError, "softcap must be positive and finite, but is inf"),
-    ({"recompute": None}, TypeError, "recompute must be a bool, but is NoneType"),
+    ({"recompute": "auto"}, TypeError, "recompute must be a bool or None, but is str"),
     ({"shard": (0, 517)}, TypeError, "shard must be a VocabShard or None, but is tuple"),
     ({"ignore_index": 1.5}, TypeError, "ignore_index must be an integer, but is float"),
 ]

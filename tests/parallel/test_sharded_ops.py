@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import arcweld
 from harness.calls import Call, assert_accurate, assert_same_bits, changed
-from harness.ops.head import head_call, head_loss_call, head_stats_call
+from harness.ops.head import frozen, head_call, head_loss_call, head_stats_call, in_chunks, with_class_weights
 from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
 from harness.shards import (
     CUTS,
@@ -48,6 +48,13 @@ VARIANTS = {
     "linear_token_stats, kept, capped": with_options(head_stats_call, recompute=False, **CAPPED),
     "linear_cross_entropy, smoothed": with_options(partial(head_loss_call, reduction="none"), **SMOOTHED, **CAPPED),
     "linear_cross_entropy, kept": with_options(partial(head_loss_call, seed=1), recompute=False, divisor=9, **SMOOTHED),
+    "linear_cross_entropy, no bias": with_options(partial(head_loss_call, bias=False, deviation=30.0), z_loss=0.01),
+    "linear_cross_entropy, in chunks": changed(partial(head_loss_call, bias=False, seed=1), in_chunks),
+    "linear_cross_entropy, weighted": with_options(changed(head_loss_call, with_class_weights), **SMOOTHED),
+    "linear_cross_entropy, recomputed": with_options(
+        changed(head_loss_call, with_class_weights), recompute=True, **SMOOTHED
+    ),
+    "linear_logp, frozen, in chunks": changed(changed(head_call, frozen), in_chunks),
     "token_stats, temperatures, capped": with_options(changed(stats_call, with_temperatures), **CAPPED),
     "token_stats, logp alone": with_options(partial(stats_call, through=("logp",)), entropy=False, argmax=False),
     "token_stats, all negative": partial(stats_call, shift=-100.0),
@@ -129,7 +136,7 @@ def test_forward_has_one_collective_and_backward_one_for_the_hidden_gradient(ran
 
 
 @pytest.mark.parametrize("op", HEADS)
-@pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.parametrize("recompute", [True, None])
 def test_the_caller_may_reduce_the_hidden_gradient(rank, op, recompute):
     call = HEADS[op](rank.device, torch.float32).with_options(recompute=recompute)
     shard = make_shard(rank, vocab_of(call), "empty", reduce_hidden_grad=False)

@@ -48,6 +48,18 @@ def test_head_with_kept_logits(device, dtype):
         check(maker("cpu", dtype, rows=(37,), vocab=217, bias=False).with_options(recompute=False), device)
 
 
+@pytest.mark.reads_tma_stores
+@pytest.mark.parametrize("width", [72, 13])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_head_in_three_products(device, dtype, width):
+    call = head.head_loss_call("cpu", dtype, rows=(150,), width=width, vocab=217, bias=False, deviation=12.0)
+    check(call, device)
+    check(head.in_chunks(call), device)
+    weighted = head.with_class_weights(head.head_loss_call("cpu", dtype, rows=(150,), width=width, vocab=217))
+    for each in (head.in_chunks(weighted), weighted.with_options(recompute=True)):
+        check(each.with_options(label_smoothing=0.1), device)
+
+
 def test_losses(device):
     for maker, dtype in zip(loss.LOSSES.values(), FLOATS * 3, strict=False):
         check(maker("cpu", dtype, rows=(5,), vocab=1037), device)

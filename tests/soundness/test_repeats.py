@@ -19,6 +19,8 @@ _HEAD = {"rows": (300,), "width": 392, "vocab": 12_001}
 MAKERS = {
     "head": partial(head.head_stats_call, **_HEAD),
     "head with kept logits": changed(partial(head.head_loss_call, **_HEAD), Call.with_options, recompute=False),
+    "head with kept exponentials": partial(head.head_loss_call, **_HEAD, bias=False, deviation=12.0),
+    "head in chunks": changed(partial(head.head_loss_call, **_HEAD, bias=False), head.in_chunks, budget=2**22),
     "head with few tokens": changed(partial(head.head_call, **_HEAD | {"rows": (60,)}), replace, differentiable=()),
     "head with parted chains": changed(
         partial(head.head_call, rows=(200,), width=8, vocab=53_700), Call.with_options, recompute=False

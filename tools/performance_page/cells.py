@@ -14,6 +14,8 @@ Metric = Callable[[Measurement, Timing], str]
 _VARIANTS = {
     "arcweld": "Arcweld",
     "arcweld-keep": "Arcweld, `recompute=False`",
+    "arcweld-fewest": "Arcweld, `recompute=None`",
+    "arcweld-recompute": "Arcweld, `recompute=True`",
     "arcweld-separate": "Arcweld, separate ops",
     "arcweld-in-place": "Arcweld, in place",
     "cce": "Cut Cross Entropy",

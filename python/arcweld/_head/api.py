@@ -1,14 +1,17 @@
 """The head's public functions."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, autocast_operand, needs_gradient, require
+from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, autocast_operand, optional, require
+from arcweld._head.keeping import keeping_arguments
 from arcweld._head.ops import cross_entropy_op, token_stats_op
 from arcweld._library import Args
 from arcweld._softmax.reduction import reduction_arguments
 from arcweld._softmax.shard import VocabShard, local_tensor, shard_arguments
-from arcweld._softmax.tokens import TokenStats, temperature_arguments, token_stats_from
+from arcweld._softmax.tokens import TokenStats, class_weight_argument, temperature_arguments, token_stats_from
 
 
 def linear_logp(
@@ -21,7 +24,7 @@ def linear_logp(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
-    recompute: bool = True,
+    recompute: bool | None = True,
     shard: VocabShard | None = None,
 ) -> Tensor:
     """Each token's log-probability of its target under a linear head, from logits that stay in float32.
@@ -41,8 +44,9 @@ def linear_logp(
         logit_scale: Positive.
         softcap: Positive, or None for no cap.
         ignore_index: A token with this target gives 0, adds nothing to any gradient, and costs no product work.
-        recompute: If False, 16-bit inputs on a GPU keep an `[N, V]` 16-bit buffer for backward, which then needs two
-            products instead of three. The results of forward are the same.
+        recompute: True keeps no logits, and computes them again in backward. None takes the fewest products whose
+            memory stops growing with N * V. False keeps all the logits of 16-bit inputs on a GPU. The results of
+            forward are the same.
         shard: Says that `weight` and `bias` are this rank's rows of a vocabulary that several ranks share.
 
     Returns:
@@ -50,7 +54,7 @@ def linear_logp(
     """
     op = "linear_logp"
     logp: Tensor = token_stats_op(
-        **_head_arguments(op, hidden, weight, target, bias, recompute, shard),
+        **_head_arguments(op, hidden, weight, target, bias, recompute, shard, "token"),
         **temperature_arguments(op, temperature, target),
         logit_scale=logit_scale,
         softcap=softcap,
@@ -73,7 +77,7 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
-    recompute: bool = True,
+    recompute: bool | None = True,
     shard: VocabShard | None = None,
     entropy: bool = True,
     argmax: bool = False,
@@ -84,7 +88,7 @@ def linear_token_stats(
     """
     op = "linear_token_stats"
     results = token_stats_op(
-        **_head_arguments(op, hidden, weight, target, bias, recompute, shard),
+        **_head_arguments(op, hidden, weight, target, bias, recompute, shard, "several"),
         **temperature_arguments(op, temperature, target),
         logit_scale=logit_scale,
         softcap=softcap,
@@ -107,10 +111,11 @@ def linear_cross_entropy(
     divisor: float | Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
-    recompute: bool = True,
+    recompute: bool | None = None,
     shard: VocabShard | None = None,
 ) -> Tensor:
     """The cross-entropy of a linear head, in float32. The arguments that aren't listed are `linear_logp`'s.
@@ -121,16 +126,20 @@ def linear_cross_entropy(
             is the number of tokens that aren't ignored.
         label_smoothing: In `[0, 1]`. It spreads over the tokens that aren't banned.
         z_loss: Adds this times the square of each token's log-sum-exp.
+        class_weight: `[V]`, as in `cross_entropy`.
     """
     op = "linear_cross_entropy"
     loss: Tensor = cross_entropy_op(
-        **_head_arguments(op, hidden, weight, target, bias, recompute, shard),
+        **_head_arguments(
+            op, hidden, weight, target, bias, recompute, shard, "token" if reduction == "none" else "scalar"
+        ),
         **temperature_arguments(op, 1.0, target),
         logit_scale=logit_scale,
         softcap=softcap,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        class_weight=class_weight_argument(op, class_weight),
         **reduction_arguments(op, reduction, divisor),
     )["loss"]
     return loss
@@ -142,23 +151,25 @@ def _head_arguments(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None,
-    recompute: bool,
+    recompute: bool | None,
     shard: VocabShard | None,
+    upstream: str,
 ) -> Args:
     require(op, TENSOR, hidden=hidden, weight=weight, target=target)
     require(op, OPTIONAL_TENSOR, bias=bias)
-    require(op, BOOL, recompute=recompute)
+    require(op, optional(BOOL), recompute=recompute)
     hidden, weight = autocast_operand(hidden), autocast_operand(local_tensor(op, "weight", weight, shard))
     if bias is not None:
         bias = local_tensor(op, "bias", bias, shard)
         bias = bias.float() if bias.dtype == torch.float64 else bias
-    is_training = needs_gradient(hidden, weight, bias)
+    sharding = shard_arguments(op, shard, "weight", weight, 0)
+    vocab = shard._widest if shard is not None else math.prod(weight.shape[:1])
     return {
         "hidden": hidden,
         "weight": weight,
         "target": target,
         "bias": bias,
-        **shard_arguments(op, shard, "weight", weight, 0),
+        **sharding,
         "sums_hidden_grad": shard is not None and shard.reduce_hidden_grad,
-        "keeps": not recompute and is_training and hidden.is_cuda and hidden.element_size() == 2,
+        **keeping_arguments(recompute, hidden, weight, bias, vocab=vocab, upstream=upstream),
     }

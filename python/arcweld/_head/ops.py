@@ -1,14 +1,23 @@
 """The head's two registered ops, and their backward ops."""
 
-import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from arcweld._head.chunks import (
+    CHUNK_SCHEMA,
+    UNIT_ALLOCATORS,
+    UNIT_SCHEMA,
+    as_unit_gradients,
+    run_in_chunks,
+    scale_unit_gradients,
+)
+from arcweld._head.keeping import KEPT_ALLOCATORS, KEPT_SCHEMA, in_kept_form, with_room_to_keep
 from arcweld._library import CONSTANTS, Allocator, Args, Op, call_native
-from arcweld._softmax.collectives import run_over_shards, sum_over_ranks_
-from arcweld._softmax.reduction import REDUCTION_SCHEMA, allocate_loss
+from arcweld._softmax.collectives import check_over_shards, run_over_shards, run_summing_hidden_gradient
+from arcweld._softmax.reduction import REDUCTION_SCHEMA, UNREDUCED, allocate_loss, reduction_weight
 from arcweld._softmax.shard import SHARD_SCHEMA
 from arcweld._softmax.tokens import (
     LOGIT_SCHEMA,
@@ -20,51 +29,82 @@ from arcweld._softmax.tokens import (
 )
 
 _HEAD = (
-    f"Tensor hidden, Tensor weight, Tensor target, Tensor? bias, {LOGIT_SCHEMA}, {SHARD_SCHEMA}, bool sums_hidden_grad"
+    f"Tensor hidden, Tensor weight, Tensor target, Tensor? bias, {LOGIT_SCHEMA}, {SHARD_SCHEMA}, bool sums_hidden_grad,"
+    " bool foresees"
 )
-_LOSS = f"Scalar label_smoothing, Scalar z_loss, {REDUCTION_SCHEMA}"
-_STATE = "Tensor saved, Tensor? kept_logits, Tensor? kept_notes"
-_KEPT_GROUP = CONSTANTS["KeptLogits::kGroup"]
+_LOSS = f"Scalar label_smoothing, Scalar z_loss, Tensor? class_weight, {REDUCTION_SCHEMA}"
+_STATE = f"Tensor saved, {KEPT_SCHEMA}, {UNIT_SCHEMA}"
+_STATE_ALLOCATORS = (
+    {"saved": per_token("hidden", CONSTANTS["HeadState::kSavedFloats"])} | KEPT_ALLOCATORS | UNIT_ALLOCATORS
+)
+_TOKEN_INPUTS = ("hidden", "target", "temperatures")
 
 
-def _allocate_kept(args: Args, *, per_group: int, extra: int, dtype: torch.dtype) -> Tensor | None:
-    hidden: Tensor = args["hidden"]
-    if not args["keeps"] or args["weight"].ndim != 2:
-        return None
-    groups = (args["weight"].shape[0] + _KEPT_GROUP - 1) // _KEPT_GROUP
-    return hidden.new_empty((math.prod(hidden.shape[:-1]), groups * per_group + extra), dtype=dtype)
+class _Passes:
+    """Runs the C++ function `name`, and its backward. Chunks make the gradients of the first of its `results`."""
+
+    def __init__(self, name: str, results: tuple[str, ...]) -> None:
+        self._name, self._results = name, results
+        self._first, *self._others = (f"grad_{result}" for result in results)
+
+    def forward(self, args: Args) -> None:
+        if args["chunk"] == 0:
+            run_over_shards(self._name, in_kept_form(args), args["hidden"])
+        elif args["target"].numel() <= args["chunk"]:
+            self._both(as_unit_gradients(args), None)
+        else:
+            self._in_chunks(args)
+
+    def backward(self, args: Args) -> None:
+        has_units = any(args[name] is not None for name in UNIT_ALLOCATORS)
+        run: Callable[[Args], None] = partial(call_native, f"{self._name}_backward")
+        if has_units and all(args.get(name) is None for name in self._others):
+            run = partial(scale_unit_gradients, upstream=args[self._first])
+        run_summing_hidden_gradient(run, in_kept_form(args) | {"accumulate": False})
+
+    def _both(self, args: Args, upstream: Tensor | None) -> None:
+        args = in_kept_form(with_room_to_keep(args))
+        run_over_shards(self._name, args, args["hidden"])
+        result = args[self._results[0]]
+        upstream = result.new_ones(()) if upstream is None else upstream
+        arriving = dict.fromkeys(self._others) | {self._first: upstream.expand(result.shape)}
+        call_native(f"{self._name}_backward", args | arriving)
+
+    def _in_chunks(self, args: Args) -> None:
+        # So that an error speaks of the whole call.
+        check_over_shards(self._name, args, args["hidden"])
+        target = args["target"]
+        if not target.is_cuda:
+            check_tokens(args.get("op", self._name), args, len(args["weight"]))
+
+        live = target != args["ignore_index"]
+        run = partial(run_in_chunks, live=live, inputs=_TOKEN_INPUTS, results=(*self._results, "saved"))
+        if args.get("reduction", "none") == "none":
+            run(args, both_passes=partial(self._both, upstream=None))
+            return
+        weight = reduction_weight(args, live if args["class_weight"] is None else _target_weights(args, live))
+        losses = torch.empty_like(target, dtype=torch.float32, memory_format=torch.contiguous_format)
+        run(args | UNREDUCED | {"loss": losses}, both_passes=partial(self._both, upstream=weight))
+        args["loss"].copy_(losses.sum(dtype=torch.float64) * weight)
 
 
-_STATE_ALLOCATORS: dict[str, Allocator] = {
-    "saved": per_token("hidden", CONSTANTS["HeadState::kSavedFloats"]),
-    "kept_logits": partial(_allocate_kept, per_group=_KEPT_GROUP, extra=0, dtype=torch.float16),
-    "kept_notes": partial(_allocate_kept, per_group=1, extra=CONSTANTS["KeptLogits::kExtraNotes"], dtype=torch.float32),
-}
-
-
-def _run_backward(function: str, args: Args) -> None:
-    grad_hidden = args["grad_hidden"]
-    if grad_hidden is None or not args["sums_hidden_grad"]:
-        call_native(function, args)
-        return
-    # The ranks' terms can cancel, so they are summed before they are rounded.
-    total = torch.empty_like(grad_hidden, dtype=torch.float32)
-    call_native(function, args | {"grad_hidden": total})
-    sum_over_ranks_(total, args["group"])
-    grad_hidden.copy_(total)
+def _target_weights(args: Args, live: Tensor) -> Tensor:
+    class_weight: Tensor = args["class_weight"]
+    return class_weight[args["target"].clamp(0, len(class_weight) - 1)].where(live, 0)
 
 
 def _define(name: str, *, options: str, results: str, allocators: dict[str, Allocator], backward: str) -> Op:
     """`options` and `backward` are what each pass takes beside the head and its state."""
+    passes = _Passes(name, tuple(allocators))
     return Op(
-        f"{name}({_HEAD}, bool keeps, {options}) -> ({results}, {_STATE})",
+        f"{name}({_HEAD}, bool keeps, {CHUNK_SCHEMA}, {options}) -> ({results}, {_STATE})",
         results=allocators | _STATE_ALLOCATORS,
-        run=lambda args: run_over_shards(name, args, args["hidden"]),
+        run=passes.forward,
         check=lambda op, args: check_tokens(op, args, len(args["weight"])),
         backward=Op(
             f"{name}_backward({_HEAD}, {_STATE}, {backward}, bool wants_grad_hidden, bool wants_grad_weight,"
             " bool wants_grad_bias) -> (Tensor? grad_hidden, Tensor? grad_weight, Tensor? grad_bias)",
-            run=partial(_run_backward, f"{name}_backward"),
+            run=passes.backward,
         ),
     )
 

@@ -29,3 +29,8 @@ def call_native(function: str, args: Args) -> None:
     if (needed := bound(None, *values)) is not None:
         first = next(iter(args.values()))
         bound(first.new_empty(needed, dtype=torch.uint8), *values)
+
+
+def check_native(function: str, args: Args) -> None:
+    """Only checks the arguments, of a function that needs a workspace."""
+    bind(function, tuple(args))(None, torch.get_num_threads(), is_portable_forced(), *args.values())

@@ -1,12 +1,13 @@
 """The collectives between the ranks that share a vocabulary."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arcweld._library import CONSTANTS, Args, call_native
+from arcweld._library import CONSTANTS, Args, call_native, check_native
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -20,7 +21,7 @@ def run_over_shards(function: str, args: Args, rows: Tensor, gathers: int = 1) -
         call_native(function, args)
         return
     group = _find_group(args["group"])
-    own = rows.new_empty((rows.shape[:-1].numel(), _SUMMARY_FLOATS), dtype=torch.float32)
+    own = _allocate_summaries(rows)
     gathered = None
     for _ in range(gathers):
         call_native(function, args | {"own": own, "gathered": gathered})
@@ -30,10 +31,29 @@ def run_over_shards(function: str, args: Args, rows: Tensor, gathers: int = 1) -
     call_native(function, args | {"own": None, "gathered": gathered})
 
 
-def sum_over_ranks_(tensor: Tensor, group_name: str) -> None:
-    """Sums a contiguous tensor over the ranks, in place. For use inside a registered op."""
-    if tensor.numel() > 0:
-        dist.all_reduce(tensor, group=_find_group(group_name))
+def check_over_shards(function: str, args: Args, rows: Tensor) -> None:
+    """Raises what `run_over_shards` would for a bad argument, and runs nothing."""
+    check_native(
+        function, args | {"own": None if args["group"] is None else _allocate_summaries(rows), "gathered": None}
+    )
+
+
+def run_summing_hidden_gradient(run: Callable[[Args], None], args: Args) -> None:
+    """Runs a head's backward pass, and sums `grad_hidden` over the ranks if the shard asks for that."""
+    grad_hidden = args["grad_hidden"]
+    if grad_hidden is None or not args["sums_hidden_grad"]:
+        run(args)
+        return
+    # The ranks' terms can cancel, so they are summed before they are rounded.
+    total = torch.empty_like(grad_hidden, dtype=torch.float32)
+    run(args | {"grad_hidden": total})
+    if total.numel() > 0:
+        dist.all_reduce(total, group=_find_group(args["group"]))
+    grad_hidden.copy_(total)
+
+
+def _allocate_summaries(rows: Tensor) -> Tensor:
+    return rows.new_empty((rows.shape[:-1].numel(), _SUMMARY_FLOATS), dtype=torch.float32)
 
 
 def _find_group(name: str) -> "ProcessGroup":

@@ -8,6 +8,7 @@ from arcweld._library import Args
 
 # What `reduction_arguments` returns, as part of an op's schema.
 REDUCTION_SCHEMA = "str reduction, Scalar? divisor, Tensor? divisor_tensor"
+UNREDUCED: Args = {"reduction": "none", "divisor": None, "divisor_tensor": None}
 
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.float32)
 
@@ -25,6 +26,14 @@ def reduction_arguments(op: str, reduction: str, divisor: float | Tensor | None)
     if scalar.dtype not in (torch.int32, torch.int64):
         scalar = scalar.to(torch.float32)
     return {"reduction": reduction, "divisor": None, "divisor_tensor": scalar}
+
+
+def reduction_weight(args: Args, counts: Tensor) -> Tensor:
+    """What a sum or a mean multiplies each row's loss by, where by default a mean divides by the sum of `counts`."""
+    if args["reduction"] == "sum" or args["divisor"] is not None:
+        return counts.new_full((), 1 / (args["divisor"] or 1), dtype=torch.float32)
+    divisor = counts.sum(dtype=torch.float64) if args["divisor_tensor"] is None else args["divisor_tensor"]
+    return divisor.float().reciprocal().where(divisor != 0, 0)
 
 
 def mask_argument(op: str, mask: Tensor | None) -> Tensor | None:

@@ -40,7 +40,7 @@ class VocabShard:
         own = _claim(resolved.rank(), start, size, vocab_size, reduce_hidden_grad)
         claims = [own] * resolved.size()
         dist.all_gather_object(claims, own, resolved)
-        _check_claims(claims)
+        widest = max(claim.end - claim.start for claim in _check_claims(claims))
 
         self.group: Final = group
         self.start: Final = int(start)
@@ -48,6 +48,7 @@ class VocabShard:
         self.vocab_size: Final = int(vocab_size)
         self.reduce_hidden_grad: Final = reduce_hidden_grad
         self._group_name: Final[str] = resolved.group_name
+        self._widest: Final[int] = widest
 
     def __repr__(self) -> str:
         return (
@@ -92,7 +93,7 @@ def _resolve_group(group: "ProcessGroup | None") -> "ProcessGroup":
     return resolved
 
 
-def _check_claims(gathered: list[_Claim | Exception]) -> None:
+def _check_claims(gathered: list[_Claim | Exception]) -> list[_Claim]:
     claims = []
     for claim in gathered:
         if isinstance(claim, Exception):
@@ -113,6 +114,7 @@ def _check_claims(gathered: list[_Claim | Exception]) -> None:
         _refuse_gap(covered, min(claim.start, vocab_size), vocab_size)
         covered, holder = claim.end, claim.rank
     _refuse_gap(covered, vocab_size, vocab_size)
+    return claims
 
 
 def _refuse_gap(start: int, end: int, vocab_size: int) -> None:

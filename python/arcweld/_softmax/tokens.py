@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from arcweld._arguments import NUMBER, require
+from arcweld._arguments import NUMBER, OPTIONAL_TENSOR, require
 from arcweld._library import Allocator, Args, call_native
 
 # What `temperature_arguments` returns, and the other arguments of C++'s `LogitOptions`.
@@ -53,6 +53,11 @@ def as_float32(op: str, name: str, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         raise TypeError(f"{op}: {name} must have a float dtype, but is {tensor.dtype}")
     return tensor.to(torch.float32)
+
+
+def class_weight_argument(op: str, class_weight: Tensor | None) -> Tensor | None:
+    require(op, OPTIONAL_TENSOR, class_weight=class_weight)
+    return None if class_weight is None else as_float32(op, "class_weight", class_weight.detach())
 
 
 def broadcast_to_tokens(op: str, name: str, tensor: Tensor, tokens: tuple[int, ...]) -> Tensor:

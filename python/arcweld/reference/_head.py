@@ -22,7 +22,7 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
-    recompute: bool = True,
+    recompute: bool | None = True,
     entropy: bool = True,
     argmax: bool = False,
 ) -> TokenStats:
@@ -49,7 +49,7 @@ def linear_logp(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
-    recompute: bool = True,
+    recompute: bool | None = True,
 ) -> Tensor:
     """`arcweld.linear_logp` through whole logits, whatever `recompute` is."""
     return token_stats(
@@ -73,10 +73,11 @@ def linear_cross_entropy(
     divisor: float | Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
-    recompute: bool = True,
+    recompute: bool | None = None,
 ) -> Tensor:
     """`arcweld.linear_cross_entropy` through whole logits, whatever `recompute` is."""
     return cross_entropy(
@@ -86,6 +87,7 @@ def linear_cross_entropy(
         divisor=divisor,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        class_weight=class_weight,
         logit_scale=logit_scale,
         softcap=softcap,
         ignore_index=ignore_index,

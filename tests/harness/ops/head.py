@@ -1,9 +1,11 @@
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import torch
 
 import arcweld
+from arcweld._head import keeping
 from harness.calls import Call, Op, changed
 from harness.tokens import STATS, Draw, with_temperatures
 
@@ -45,6 +47,27 @@ def head_loss_call(device, dtype=torch.bfloat16, *, reduction="mean", seed=0, **
     )
 
 
+def with_class_weights(call):
+    """Every fifth is 0."""
+    weight = call.tensors["weight"]
+    class_weight = Draw(weight.device, 300).uniform(len(weight)) * 2
+    class_weight[2::5] = 0
+    return call.with_tensors(class_weight=class_weight)
+
+
+def frozen(call):
+    return replace(call, differentiable=("hidden",)).with_options(recompute=None)
+
+
+def short_of_memory(budget=100_000):
+    """While this lasts, `recompute=None` keeps no logits whole, and a chunk has a few dozen of `head_call`'s tokens."""
+    return mock.patch.multiple(keeping, BUDGET=budget, fits=lambda *_: False)
+
+
+def in_chunks(call, **budget):
+    return replace(call, function=short_of_memory(**budget)(call.function)).with_options(recompute=None)
+
+
 def head_with_logits(device, dtype, *terms):
     """One token's `hidden` and a `weight`, whose logits are the sum of `terms`. The dtype must hold each exactly."""
     weight = torch.zeros(len(terms[0]), 8, device=device, dtype=dtype)
@@ -83,10 +106,23 @@ OPS = [
         tile_edges={"rows": (64, 128, 149, 299), "vocab": (8, 64, 128, 192, 384)},
     ),
     _op(
+        "linear_logp_frozen",
+        changed(partial(head_call, bias=False), frozen),
+        parameters=("weight",),
+        tile_edges={"rows": (128, 149), "vocab": (8, 192)},
+    ),
+    _op(
         "linear_token_stats",
         changed(head_stats_call, with_temperatures),
         row_arguments=("hidden", "target", "temperature"),
         tile_edges={"rows": (64, 128, 149), "vocab": (8, 128, 192, 2048)},
+    ),
+    _op(
+        "linear_cross_entropy",
+        changed(partial(head_loss_call, bias=False), with_class_weights),
+        parameters=("weight",),
+        tile_edges={"rows": (64, 75, 128, 149, 299), "width": (16, 64), "vocab": (8, 64, 128, 192, 384)},
+        huge=HUGE | {"reduction": "sum"},
     ),
     _op(
         "linear_cross_entropy_kept",

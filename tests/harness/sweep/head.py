@@ -1,4 +1,4 @@
-from harness.ops.head import head_call, head_loss_call, head_stats_call
+from harness.ops.head import head_call, head_loss_call, head_stats_call, in_chunks, with_class_weights
 from harness.sweep import tokens
 from harness.sweep.case import Case
 
@@ -18,7 +18,10 @@ def _draw(dice, maker, **arguments):
     if "bias" in call.tensors:
         call = call.with_tensors(bias=call.tensors["bias"] + dice.choice((0, 0, -20, 20)))
     call = tokens.with_banned(dice, tokens.with_ignored(dice, dice.retype(call, "bias")), "bias")
-    return call.with_options(recompute=not dice.one_in(3), **dice.options(**tokens.SCALING))
+    call = call.with_options(recompute=dice.choice((True, True, False, None, None)), **dice.options(**tokens.SCALING))
+    # Two or three chunks, or twice as many in fp32.
+    budget = call.tensors["target"].numel() * (sizes["vocab"] + 64 + 6 * sizes["width"])
+    return in_chunks(call, budget=budget) if dice.one_in(4) else call
 
 
 def _logp(dice):
@@ -32,6 +35,7 @@ def _stats(dice):
 
 def _cross_entropy(dice):
     call = _draw(dice, head_loss_call, reduction=tokens.reduction(dice))
+    call = with_class_weights(call) if dice.one_in(3) else call
     return Case(tokens.with_divisor(dice, call.with_options(**dice.options(**tokens.SMOOTHING))), tokens.judge)
 
 

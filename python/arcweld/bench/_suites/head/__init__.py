@@ -17,6 +17,8 @@ from arcweld.bench._suites.head.peers import ENTROPY_PEERS, LOGP_PEERS, LOSS_PEE
 # Unscaled weights would make the softmax one-hot, which flatters a backward pass.
 LOGIT_DEVIATION = 3
 IGNORED = -100
+# Those of a whole step, whose logits are too many to keep.
+STEP_SHAPES = [(16384, 2048, 151936), (16384, 4096, 151936)]
 
 
 def make_case(
@@ -115,8 +117,13 @@ linear_logp = Suite(
 linear_logp_frozen = replace(
     linear_logp,
     name="linear_logp_frozen",
+    shapes=[*linear_logp.shapes, *STEP_SHAPES],
     case=partial(make_case, frozen=True),
-    variants=[*ours(arcweld.linear_logp), *PYTORCH_LOGP],
+    variants=[
+        *ours(arcweld.linear_logp),
+        Variant("arcweld-fewest", partial(arcweld.linear_logp, recompute=None)),
+        *PYTORCH_LOGP,
+    ],
 )
 
 linear_logp_half_ignored = replace(
@@ -151,8 +158,17 @@ linear_token_stats = replace(
 linear_cross_entropy = replace(
     linear_logp,
     name="linear_cross_entropy",
+    shapes=[*linear_logp.shapes, *STEP_SHAPES],
     case=loss_case,
     reference=lambda **inputs: -reference_logp(**inputs).mean(),
     outputs=["loss"],
-    variants=[*ours(arcweld.linear_cross_entropy), *LOSS_PEERS],
+    variants=[
+        *ours(arcweld.linear_cross_entropy),
+        Variant("arcweld-recompute", partial(arcweld.linear_cross_entropy, recompute=True)),
+        *LOSS_PEERS,
+    ],
+)
+
+linear_cross_entropy_frozen = replace(
+    linear_cross_entropy, name="linear_cross_entropy_frozen", case=partial(loss_case, frozen=True)
 )

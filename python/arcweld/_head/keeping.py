@@ -1,0 +1,89 @@
+"""What forward keeps for backward: nothing, its logits, or the gradients themselves."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from arcweld._arguments import needs_gradient
+from arcweld._head.chunks import BUDGET, NO_CHUNKS, chunk_arguments
+from arcweld._library import CONSTANTS, Allocator, Args
+
+KEPT_SCHEMA = "Tensor? kept_logits, Tensor? kept_notes"
+
+_GROUP = CONSTANTS["KeptLogits::kGroup"]
+_EXTRA_NOTES = CONSTANTS["KeptLogits::kExtraNotes"]
+
+
+def keeping_arguments(
+    recompute: bool | None, hidden: Tensor, weight: Tensor, bias: Tensor | None, *, vocab: int, upstream: str
+) -> Args:
+    """The fewest products that `recompute` allows.
+
+    Args:
+        vocab: The weight's rows or, under a shard, the most that any rank has, so that all ranks choose alike.
+        upstream: What may arrive: "scalar" for a reduced loss, "token" for one number a token, or "several".
+    """
+    nothing = NO_CHUNKS | {"keeps": False, "foresees": False}
+    if recompute or not needs_gradient(hidden, weight, bias) or hidden.ndim == 0:
+        return nothing
+    is_rounded = _kept_dtype(hidden) == torch.float16
+    trains_bias = bias is not None and bias.requires_grad
+    if recompute is None and is_rounded and bias is not None and trains_bias and bias.dtype == torch.float32:
+        return nothing  # Its gradient would show the kept logits' rounding.
+
+    width = hidden.shape[-1]
+    token_bytes = _groups(vocab) * (_GROUP * _kept_dtype(hidden).itemsize + 4) + 4 * _EXTRA_NOTES
+    may_keep = (recompute is False and is_rounded) or fits(math.prod(hidden.shape[:-1]) * token_bytes, vocab, width)
+    if weight.requires_grad or trains_bias:
+        in_chunks = upstream == "scalar" and not may_keep
+    else:
+        # The hidden states' gradient takes less room than the logits, but serves only the first result.
+        in_chunks = not may_keep or (upstream != "several" and recompute is None)
+    if not in_chunks:
+        return nothing | {"keeps": bool(may_keep), "foresees": upstream == "scalar" and not trains_bias}
+    # A chunk also has its hidden states twice, and their gradient twice in float32.
+    most_tokens = BUDGET // (token_bytes + 2 * (hidden.element_size() + 4) * width)
+    return nothing | chunk_arguments(most_tokens, hidden, weight, bias) | {"foresees": not trains_bias}
+
+
+def fits(kept_bytes: int, vocab: int, width: int) -> bool:
+    """Logits that are kept whole need no float32 gradient of the weight, and may have its room."""
+    return kept_bytes <= BUDGET + 4 * vocab * width
+
+
+def _groups(vocab: int) -> int:
+    return (vocab + _GROUP - 1) // _GROUP
+
+
+def _kept_dtype(hidden: Tensor) -> torch.dtype:
+    return torch.float16 if hidden.is_cuda and hidden.element_size() == 2 else torch.float32
+
+
+def _allocate(args: Args, per_group: int, extra: int, dtype: torch.dtype) -> Tensor | None:
+    hidden: Tensor = args["hidden"]
+    if not args["keeps"] or args["weight"].ndim != 2:
+        return None
+    columns = _groups(args["weight"].shape[0]) * per_group + extra
+    return hidden.new_empty((math.prod(hidden.shape[:-1]), columns), dtype=dtype)
+
+
+KEPT_ALLOCATORS: dict[str, Allocator] = {
+    "kept_logits": lambda args: _allocate(args, _GROUP, 0, _kept_dtype(args["hidden"])),
+    "kept_notes": lambda args: _allocate(args, 1, _EXTRA_NOTES, torch.float32),
+}
+
+
+def with_room_to_keep(args: Args) -> Args:
+    return args | {name: allocate(args | {"keeps": True}) for name, allocate in KEPT_ALLOCATORS.items()}
+
+
+def in_kept_form(args: Args) -> Args:
+    """Has bfloat16 logits kept as their own gradient, if forward `foresees` that.
+
+    This is chosen as the op runs, since a compiled graph may not know `label_smoothing`.
+    """
+    hidden, kept = args["hidden"], args["kept_logits"]
+    if kept is None or not args["foresees"] or args.get("label_smoothing", 0) != 0:
+        return args
+    return args | {"kept_logits": kept.view(hidden.dtype)} if hidden.is_cuda else args

@@ -1,0 +1,51 @@
+// The first step of the bias's gradient, in an epilogue: dz before rounding, summed over each warp's rows.
+#pragma once
+
+#include "cuda/reduce.cuh"
+#include "head/live_tokens.cuh"
+
+namespace arcweld::head {
+
+// Eight lanes hold terms of the same eight columns. In each exchange a lane gives away half of the columns that it
+// has left, so that it ends with the whole sum of one.
+//
+// If a fragment is one strip, `terms` start as zeros, and two warps add to each. Their order can't change its bits.
+template <class Fragment>
+ARCWELD_DEVICE void store_bias_terms(const gemm::Tile& tile, Fragment& dz, const Matrix<float>& terms, int cols) {
+  if (terms.data == nullptr || tile.row >= tile.row_end) return;
+  constexpr int kPeers = gpu::kWarpSize / Fragment::kLanesPerRow;
+  static_assert(Fragment::kStrips <= 2 && 4 * kPeers == LiveTokens::kRowsPerBiasTerm);
+  const int peer = gpu::lane_index() / Fragment::kLanesPerRow;
+  const int own_col = tile.col + Fragment::col(peer);
+  const int first_term = LiveTokens::bias_term_rows(tile.row - tile.row % LiveTokens::kRowGranule);
+  float* out = terms.at(first_term + gpu::warp_index_in_group()) + own_col;
+#pragma unroll
+  for (int c = 0; c < Fragment::kOwnCols; c += kPeers) {
+    float sums[kPeers];
+#pragma unroll
+    for (int i = 0; i < kPeers; ++i) {
+      sums[i] = dz.at(0, c + i) + dz.at(1, c + i);
+      if constexpr (Fragment::kStrips == 2) {
+        sums[i] += tile.row + Fragment::kStripRows < tile.row_end ? dz.at(2, c + i) + dz.at(3, c + i) : 0;
+      }
+    }
+#pragma unroll
+    for (int half = kPeers / 2; half > 0; half /= 2) {
+      const bool keeps_upper = (peer & half) != 0;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const float kept = keeps_upper ? sums[half + i] : sums[i];
+        const float given = keeps_upper ? sums[i] : sums[half + i];
+        sums[i] = kept + gpu::Peer{half * Fragment::kLanesPerRow}(given);
+      }
+    }
+    if (own_col + Fragment::col_step(c) >= cols) continue;
+    if constexpr (Fragment::kStrips == 2) {
+      out[Fragment::col_step(c)] = sums[0];
+    } else {
+      atomicAdd(out + Fragment::col_step(c), sums[0]);
+    }
+  }
+}
+
+}  // namespace arcweld::head

@@ -1,0 +1,112 @@
+// Forward's launches, for both CUDA back ends.
+//
+// Each row's vocabulary is summed in chains that depend on V alone and are merged in a fixed order, so a token's result
+// doesn't depend on the rest of the batch.
+#pragma once
+
+#include "gemm/dense_scheduler.cuh"
+#include "head/kept_exponentials.cuh"
+#include "head/kept_logs.cuh"
+#include "head/reductions.cuh"
+#include "head/token_rows.cuh"
+
+namespace arcweld::head {
+
+// The product of the live tokens and the weight, and the merge of its chains.
+template <class Loop, class Scheduler, class T>
+class ScorePass {
+ public:
+  ScorePass(const Forward& pass, Arena& arena)
+      : pass_(pass),
+        live_(pass.problem.tokens, arena),
+        rows_(arena.take<TokenSlopes>(pass.problem.tokens)),
+        hidden_(pass.problem, arena),
+        chains_(pass, tiles(live_.extent()).chains_per_row(), arena) {
+    if (pass.kept.form == Kept::Form::kNothing) return;
+    live_.row_of_token = pass.kept.row_of_token;
+    chains_.target_scores = pass.kept.target_scores;
+  }
+
+  template <class Keep>
+  void run(const gpu::Stream& stream, const Keep& keep) const {
+    pack(stream);
+    multiply(stream, live_.extent(), keep);
+    finish_forward(stream, pass_, live_, rows_, chains_);
+  }
+
+  // `rows_to_redo` is a word of device memory.
+  void run_keeping_exponentials(const gpu::Stream& stream, int* rows_to_redo) const {
+    const KeepExponentials keep{pass_.kept.notes.data, pass_.problem.asked.map.is_capped()};
+    pack(stream);
+    guess_offsets(stream, pass_, live_, hidden_, rows_to_redo);
+    multiply(stream, live_.extent(), keep);
+    finish_forward(stream, pass_, live_, rows_, chains_);
+    correct_offsets(stream, pass_, live_, rows_to_redo);
+    multiply(stream, {live_.capacity, rows_to_redo}, keep);
+  }
+
+ private:
+  [[nodiscard]] Scheduler tiles(gemm::Extent rows) const {
+    return {rows, pass_.problem.vocab, {pass_.problem.width}, ChainSummaries::kMost};
+  }
+
+  void pack(const gpu::Stream& stream) const {
+    number_targets(stream, pass_, live_, rows_);
+    hidden_.pack(stream, pass_.problem.hidden, live_);
+  }
+
+  template <class Keep>
+  void multiply(const gpu::Stream& stream, gemm::Extent rows, const Keep& keep) const {
+    using gemm::Major;
+    using Stored = Keep::Stored;
+    const Problem& problem = pass_.problem;
+    Loop::launch(stream, live_.job_claims,
+                 gemm::Product<T, Major::kDepth, Major::kDepth, Stored>{hidden_.matrix<T>(), weight_matrix<T>(problem),
+                                                                        pass_.kept.logits<Stored>()},
+                 tiles(rows),
+                 Summarize<Keep>{Columns::of(problem, problem.asked.map, 0, problem.vocab), problem.first_token, rows_,
+                                 chains_, pass_.results.objective.class_weights, keep});
+  }
+
+  const Forward& pass_;
+  LiveTokens live_;
+  TokenSlopes* rows_;
+  PackedHidden hidden_;
+  ChainSummaries chains_;
+};
+
+template <class Kernels, class T>
+void summarize(const Forward& pass, Arena& arena, const Site& site) {
+  using enum Kept::Form;
+  using FewRowsLoop = Kernels::FewRowsLoop;
+  constexpr int kFewRows = 64;
+  if (pass.kept.form == kNothing && pass.problem.tokens <= kFewRows) {
+    const ScorePass<FewRowsLoop, gemm::DenseScheduler<FewRowsLoop>, T> scores(pass, arena);
+    if (!arena.is_measuring()) scores.run(gpu::Stream(site), KeepNothing{});
+    return;
+  }
+
+  const ScorePass<typename Kernels::ScoreLoop, typename Kernels::ScoreScheduler, T> scores(pass, arena);
+  int* rows_to_redo = arena.take<int>(1);
+  if (arena.is_measuring()) return;
+  const gpu::Stream stream(site);
+  if (pass.kept.form == kNothing) scores.run(stream, KeepNothing{});
+  if (pass.kept.form == kLogs) scores.run(stream, KeepLogs<T>{pass.kept.notes});
+  if constexpr (gpu::kIsBFloat16<T>) {
+    if (pass.kept.form == kExponentials) scores.run_keeping_exponentials(stream, rows_to_redo);
+  }
+}
+
+template <class Kernels>
+void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
+  if (!pass.exchange.only_merges()) {
+    Kernels::with_type(pass.problem.hidden.dtype, [&]<class T>(T) { summarize<Kernels, T>(pass, arena, site); });
+  }
+  if (arena.is_measuring()) return;
+  if (pass.exchange.only_merges()) finish_sharded_forward(gpu::Stream(site), pass);
+  if (pass.kept.form == Kept::Form::kExponentials && !pass.exchange.only_summarizes) {
+    settle_exponentials(gpu::Stream(site), pass);
+  }
+}
+
+}  // namespace arcweld::head

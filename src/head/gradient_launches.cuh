@@ -1,0 +1,43 @@
+// The two products of a slab of dz.
+#pragma once
+
+#include "gemm/dense_scheduler.cuh"
+#include "gemm/epilogues.cuh"
+#include "head/gradient_products.cuh"
+
+namespace arcweld::head {
+
+template <class Kernels>
+void GradientProducts<Kernels>::multiply(const gpu::Stream& stream, const Slab& slab,
+                                         const PackedHidden& hidden) const {
+  using gemm::Major;
+  const int width = head_.width;
+  const float* factor = &live_.summary->gradient_factor;
+  Kernels::with_type(head_.hidden.dtype, [&]<class T>(T) {
+    const Matrix<const T> dz = slab.matrix<T>(head_.tokens);
+    if (gradients_.hidden.is_wanted()) {
+      const Matrix<const T> weight = weight_matrix<T>(head_).row_range(slab.first, slab.cols);
+      Loop::launch(
+          stream, live_.job_claims, gemm::Product<T, Major::kDepth, Major::kOuter>{dz, weight},
+          gemm::SplitScheduler<Loop>{live_.hidden_split, live_.extent(), &live_.summary->cut, width, slab.cols},
+          gemm::Accumulate{.totals = hidden_totals_, .overwrite = slab.first == 0});
+    }
+    if (!gradients_.weight.is_wanted()) return;
+
+    const auto rows_of = [&]<class Out>(Out) {
+      return Matrix<Out>{static_cast<Out*>(gradients_.weight.data) + int64_t{slab.first} * width, slab.cols, width,
+                         width};
+    };
+    gemm::Product<T, Major::kOuter, Major::kOuter> product{dz, hidden.matrix<T>()};
+    const gemm::DenseScheduler<Loop> tiles({slab.cols}, width, live_.extent());
+    if (gradients_.weight.dtype == DType::kFloat32) {
+      Loop::launch(stream, live_.job_claims, product, tiles,
+                   gemm::Accumulate{.totals = rows_of(float{}), .overwrite = !gradients_.accumulate, .factor = factor});
+    } else if constexpr (sizeof(T) == 2) {
+      product.out = rows_of(T{});
+      Loop::launch(stream, live_.job_claims, product, tiles, gemm::ScaleAndStore{factor});
+    }
+  });
+}
+
+}  // namespace arcweld::head
