@@ -14,6 +14,7 @@ struct Entry {
   bool is_live = false;
   float dz_bound = 0;  // In backward, about the largest that the token's dz can be.
   Row row{};           // What the epilogues need of it.
+  float anchor = 0;    // Scaling makes the largest of these a power of two, which dz's rounding then keeps exact.
 };
 
 namespace numbering {
@@ -24,17 +25,21 @@ inline constexpr int kMostBlocks = 64;
 // The power of two that takes `largest` into [2^14, 2^15), as far as fp32 can undo it.
 ARCWELD_DEVICE float dz_scale_for(float largest) { return ldexpf(1, 14 - min(max(ilogbf(largest), -100), 100)); }
 
+// In [1, 2).
+ARCWELD_DEVICE float mantissa(float anchor) { return anchor > 0 ? scalbnf(anchor, -ilogbf(anchor)) : 1; }
+
 struct Tally {
   int count = 0;
   float largest = 0;  // Of the rows' finite bounds on dz.
+  float anchor = 0;
 
   template <class Row>
   ARCWELD_DEVICE static Tally of(const Entry<Row>& entry) {
     if (!entry.is_live) return {};
-    return {1, isfinite(entry.dz_bound) ? entry.dz_bound : 0};
+    return isfinite(entry.dz_bound) ? Tally{1, entry.dz_bound, entry.anchor} : Tally{1};
   }
   ARCWELD_DEVICE Tally operator+(const Tally& other) const {
-    return {count + other.count, fmaxf(largest, other.largest)};
+    return {count + other.count, fmaxf(largest, other.largest), fmaxf(anchor, other.anchor)};
   }
 };
 
@@ -73,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
 
   if (end < live.capacity || gpu::thread_index() > 0) return;
   *live.job_claims = 0;
-  const float scale = dz_scale_for(total.largest);
+  const float scale = dz_scale_for(total.largest) / mantissa(total.anchor);
   *live.summary = {
       .count = total.count, .cut = live.hidden_split.cut(total.count), .dz_scale = scale, .gradient_factor = 1 / scale};
 }

@@ -18,6 +18,7 @@ struct BackwardReader {
   Problem problem;
   Upstream upstream;
   bool keeps_forward_rows;
+  bool anchors_targets;
 
   ARCWELD_DEVICE Entry<TokenSlopes> operator()(int token) const {
     const softmax::Token asked = problem.asked[token];
@@ -26,7 +27,8 @@ struct BackwardReader {
     const auto [on_target, on_probability, on_log, on_allowed] = row.slopes;
     return {.is_live = asked.target >= 0 && (is_reached || keeps_forward_rows),
             .dz_bound = fabsf(on_target) + fabsf(on_probability) + fabsf(on_log) + fabsf(on_allowed),
-            .row = row};
+            .row = row,
+            .anchor = anchors_targets ? fabsf(on_target) : 0};
   }
 };
 
@@ -37,8 +39,14 @@ void number_targets(const gpu::Stream& stream, const Forward& pass, const LiveTo
 }
 
 void number_targets(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live, TokenSlopes* rows) {
-  number_tokens(stream, BackwardReader{pass.problem, pass.upstream, pass.kept.form == Kept::Form::kExponentials}, live,
-                rows);
+  // Under one upstream gradient, every unlikely target has the same dz, whose rounding would then bias a whole sum.
+  // That is worth avoiding where the sum itself stays unrounded.
+  const auto is_unrounded = [&](const Gradient& gradient) {
+    return gradient.is_wanted() && gradient.dtype != pass.problem.hidden.dtype;
+  };
+  const BackwardReader reader{pass.problem, pass.upstream, pass.kept.form == Kept::Form::kExponentials,
+                              is_unrounded(pass.gradients.hidden) || is_unrounded(pass.gradients.weight)};
+  number_tokens(stream, reader, live, rows);
 }
 
 }  // namespace arcweld::head
