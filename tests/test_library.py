@@ -43,8 +43,9 @@ class Recorder(TorchDispatchMode):
 
 
 def keeping_logits(call):
-    """What is kept of an ignored token is never written, and opcheck compares it."""
-    return call.with_tensors(target=call.tensors["target"].clamp(min=0)).with_options(recompute=False, softcap=30.0)
+    """opcheck compares what is kept. That is never written for an ignored token, and on the CPU only in part."""
+    call = call.with_tensors(target=call.tensors["target"].clamp(min=0))
+    return call.with_options(recompute=call.tensors["hidden"].is_cpu, softcap=30.0)
 
 
 def with_transposed(call, names):
