@@ -11,6 +11,7 @@ add_library(arcweld_binding MODULE
   experts.cpp
   gated_delta.cpp
   head.cpp
+  head_distill.cpp
   info.cpp
   loss.cpp
   norm.cpp

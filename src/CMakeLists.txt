@@ -31,6 +31,8 @@ add_library(arcweld SHARED
   decode/topk_cpu.cpp
   gemm/cpu_product.cpp
   head/arguments.cpp
+  head/distill/distill.cpp
+  head/distill/distill_cpu.cpp
   head/gradient_products_cpu.cpp
   head/head.cpp
   head/head_cpu.cpp
@@ -104,6 +106,9 @@ if(ARCWELD_HAS_CUDA)
     decode/nvfp4_cuda.cu
     decode/topk_cuda.cu
     head/backward_cuda.cu
+    head/distill/distill_cuda.cu
+    head/distill/kept.cu
+    head/distill/tokens.cu
     head/forward_cuda.cu
     head/gradient_products_cuda.cu
     head/gradient_sums.cu
@@ -127,6 +132,8 @@ if(ARCWELD_HAS_CUDA)
     softmax/reduction_cuda.cu)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.
+set_property(SOURCE head/distill/distill_cuda.cu head/distill/distill_sm90.cu head/distill/kept.cu
+  head/distill/tokens.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
@@ -134,6 +141,7 @@ set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 if(ARCWELD_HAS_HOPPER)
   arcweld_add_objects(arcweld_sm90
     head/backward_sm90.cu
+    head/distill/distill_sm90.cu
     head/forward_sm90.cu
     head/gradient_products_sm90.cu
     loss/logit_losses_sm90.cu

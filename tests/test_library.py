@@ -16,6 +16,7 @@ from arcweld._layer.activation import gated_activation_both_ways
 from arcweld._library import Op, dispatch, like
 from harness.calls import Call, assert_same_bits, changed
 from harness.ops import OPS
+from harness.ops.distill import linear_distill_call
 from harness.ops.experts import linear_call, mlp_call
 from harness.ops.head import frozen, head_call, head_loss_call, head_stats_call
 from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
@@ -60,11 +61,12 @@ def function_call(function, device, dtype=torch.float32):
     return Call(lambda x: {"output": function(x)}, None, {"x": torch.arange(4, device=device).to(dtype)})
 
 
-# The first three replace the shared calls of those names, which have ignored tokens.
+# The first four replace the shared calls of those names, which have ignored tokens.
 MAKERS = {op.name: op.make for op in OPS} | {
     "linear_logp_kept": changed(changed(head_stats_call, with_temperatures), keeping_logits),
     "linear_cross_entropy": changed(head_loss_call, frozen),
     "linear_cross_entropy_kept": changed(head_loss_call, keeping_logits),
+    "linear_distill_loss": changed(linear_distill_call, frozen),
     "a loss for each token": partial(cross_entropy_call, reduction="none"),
     "a loss for inference": changed(grpo_call, for_inference),
     "experts for inference": changed(mlp_call, for_inference),

@@ -5,6 +5,7 @@
 #include "arcweld/decode.h"
 #include "arcweld/error.h"
 #include "arcweld/head.h"
+#include "arcweld/head/distill.h"
 #include "arcweld/info.h"
 #include "arcweld/layer.h"
 #include "arcweld/loss.h"

@@ -5,6 +5,7 @@ from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
+from arcweld._head.distill import DistillLoss, linear_distill_loss
 from arcweld._info import BuildInfo, backend, build_info
 from arcweld._layer.activation import activation, gated_activation
 from arcweld._layer.norm import add_rms_norm, layer_norm, rms_norm
@@ -23,6 +24,7 @@ from arcweld._softmax.tokens import TokenStats
 __version__ = build_info().version
 __all__ = [
     "BuildInfo",
+    "DistillLoss",
     "MoePlan",
     "PolicyLoss",
     "TokenStats",
@@ -48,6 +50,7 @@ __all__ = [
     "integrations",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_distill_loss",
     "linear_logp",
     "linear_token_stats",
     "moe_combine",

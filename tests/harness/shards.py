@@ -6,7 +6,7 @@ import torch.distributed as dist
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
 
-VOCAB_DIMS = {"weight": 0, "bias": 0, "logits": -1, "teacher": -1}
+VOCAB_DIMS = {"weight": 0, "bias": 0, "logits": -1, "teacher": -1, "teacher_weight": 0, "teacher_bias": 0}
 
 # Where the shards start and end, for a vocabulary of about 500 and a number of ranks.
 CUTS = {

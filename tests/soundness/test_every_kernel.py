@@ -13,7 +13,7 @@ import torch
 
 from arcweld._probe import move_bytes
 from harness.layouts import LAYOUTS, copy_in_same_layout
-from harness.ops import experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import distill, experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
 from harness.sweep.accuracy import assert_accurate_among_neighbours
 from harness.sweep.dice import FLOATS
 from harness.sweep.moe import with_counts
@@ -58,6 +58,18 @@ def test_head_in_three_products(device, dtype, width):
     weighted = head.with_class_weights(head.head_loss_call("cpu", dtype, rows=(150,), width=width, vocab=217))
     for each in (head.in_chunks(weighted), weighted.with_options(recompute=True)):
         check(each.with_options(label_smoothing=0.1), device)
+
+
+@pytest.mark.parametrize("kind", distill.DIVERGENCES)
+def test_distillation(device, kind):
+    for dtype, recompute in [(BF16, True), (FP16, False), (FP32, False)]:
+        call = distill.linear_distill_call("cpu", dtype, kind=kind, rows=(83,), teacher_width=24, vocab=217)
+        check(call.with_options(recompute=recompute, entropy=recompute), device)
+
+
+def test_distillation_with_chains_of_several_tiles(device):
+    call = distill.linear_distill_call("cpu", FP16, kind="jsd", rows=(5,), width=8, teacher_width=8, vocab=25_700)
+    check(replace(call, differentiable=()), device)
 
 
 def test_losses(device):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness.calls import Call, changed
-from harness.ops import experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import distill, experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
 
 pytestmark = pytest.mark.unsanitized
 
@@ -26,6 +26,10 @@ MAKERS = {
         partial(head.head_call, rows=(200,), width=8, vocab=53_700), Call.with_options, recompute=False
     ),
     "head in two slabs": partial(head.head_call, rows=(2100,), width=8, vocab=40_001, bias=False),
+    "distillation": partial(distill.linear_distill_call, kind="jsd", teacher_width=328, **_HEAD),
+    "distillation, recomputed": changed(
+        partial(distill.linear_distill_call, rows=(300,), vocab=26_001), Call.with_options, recompute=True
+    ),
     "cross_entropy": partial(loss.cross_entropy_call, rows=(24,), vocab=100_003),
     "token_stats": partial(loss.stats_call, rows=(300,), vocab=4099),
     "distill_loss": partial(loss.distill_call, rows=(9,), vocab=151_937),

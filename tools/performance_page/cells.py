@@ -28,6 +28,7 @@ _VARIANTS = {
     "loop": "Loop over experts",
     "plain": "Plain",
     "quack": "quack",
+    "trl": "TRL",
     "two-stage": "Two-stage Triton",
 }
 _USUAL_SETUP = {"cuda": ("bfloat16", "hopper"), "cpu": ("float32", "cpu")}

@@ -1,16 +1,14 @@
 """The head's public functions."""
 
-import math
-
-import torch
 from torch import Tensor
 
-from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, autocast_operand, optional, require
+from arcweld._arguments import TENSOR, require
 from arcweld._head.keeping import keeping_arguments
+from arcweld._head.operands import head_operands, sharding_arguments
 from arcweld._head.ops import cross_entropy_op, token_stats_op
 from arcweld._library import Args
 from arcweld._softmax.reduction import reduction_arguments
-from arcweld._softmax.shard import VocabShard, local_tensor, shard_arguments
+from arcweld._softmax.shard import VocabShard
 from arcweld._softmax.tokens import TokenStats, class_weight_argument, temperature_arguments, token_stats_from
 
 
@@ -155,21 +153,8 @@ def _head_arguments(
     shard: VocabShard | None,
     upstream: str,
 ) -> Args:
-    require(op, TENSOR, hidden=hidden, weight=weight, target=target)
-    require(op, OPTIONAL_TENSOR, bias=bias)
-    require(op, optional(BOOL), recompute=recompute)
-    hidden, weight = autocast_operand(hidden), autocast_operand(local_tensor(op, "weight", weight, shard))
-    if bias is not None:
-        bias = local_tensor(op, "bias", bias, shard)
-        bias = bias.float() if bias.dtype == torch.float64 else bias
-    sharding = shard_arguments(op, shard, "weight", weight, 0)
-    vocab = shard._widest if shard is not None else math.prod(weight.shape[:1])
-    return {
-        "hidden": hidden,
-        "weight": weight,
-        "target": target,
-        "bias": bias,
-        **sharding,
-        "sums_hidden_grad": shard is not None and shard.reduce_hidden_grad,
-        **keeping_arguments(recompute, hidden, weight, bias, vocab=vocab, upstream=upstream),
-    }
+    require(op, TENSOR, target=target)
+    head = head_operands(op, hidden, weight, bias, shard)
+    sharding, vocab = sharding_arguments(op, head["weight"], shard)
+    keeping = keeping_arguments(op, recompute, **head, vocab=vocab, upstream=upstream)
+    return {**head, "target": target, **sharding, **keeping}

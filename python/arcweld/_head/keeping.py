@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from arcweld._arguments import needs_gradient
+from arcweld._arguments import BOOL, needs_gradient, optional, require
 from arcweld._head.chunks import BUDGET, NO_CHUNKS, chunk_arguments
 from arcweld._library import CONSTANTS, Allocator, Args
 
@@ -16,14 +16,24 @@ _EXTRA_NOTES = CONSTANTS["KeptLogits::kExtraNotes"]
 
 
 def keeping_arguments(
-    recompute: bool | None, hidden: Tensor, weight: Tensor, bias: Tensor | None, *, vocab: int, upstream: str
+    op: str,
+    recompute: bool | None,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    vocab: int,
+    upstream: str,
+    teacher_hidden: Tensor | None = None,
 ) -> Args:
     """The fewest products that `recompute` allows.
 
     Args:
         vocab: The weight's rows or, under a shard, the most that any rank has, so that all ranks choose alike.
         upstream: What may arrive: "scalar" for a reduced loss, "token" for one number a token, or "several".
+        teacher_hidden: Says that a teacher's logits are kept beside the head's own.
     """
+    require(op, optional(BOOL), recompute=recompute)
     nothing = NO_CHUNKS | {"keeps": False, "foresees": False}
     if recompute or not needs_gradient(hidden, weight, bias) or hidden.ndim == 0:
         return nothing
@@ -33,7 +43,7 @@ def keeping_arguments(
         return nothing  # Its gradient would show the kept logits' rounding.
 
     width = hidden.shape[-1]
-    token_bytes = _groups(vocab) * (_GROUP * _kept_dtype(hidden).itemsize + 4) + 4 * _EXTRA_NOTES
+    token_bytes = _groups(vocab, teacher_hidden) * (_GROUP * _kept_dtype(hidden).itemsize + 4) + 4 * _EXTRA_NOTES
     may_keep = (recompute is False and is_rounded) or fits(math.prod(hidden.shape[:-1]) * token_bytes, vocab, width)
     if weight.requires_grad or trains_bias:
         in_chunks = upstream == "scalar" and not may_keep
@@ -43,8 +53,10 @@ def keeping_arguments(
     if not in_chunks:
         return nothing | {"keeps": bool(may_keep), "foresees": upstream == "scalar" and not trains_bias}
     # A chunk also has its hidden states twice, and their gradient twice in float32.
-    most_tokens = BUDGET // (token_bytes + 2 * (hidden.element_size() + 4) * width)
-    return nothing | chunk_arguments(most_tokens, hidden, weight, bias) | {"foresees": not trains_bias}
+    token_bytes += 2 * (hidden.element_size() + 4) * width
+    if teacher_hidden is not None:
+        token_bytes += 2 * teacher_hidden.element_size() * math.prod(teacher_hidden.shape[-1:])
+    return nothing | chunk_arguments(BUDGET // token_bytes, hidden, weight, bias) | {"foresees": not trains_bias}
 
 
 def fits(kept_bytes: int, vocab: int, width: int) -> bool:
@@ -52,8 +64,8 @@ def fits(kept_bytes: int, vocab: int, width: int) -> bool:
     return kept_bytes <= BUDGET + 4 * vocab * width
 
 
-def _groups(vocab: int) -> int:
-    return (vocab + _GROUP - 1) // _GROUP
+def _groups(vocab: int, teacher_hidden: Tensor | None) -> int:
+    return (vocab + _GROUP - 1) // _GROUP * (1 if teacher_hidden is None else 2)
 
 
 def _kept_dtype(hidden: Tensor) -> torch.dtype:
@@ -64,7 +76,7 @@ def _allocate(args: Args, per_group: int, extra: int, dtype: torch.dtype) -> Ten
     hidden: Tensor = args["hidden"]
     if not args["keeps"] or args["weight"].ndim != 2:
         return None
-    columns = _groups(args["weight"].shape[0]) * per_group + extra
+    columns = _groups(args["weight"].shape[0], args.get("teacher_hidden")) * per_group + extra
     return hidden.new_empty((math.prod(hidden.shape[:-1]), columns), dtype=dtype)
 
 

@@ -37,53 +37,68 @@ _STATE = f"Tensor saved, {KEPT_SCHEMA}, {UNIT_SCHEMA}"
 _STATE_ALLOCATORS = (
     {"saved": per_token("hidden", CONSTANTS["HeadState::kSavedFloats"])} | KEPT_ALLOCATORS | UNIT_ALLOCATORS
 )
-_TOKEN_INPUTS = ("hidden", "target", "temperatures")
+# How every backward op's schema ends.
+GRADIENTS_SCHEMA = (
+    "bool wants_grad_hidden, bool wants_grad_weight, bool wants_grad_bias)"
+    " -> (Tensor? grad_hidden, Tensor? grad_weight, Tensor? grad_bias)"
+)
 
 
-class _Passes:
-    """Runs the C++ function `name`, and its backward. Chunks make the gradients of the first of its `results`."""
+class Passes:
+    """Runs the C++ function `name`, and its backward. Chunks make the gradients of the first of its `results`.
+
+    An objective that has no target overrides `token_inputs`, `run_forward` and `find_live`.
+    """
+
+    token_inputs = ("hidden", "target", "temperatures")
 
     def __init__(self, name: str, results: tuple[str, ...]) -> None:
-        self._name, self._results = name, results
+        self.name, self._results = name, results
         self._first, *self._others = (f"grad_{result}" for result in results)
 
     def forward(self, args: Args) -> None:
         if args["chunk"] == 0:
-            run_over_shards(self._name, in_kept_form(args), args["hidden"])
-        elif args["target"].numel() <= args["chunk"]:
+            self.run_forward(in_kept_form(args))
+        elif args["hidden"].shape[:-1].numel() <= args["chunk"]:
             self._both(as_unit_gradients(args), None)
         else:
             self._in_chunks(args)
 
     def backward(self, args: Args) -> None:
         has_units = any(args[name] is not None for name in UNIT_ALLOCATORS)
-        run: Callable[[Args], None] = partial(call_native, f"{self._name}_backward")
+        run: Callable[[Args], None] = partial(call_native, f"{self.name}_backward")
         if has_units and all(args.get(name) is None for name in self._others):
             run = partial(scale_unit_gradients, upstream=args[self._first])
         run_summing_hidden_gradient(run, in_kept_form(args) | {"accumulate": False})
 
+    def run_forward(self, args: Args) -> None:
+        run_over_shards(self.name, args, args["hidden"])
+
+    def find_live(self, args: Args) -> Tensor:
+        """Also checks the tokens' values, so that an error numbers them as the whole call does."""
+        if not args["target"].is_cuda:
+            check_tokens(args.get("op", self.name), args, len(args["weight"]))
+        live: Tensor = args["target"] != args["ignore_index"]
+        return live
+
     def _both(self, args: Args, upstream: Tensor | None) -> None:
         args = in_kept_form(with_room_to_keep(args))
-        run_over_shards(self._name, args, args["hidden"])
+        self.run_forward(args)
         result = args[self._results[0]]
         upstream = result.new_ones(()) if upstream is None else upstream
         arriving = dict.fromkeys(self._others) | {self._first: upstream.expand(result.shape)}
-        call_native(f"{self._name}_backward", args | arriving)
+        call_native(f"{self.name}_backward", args | arriving)
 
     def _in_chunks(self, args: Args) -> None:
         # So that an error speaks of the whole call.
-        check_over_shards(self._name, args, args["hidden"])
-        target = args["target"]
-        if not target.is_cuda:
-            check_tokens(args.get("op", self._name), args, len(args["weight"]))
-
-        live = target != args["ignore_index"]
-        run = partial(run_in_chunks, live=live, inputs=_TOKEN_INPUTS, results=(*self._results, "saved"))
+        check_over_shards(self.name, args, args["hidden"])
+        live = self.find_live(args)
+        run = partial(run_in_chunks, live=live, inputs=self.token_inputs, results=(*self._results, "saved"))
         if args.get("reduction", "none") == "none":
             run(args, both_passes=partial(self._both, upstream=None))
             return
-        weight = reduction_weight(args, live if args["class_weight"] is None else _target_weights(args, live))
-        losses = torch.empty_like(target, dtype=torch.float32, memory_format=torch.contiguous_format)
+        weight = reduction_weight(args, live if args.get("class_weight") is None else _target_weights(args, live))
+        losses = torch.empty_like(live, dtype=torch.float32, memory_format=torch.contiguous_format)
         run(args | UNREDUCED | {"loss": losses}, both_passes=partial(self._both, upstream=weight))
         args["loss"].copy_(losses.sum(dtype=torch.float64) * weight)
 
@@ -95,15 +110,14 @@ def _target_weights(args: Args, live: Tensor) -> Tensor:
 
 def _define(name: str, *, options: str, results: str, allocators: dict[str, Allocator], backward: str) -> Op:
     """`options` and `backward` are what each pass takes beside the head and its state."""
-    passes = _Passes(name, tuple(allocators))
+    passes = Passes(name, tuple(allocators))
     return Op(
         f"{name}({_HEAD}, bool keeps, {CHUNK_SCHEMA}, {options}) -> ({results}, {_STATE})",
         results=allocators | _STATE_ALLOCATORS,
         run=passes.forward,
         check=lambda op, args: check_tokens(op, args, len(args["weight"])),
         backward=Op(
-            f"{name}_backward({_HEAD}, {_STATE}, {backward}, bool wants_grad_hidden, bool wants_grad_weight,"
-            " bool wants_grad_bias) -> (Tensor? grad_hidden, Tensor? grad_weight, Tensor? grad_bias)",
+            f"{name}_backward({_HEAD}, {_STATE}, {backward}, {GRADIENTS_SCHEMA}",
             run=passes.backward,
         ),
     )

@@ -46,7 +46,7 @@ class Derivative:
         tensors = [(name, ctx.others.pop(name)) for name in ctx.tensor_names]
         # One that gets no gradient mustn't keep its own history alive.
         ctx.save_for_backward(
-            *(x.detach() if x.requires_grad and name not in self.inputs else x for name, x in tensors)
+            *(x.detach() if x.grad_fn is not None and name not in self.inputs else x for name, x in tensors)
         )
 
     def gradients(self, ctx: Any, upstream: Gradients, needed: Sequence[bool]) -> Gradients:

@@ -7,6 +7,7 @@ from arcweld.reference._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._decode.topk import block_topk, block_topk_pages
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
+from arcweld.reference._head_distill import linear_distill_loss
 from arcweld.reference._layer.norm import add_rms_norm, layer_norm, rms_norm
 from arcweld.reference._layer.pointwise import activation, add, copy_, fill_, gated_activation
 from arcweld.reference._layer.rotary import rotary, rotary_
@@ -32,6 +33,7 @@ __all__ = [
     "grpo_loss",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_distill_loss",
     "linear_logp",
     "linear_token_stats",
     "moe_combine",

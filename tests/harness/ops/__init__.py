@@ -1,9 +1,10 @@
 """The ops that go through the shared hazards."""
 
-from harness.ops import experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import distill, experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
 
 OPS = [
     *head.OPS,
+    *distill.OPS,
     *loss.OPS,
     *policy.OPS,
     *norm.OPS,

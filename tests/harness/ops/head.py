@@ -77,7 +77,7 @@ def head_with_logits(device, dtype, *terms):
 
 HUGE = {"rows": (2**19 + 1,), "width": 4096, "vocab": 64}
 
-_op = partial(
+head_op = partial(
     Op,
     row_arguments=("hidden", "target"),
     is_for_training=True,
@@ -91,7 +91,7 @@ _op = partial(
 # The tokens are counted after one in seven has been left out, so each edge appears twice. All entries share their
 # main loops, and only the first sweeps the width.
 OPS = [
-    _op(
+    head_op(
         "linear_logp",
         head_call,
         tile_edges={
@@ -100,31 +100,31 @@ OPS = [
             "vocab": (8, 64, 128, 192, 256, 384, 2048),
         },
     ),
-    _op(
+    head_op(
         "linear_logp_kept",
         changed(head_call, Call.with_options, recompute=False),
         tile_edges={"rows": (64, 128, 149, 299), "vocab": (8, 64, 128, 192, 384)},
     ),
-    _op(
+    head_op(
         "linear_logp_frozen",
         changed(partial(head_call, bias=False), frozen),
         parameters=("weight",),
         tile_edges={"rows": (128, 149), "vocab": (8, 192)},
     ),
-    _op(
+    head_op(
         "linear_token_stats",
         changed(head_stats_call, with_temperatures),
         row_arguments=("hidden", "target", "temperature"),
         tile_edges={"rows": (64, 128, 149), "vocab": (8, 128, 192, 2048)},
     ),
-    _op(
+    head_op(
         "linear_cross_entropy",
         changed(partial(head_loss_call, bias=False), with_class_weights),
         parameters=("weight",),
         tile_edges={"rows": (64, 75, 128, 149, 299), "width": (16, 64), "vocab": (8, 64, 128, 192, 384)},
         huge=HUGE | {"reduction": "sum"},
     ),
-    _op(
+    head_op(
         "linear_cross_entropy_kept",
         changed(head_loss_call, Call.with_options, label_smoothing=0.1, z_loss=0.01, recompute=False),
         tile_edges={"rows": (128, 1024), "vocab": (8, 128, 192)},

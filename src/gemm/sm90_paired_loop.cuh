@@ -1,0 +1,144 @@
+// Hopper's main loop for a `PairedProduct` of one 16-bit type.
+//
+// Its workers, roles and pipeline are those of sm90_mainloop.cuh. Each consumer owns one strip of a block's 128x192
+// tile, and sums it for one side and then the other. The two sets of accumulators fill its registers, so nothing hides
+// the epilogue but the loads for the next tile.
+#pragma once
+
+#include "gemm/paired_product.cuh"
+#include "gemm/sm90_mainloop.cuh"
+
+namespace arcweld::gemm {
+namespace sm90 {
+
+inline constexpr int kPairedCols = 192;
+
+template <class T>
+struct PairedMaps {
+  using Side = Product<T, Major::kDepth, Major::kDepth>;
+
+  TensorMaps<Side> sides[2];  // The second has the result's.
+  int depths[2];
+
+  [[nodiscard]] ARCWELD_DEVICE Tile tile_of(int side, Tile tile) const {
+    tile.row += gpu::rank_in_cluster() * kBlockRows;
+    tile.depth = depths[side];
+    return tile;
+  }
+};
+
+template <class T>
+class PairedBlock {
+ public:
+  using Stages = Pipeline<typename PairedMaps<T>::Side, kBlockRows, kPairedCols, 5, kClusterBlocks>;
+
+  ARCWELD_DEVICE void init_barriers() {
+    stages_.init_barriers(kConsumers * kWarpsPerConsumer);
+    queue_.init_barriers();
+  }
+
+  template <class Scheduler>
+  ARCWELD_DEVICE void dispatch(const Scheduler& scheduler, unsigned* job_claims) {
+    if (gpu::rank_in_cluster() == 0) queue_.dispatch(scheduler.resolve().count(), job_claims);
+  }
+
+  template <class Scheduler>
+  ARCWELD_DEVICE void produce(const PairedMaps<T>& maps, const Scheduler& scheduler) {
+    typename Stages::Cursor cursor = Stages::kProducerStart;
+    for_each_tile<false>(scheduler, [&](const Tile& tile) {
+#pragma unroll 1
+      for (int side = 0; side < 2; ++side) stages_.load(maps.sides[side], maps.tile_of(side, tile), cursor);
+    });
+    stages_.drain(cursor);
+  }
+
+  template <class Scheduler, class Epilogue>
+  ARCWELD_DEVICE void consume(int consumer, const PairedMaps<T>& maps, const Scheduler& scheduler,
+                              const Epilogue& epilogue) {
+    using Sums = Fragment<1, kPairedCols>;
+    const int first_row = consumer * Sums::kStripRows;
+    typename Stages::Cursor cursor;
+    typename Epilogue::Carry carry;
+    for_each_tile<true>(scheduler, [&](const Tile& whole) __attribute__((always_inline)) {
+      Sums first;
+      Sums second;
+      Tile tile = maps.tile_of(1, whole);
+      stages_.multiply(first, Stages::steps(maps.tile_of(0, whole)), first_row, cursor, NoChore{}, [] {});
+      stages_.multiply(second, Stages::steps(tile), first_row, cursor, NoChore{}, [] {});
+      tile.row += first_row;
+      epilogue(tile, first, second, carry);
+      if constexpr (Epilogue::kStoresTile) staging_.store<T>(consumer, maps.sides[1].out, tile, second);
+      __syncwarp();
+    });
+    if constexpr (Epilogue::kStoresTile) WarpStaging::drain();
+  }
+
+ private:
+  template <bool kWholeWarp, class Scheduler, class Visit>
+  ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
+    const auto jobs = scheduler.resolve();
+    queue_.template for_each_job<kWholeWarp>(jobs.count(), [&](int job) { jobs.for_each_tile(job, visit); });
+  }
+
+  Stages stages_;
+  WarpStaging staging_;
+  JobQueue<1 + kConsumers * kWarpsPerConsumer> queue_;
+};
+
+template <class T, class Scheduler, class Epilogue>
+__global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
+    paired_product_kernel(const __grid_constant__ PairedMaps<T> maps, const __grid_constant__ Scheduler scheduler,
+                          const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
+  auto& block = gpu::dynamic_shared<PairedBlock<T>>();
+  if (gpu::thread_index() == 0) {
+    for (const auto& side : maps.sides) {
+      side.a.prefetch();
+      side.b.prefetch();
+    }
+    block.init_barriers();
+  }
+  gpu::publish_barriers_to_cluster();
+  gpu::await_previous_kernel();
+
+  const int warp = gpu::uniform_warp_index();
+  if (warp < kWarpsPerConsumer) {
+    gpu::shrink_registers<kProducerRegisters>();
+    if (warp == 0 && gpu::elect_one()) block.produce(maps, scheduler);
+    if (warp == 1 && gpu::elect_one()) block.dispatch(scheduler, job_claims);
+  } else {
+    gpu::grow_registers<kConsumerRegisters>();
+    block.consume(warp / kWarpsPerConsumer - 1, maps, scheduler, epilogue);
+  }
+}
+
+}  // namespace sm90
+
+struct PairedLoop {
+  static constexpr int kRows = PingPongLoop::kRows;
+  static constexpr int kCols = sm90::kPairedCols;
+  static constexpr int kInterleave = 1;
+
+  // Takes what `sm90::Loop::launch` does.
+  template <class Scheduler, class Epilogue>
+  static void launch(const gpu::Stream& stream, unsigned* job_claims, const PairedProduct& product,
+                     const Scheduler& scheduler, const Epilogue& epilogue) {
+    gpu::with_16_bit_type(product.sides[0].a.dtype, [&]<class T>(T) {
+      using Stages = sm90::PairedBlock<T>::Stages;
+      sm90::PairedMaps<T> maps{};
+      for (int side = 0; side < 2; ++side) {
+        const auto typed = product.sides[side].as<T>();
+        maps.sides[side] = {Stages::StageA::map(typed.a), Stages::StageB::map(typed.b), {}};
+        maps.depths[side] = product.sides[side].depth();
+      }
+      if constexpr (Epilogue::kStoresTile) {
+        maps.sides[1].out = sm90::Mapped<Matrix<T>>::of(product.out.as<T>(), sm90::WarpStaging::Box::kRows);
+      }
+      const int64_t clusters = std::min<int64_t>(PingPongLoop::workers(stream.device()), scheduler.most_jobs());
+      stream.launch(sm90::paired_product_kernel<T, Scheduler, Epilogue>,
+                    {clusters * sm90::kClusterBlocks, sm90::kThreads, sizeof(sm90::PairedBlock<T>)}, maps, scheduler,
+                    epilogue, job_claims);
+    });
+  }
+};
+
+}  // namespace arcweld::gemm
