@@ -27,8 +27,8 @@ def plain(model: Any) -> Iterator[Loss]:
 
 
 @contextmanager
-def with_arcweld(model: Any, recompute: bool = True) -> Iterator[Loss]:
-    arcweld.integrations.transformers.apply(model, recompute=recompute)
+def with_arcweld(model: Any, **options: Any) -> Iterator[Loss]:
+    arcweld.integrations.transformers.apply(model, **options)
     yield loss_of(model)
 
 
