@@ -18,7 +18,10 @@ MoeMlpInputs mlp_inputs(const Call& call) {
           .weights = call.tensor("weights"),
           .gate_up = call.tensor("gate_up"),
           .down = call.tensor("down"),
-          .kind = activation_kind(call)};
+          .kind = gate_kind(call),
+          .interleaved = call.flag("interleaved"),
+          .gate_up_bias = call.optional_tensor("gate_up_bias"),
+          .down_bias = call.optional_tensor("down_bias")};
 }
 
 void linear_forward(Call& call) {
@@ -44,7 +47,9 @@ void mlp_backward(Call& call) {
                         MoeMlpGradients{.x = call.optional_tensor("grad_x"),
                                         .weights = call.optional_tensor("grad_weights"),
                                         .gate_up = call.optional_tensor("grad_gate_up"),
-                                        .down = call.optional_tensor("grad_down")});
+                                        .down = call.optional_tensor("grad_down"),
+                                        .gate_up_bias = call.optional_tensor("grad_gate_up_bias"),
+                                        .down_bias = call.optional_tensor("grad_down_bias")});
 }
 
 const Exports kExports{{"grouped_linear", linear_forward},

@@ -23,6 +23,18 @@ inline Activation activation_kind(const Call& call) {
                                           {"identity", kIdentity}});
 }
 
+inline GateKind gate_kind(const Call& call) {
+  if (!call.has("alpha")) return activation_kind(call);
+  const auto number = [&](std::string_view name) {
+    return static_cast<float>(call.optional_number(name).value_or(Swiglu::kNoLimit));
+  };
+  return Swiglu{.alpha = number("alpha"),
+                .gate_limit = number("gate_limit"),
+                .activation_limit = number("activation_limit"),
+                .up_limit = number("up_limit"),
+                .up_offset = number("up_offset")};
+}
+
 inline ExpertRows expert_rows(const Call& call) {
   return {.begins = call.tensor("begins"), .ends = call.tensor("ends")};
 }

@@ -7,7 +7,7 @@ from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._head.distill import DistillLoss, linear_distill_loss
 from arcweld._info import BuildInfo, backend, build_info
-from arcweld._layer.activation import activation, gated_activation
+from arcweld._layer.activation import Swiglu, activation, gated_activation
 from arcweld._layer.norm import add_rms_norm, layer_norm, rms_norm
 from arcweld._layer.pointwise import add, copy_, fill_
 from arcweld._layer.rotary import rotary, rotary_
@@ -27,6 +27,7 @@ __all__ = [
     "DistillLoss",
     "MoePlan",
     "PolicyLoss",
+    "Swiglu",
     "TokenStats",
     "VocabShard",
     "activation",

@@ -34,6 +34,7 @@ inline constexpr int kInterleavedRows = 64;
 template <class Operand>
 struct Interleaved {
   Operand sides[2];
+  bool is_one = false;  // Whether both are one matrix of twice the rows, whose strips keep their places.
 
   static int rows_for(int side_rows) { return 2 * round_up(side_rows, kInterleavedRows); }
   ARCWELD_INLINE static int side_of(int row) { return row / kInterleavedRows % 2; }

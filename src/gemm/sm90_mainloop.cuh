@@ -127,12 +127,13 @@ class Block {
     return tile;
   }
 
-  // For a whole warp.
+  // For a whole warp. The compiler would leave a large epilogue out of line, and then wait for each wgmma.
   template <class Scheduler, class Visit>
   ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
     const auto jobs = scheduler.resolve();
-    queue_.template for_each_job<true>(
-        jobs.count(), [&](int job) { jobs.for_each_tile(job, [&](const Tile& tile) { visit(own_part(tile)); }); });
+    queue_.template for_each_job<true>(jobs.count(), [&](int job) __attribute__((always_inline)) {
+      jobs.for_each_tile(job, [&](const Tile& tile) __attribute__((always_inline)) { visit(own_part(tile)); });
+    });
   }
 
   Stages stages_;

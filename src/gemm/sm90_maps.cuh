@@ -65,9 +65,10 @@ struct Mapped<Ragged<T>> : OneMap {
 template <class Operand>
 struct Mapped<Interleaved<Operand>> {
   Mapped<Operand> sides[2];
+  bool is_one;
 
   static Mapped of(const Interleaved<Operand>& both, int box_rows) {
-    return {{Mapped<Operand>::of(both.sides[0], box_rows), Mapped<Operand>::of(both.sides[1], box_rows)}};
+    return {{Mapped<Operand>::of(both.sides[0], box_rows), Mapped<Operand>::of(both.sides[1], box_rows)}, both.is_one};
   }
 
   ARCWELD_DEVICE void prefetch() const {
@@ -84,7 +85,8 @@ ARCWELD_DEVICE auto box_at(const Mapped<Operand>& mapped, const Group& group, in
 template <bool kOuterIsContiguous, class Operand>
 ARCWELD_DEVICE auto box_at(const Mapped<Interleaved<Operand>>& mapped, const Group& group, int outer, int other) {
   using Both = Interleaved<Operand>;
-  return box_at<kOuterIsContiguous>(mapped.sides[Both::side_of(outer)], group, Both::strip_start_in_side(outer), other);
+  const int start = mapped.is_one ? outer : Both::strip_start_in_side(outer);
+  return box_at<kOuterIsContiguous>(mapped.sides[Both::side_of(outer)], group, start, other);
 }
 
 template <class Product>

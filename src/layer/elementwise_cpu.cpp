@@ -65,8 +65,11 @@ class Grid {
   int64_t count_;
 };
 
-template <Operation kOperation, Activation kKind>
-ARCWELD_INLINE void compute_row(const Tile& tile, int64_t row) {
+template <class Kind, Activation... kKinds>
+constexpr bool kIsAnyOf = (std::is_same_v<Kind, ActivationTag<kKinds>> || ...);
+
+template <Operation kOperation, class Kind>
+ARCWELD_INLINE void compute_row(Kind kind, const Tile& tile, int64_t row) {
   constexpr int kInputs = input_count(kOperation);
   std::array<float*, operand_count(kOperation)> floats;
   for (size_t j = 0; j < floats.size(); ++j) {
@@ -75,12 +78,11 @@ ARCWELD_INLINE void compute_row(const Tile& tile, int64_t row) {
   const auto compute_element = [&](int64_t i) __attribute__((always_inline)) {
     std::array<float, kInputs> inputs;
     for (int j = 0; j < kInputs; ++j) inputs[j] = floats[j][i];
-    const auto outputs = evaluate<kOperation, kKind>(inputs, 0);
+    const auto outputs = evaluate<kOperation>(kind, inputs, 0);
     for (int j = 0; j < output_count(kOperation); ++j) floats[kInputs + j][i] = outputs[j];
   };
   // An output is apart from each input, or is that input. With little to compute, half vectors move memory faster.
-  constexpr bool kIsLight =
-      kKind == Activation::kIdentity || kKind == Activation::kRelu || kKind == Activation::kSquaredRelu;
+  constexpr bool kIsLight = kIsAnyOf<Kind, Activation::kIdentity, Activation::kRelu, Activation::kSquaredRelu>;
   const int64_t columns = tile.columns / kLanes * kLanes;
   for (int64_t first = 0; first < columns; first += kLanes) {
     for (const float* operand : floats) cpu::prefetch_ahead(operand + first);
@@ -93,9 +95,8 @@ ARCWELD_INLINE void compute_row(const Tile& tile, int64_t row) {
 // narrowest vectors only.
 ARCWELD_VECTORIZED void compute(const Formula& formula, const Tile& tile) {
   with_operation(formula.operation, [&](auto operation) __attribute__((always_inline)) {
-    with_kind<decltype(operation)::value>(formula.kind, [&](auto kind) __attribute__((always_inline)) {
-      for (int64_t row = 0; row < tile.rows; ++row)
-        compute_row<decltype(operation)::value, decltype(kind)::value>(tile, row);
+    with_kind<decltype(operation)::value>(formula.gating, [&](auto kind) __attribute__((always_inline)) {
+      for (int64_t row = 0; row < tile.rows; ++row) compute_row<decltype(operation)::value>(kind, tile, row);
     });
   });
 }

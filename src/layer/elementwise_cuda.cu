@@ -11,6 +11,7 @@
 #include "core/divisor.h"
 #include "cuda/floats.cuh"
 #include "cuda/pack.cuh"
+#include "cuda/pairs.cuh"
 #include "cuda/runtime.cuh"
 #include "layer/elementwise.h"
 
@@ -149,7 +150,8 @@ ARCWELD_DEVICE float element_of(const Packs& packs, int i) {
 }
 
 // A thread reads all its packs before it writes any, and no other touches them, so an output may be an input.
-template <Operation kOperation, int kPack, int kOutputs, class Out, class... In>
+// With `kIsPaired`, the problem is from `in_packs_of_pairs`.
+template <Operation kOperation, int kPack, bool kIsPaired, int kOutputs, class Out, class... In>
 __global__ void __launch_bounds__(kThreads)
     elementwise_kernel(const Formula formula, const __grid_constant__ Layout<sizeof...(In) + kOutputs> layout) {
   constexpr int kInputs = sizeof...(In);
@@ -164,19 +166,28 @@ __global__ void __launch_bounds__(kThreads)
 
   float results[kOutputs][kPacks][kPack];
   const auto compute = [&](const auto&... inputs) {
-    with_kind<kOperation>(formula.kind, [&](auto kind) {
+    with_kind<kOperation>(formula.gating, [&](const auto& kind) {
 #pragma unroll
       for (int i = 0; i < kPacks * kPack; ++i) {
-        const auto outputs =
-            evaluate<kOperation, decltype(kind)::value>({element_of<kPack>(inputs, i)...}, formula.constant);
+        const auto outputs = evaluate<kOperation>(kind, {element_of<kPack>(inputs, i)...}, formula.constant);
 #pragma unroll
         for (int j = 0; j < kOutputs; ++j) results[j][i / kPack][i % kPack] = outputs[j];
       }
     });
   };
+  const auto compute_pairs = [&](auto gates, auto ups, const auto&... others) {
+    static_assert(!kIsPaired || kPacks == 1);
+    gpu::unzip(gates[0], ups[0]);
+    compute(gates, ups, others...);
+  };
   [&]<int... kOperand>(std::integer_sequence<int, kOperand...>) {
-    compute(share.template load<In>(kOperand)...);
+    if constexpr (kIsPaired) {
+      compute_pairs(share.template load<In>(kOperand)...);
+    } else {
+      compute(share.template load<In>(kOperand)...);
+    }
   }(std::make_integer_sequence<int, kInputs>{});
+  if constexpr (kIsPaired && kOutputs == 2) gpu::zip(results[0][0], results[1][0]);
 
 #pragma unroll
   for (int j = 0; j < kOutputs; ++j) {
@@ -197,16 +208,48 @@ bool allows_packs(const Problem& problem, int pack) {
   return true;
 }
 
+// Where gate and up alternate in memory, and so do any gradients of theirs, a thread moves two adjacent packs of pairs.
+// This gives the second of those in the up's place, if all packs are aligned.
+std::optional<Problem> in_packs_of_pairs(Problem problem, int pack) {
+  const int64_t bytes = size_of(problem.operands[0].dtype);
+  const Operation operation = problem.formula.operation;
+  Problem packed = problem;
+  const auto join = [&](int gate) {
+    const auto share_stride = [&](const Axis& axis) { return axis.strides[gate] == axis.strides[gate + 1]; };
+    std::byte* first = problem.operands[gate].data;
+    if (first == nullptr || problem.operands[gate + 1].data != first + bytes) return false;
+    if (problem.axes[0].strides[gate] != 2 * bytes || !std::ranges::all_of(problem.axes, share_stride)) return false;
+    problem.operands[gate + 1].data = packed.operands[gate + 1].data = first + pack * bytes;
+    packed.axes[0].strides[gate] = packed.axes[0].strides[gate + 1] = bytes;
+    return true;
+  };
+  const bool is_paired = join(0) && (operation == Operation::kGate || join(input_count(operation)));
+  return is_paired && allows_packs(packed, pack) ? std::optional(problem) : std::nullopt;
+}
+
+// For the first `columns` of each row.
+template <Operation kOperation, int kPack, bool kIsPaired, class Out, class... In>
+void launch_kernel(const Problem& problem, int64_t columns, const gpu::Stream& stream) {
+  if (columns == 0) return;
+  const Layout<operand_count(kOperation)> layout(problem.slice(0, 0, columns), kPack);
+  const int64_t blocks = ceil_div(layout.packs(), kThreads * kDepth<kPack, Out, In...>);
+  stream.launch(elementwise_kernel<kOperation, kPack, kIsPaired, output_count(kOperation), Out, In...>,
+                {blocks, kThreads}, problem.formula, layout);
+}
+
 // Uses packs of `kPack` if it can, and narrower ones otherwise, as it does for the rows' ragged ends.
 template <Operation kOperation, int kPack, class Out, class... In>
 void launch_packs(const Problem& problem, const gpu::Stream& stream) {
   const int64_t width = problem.axes[0].size;
-  const int64_t packed = kPack == 1 || allows_packs(problem, kPack) ? width / kPack * kPack : 0;
-  if (packed > 0) {
-    const Layout<operand_count(kOperation)> layout(problem.slice(0, 0, packed), kPack);
-    const int64_t blocks = ceil_div(layout.packs(), kThreads * kDepth<kPack, Out, In...>);
-    stream.launch(elementwise_kernel<kOperation, kPack, output_count(kOperation), Out, In...>, {blocks, kThreads},
-                  problem.formula, layout);
+  constexpr bool kMayPair =
+      (kOperation == Operation::kGate || kOperation == Operation::kGateBackward) && kPack == kWidestPack<Out>;
+  int64_t packed = width / kPack * kPack;
+  if (kPack == 1 || allows_packs(problem, kPack)) {
+    launch_kernel<kOperation, kPack, false, Out, In...>(problem, packed, stream);
+  } else if (const auto pairs = kMayPair ? in_packs_of_pairs(problem, kPack) : std::nullopt) {
+    launch_kernel<kOperation, kPack, kMayPair, Out, In...>(*pairs, packed, stream);
+  } else {
+    packed = 0;
   }
   if constexpr (kPack > 1) {
     constexpr int kNarrower = kPack > 4 ? 4 : 1;

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/activation.h"
+#include "core/gating.h"
 
 namespace arcweld::elementwise {
 
@@ -21,11 +21,13 @@ enum class Operation : std::uint8_t {
 
 struct Formula {
   Operation operation;
-  Activation kind = Activation::kIdentity;
+  Gating gating{};  // Without a gate, only its `kind` counts.
   float constant = 0;
 };
 
 constexpr bool has_kinds(Operation operation) { return operation >= Operation::kActivate; }
+
+constexpr bool has_gate(Operation operation) { return operation >= Operation::kGate; }
 
 constexpr int input_count(Operation operation) {
   using enum Operation;
@@ -41,9 +43,11 @@ constexpr int output_count(Operation operation) {
 
 constexpr int operand_count(Operation operation) { return input_count(operation) + output_count(operation); }
 
-template <Operation kOperation, Activation kKind>
+// `kind` is from `with_kind`.
+template <Operation kOperation, class Kind>
 ARCWELD_INLINE std::array<float, output_count(kOperation)> evaluate(
-    [[maybe_unused]] const std::array<float, input_count(kOperation)>& x, [[maybe_unused]] float constant) {
+    [[maybe_unused]] const Kind& kind, [[maybe_unused]] const std::array<float, input_count(kOperation)>& x,
+    [[maybe_unused]] float constant) {
   using enum Operation;
   if constexpr (kOperation == kFill) {
     return {constant};
@@ -52,24 +56,27 @@ ARCWELD_INLINE std::array<float, output_count(kOperation)> evaluate(
   } else if constexpr (kOperation == kAdd) {
     return {x[0] + x[1]};
   } else if constexpr (kOperation == kActivate) {
-    return {activate<kKind>(x[0])};
+    return {activate<Kind::value>(x[0])};
   } else if constexpr (kOperation == kActivateBackward) {
-    return {activation_slope<kKind>(x[0]) * x[1]};
+    return {activation_slope<Kind::value>(x[0]) * x[1]};
   } else if constexpr (kOperation == kGate) {
-    return {activate<kKind>(x[0]) * x[1]};
+    return {gated(kind, x[0], x[1])};
   } else if constexpr (kOperation == kGateBackward) {
-    return {activation_slope<kKind>(x[0]) * x[1] * x[2], activate<kKind>(x[0]) * x[2]};
+    const auto [opened, opened_slope, up, up_slope] = gate_factors(kind, x[0], x[1]);
+    return {opened_slope * up * x[2], opened * up_slope * x[2]};
   } else {
-    const auto [grad_gate, grad_up] = evaluate<kGateBackward, kKind>(x, constant);
-    return {grad_gate, grad_up, activate<kKind>(x[0]) * x[1]};
+    const auto [grad_gate, grad_up] = evaluate<kGateBackward>(kind, x, constant);
+    return {grad_gate, grad_up, gated(kind, x[0], x[1])};
   }
 }
 
-// `with_activation`, but with one instance for an operation that has no kinds.
+// `with_gating`, but with only the kinds that the operation has.
 template <Operation kOperation, class Visit>
-ARCWELD_INLINE void with_kind([[maybe_unused]] Activation kind, const Visit& visit) {
-  if constexpr (has_kinds(kOperation)) {
-    with_activation(kind, visit);
+ARCWELD_INLINE void with_kind([[maybe_unused]] const Gating& gating, const Visit& visit) {
+  if constexpr (has_gate(kOperation)) {
+    with_gating(gating, visit);
+  } else if constexpr (has_kinds(kOperation)) {
+    with_activation(gating.kind, visit);
   } else {
     visit(ActivationTag<Activation::kIdentity>{});
   }

@@ -41,7 +41,7 @@ std::pair<TensorView, TensorView> halves(const TensorView& merged) {
 
 // Returns the gate and up, and fixes "..." as the shape of each.
 std::pair<TensorView, TensorView> check_gated(Checks& check, const TensorView& gate,
-                                              const std::optional<TensorView>& up, Activation kind) {
+                                              const std::optional<TensorView>& up, const GateKind& kind) {
   check_kind(check, kind);
   check.tensor("gate", gate).floating();
   if (!up && (gate.rank() == 0 || gate.shape()[gate.rank() - 1] % 2 != 0)) {
@@ -70,7 +70,7 @@ void activation(const TensorView& x, Activation kind, const MutableTensorView& o
   check.tensor("x", x).floating().shape({"..."});
   check.tensor("out", out).dtype_of("x", x).shape({"..."});
   check_output(check, {"out", out}, {{"x", x}});
-  elementwise::run({Operation::kActivate, kind}, {&x, &out}, context);
+  elementwise::run({Operation::kActivate, {kind}}, {&x, &out}, context);
 }
 
 void activation_backward(const TensorView& x, Activation kind, const TensorView& grad_out,
@@ -81,19 +81,19 @@ void activation_backward(const TensorView& x, Activation kind, const TensorView&
   check.tensor("grad_out", grad_out).dtype_of("x", x).shape({"..."});
   check.tensor("grad_x", grad_x).dtype_of("x", x).shape({"..."});
   check_output(check, {"grad_x", grad_x}, {{"x", x}, {"grad_out", grad_out}});
-  elementwise::run({Operation::kActivateBackward, kind}, {&x, &grad_out, &grad_x}, context);
+  elementwise::run({Operation::kActivateBackward, {kind}}, {&x, &grad_out, &grad_x}, context);
 }
 
-void gated_activation(const TensorView& gate, const std::optional<TensorView>& up, Activation kind,
+void gated_activation(const TensorView& gate, const std::optional<TensorView>& up, const GateKind& kind,
                       const MutableTensorView& out, const Context& context) {
   Checks check("gated_activation");
   const auto [gates, ups] = check_gated(check, gate, up, kind);
   check.tensor("out", out).dtype_of("gate", gate).shape({"..."});
   check_output(check, {"out", out}, {{"gate", gates}, {"up", ups}});
-  elementwise::run({Operation::kGate, kind}, {&gates, &ups, &out}, context);
+  elementwise::run({Operation::kGate, gating_of(kind)}, {&gates, &ups, &out}, context);
 }
 
-void gated_activation_backward(const TensorView& gate, const std::optional<TensorView>& up, Activation kind,
+void gated_activation_backward(const TensorView& gate, const std::optional<TensorView>& up, const GateKind& kind,
                                const TensorView& grad_out, const GatedActivationGradients& gradients,
                                const Context& context) {
   Checks check("gated_activation_backward");
@@ -112,14 +112,15 @@ void gated_activation_backward(const TensorView& gate, const std::optional<Tenso
   if (grad_gates && grad_ups) check_apart(check, "grad_up", *grad_ups, "grad_gate", *grad_gates);
 
   if (!grad_gates && !grad_ups) return;
-  // Only the gate's gradient depends on `up`. Without that, a tensor that is read anyway stands in.
-  elementwise::run({Operation::kGateBackward, kind},
-                   {&gates, grad_gates ? &ups : &grad_out, &grad_out, grad_gates ? &*grad_gates : nullptr,
+  // Without a clamp, only the gate's gradient depends on `up`. If nothing does, a tensor read anyway stands in.
+  const bool reads_up = grad_gates || std::holds_alternative<Swiglu>(kind);
+  elementwise::run({Operation::kGateBackward, gating_of(kind)},
+                   {&gates, reads_up ? &ups : &grad_out, &grad_out, grad_gates ? &*grad_gates : nullptr,
                     grad_ups ? &*grad_ups : nullptr},
                    context);
 }
 
-void detail::gated_activation_both_ways(const TensorView& gate, const TensorView& up, Activation kind,
+void detail::gated_activation_both_ways(const TensorView& gate, const TensorView& up, const GateKind& kind,
                                         const TensorView& grad_out, const MutableTensorView& grad_gate,
                                         const MutableTensorView& grad_up, const MutableTensorView& out,
                                         const Context& context) {
@@ -129,7 +130,8 @@ void detail::gated_activation_both_ways(const TensorView& gate, const TensorView
   for (const Named& result : {Named{"grad_gate", grad_gate}, Named{"grad_up", grad_up}, Named{"out", out}}) {
     check_gradient(check, result, {"gate", gate});
   }
-  elementwise::run({Operation::kGateBothWays, kind}, {&gate, &up, &grad_out, &grad_gate, &grad_up, &out}, context);
+  elementwise::run({Operation::kGateBothWays, gating_of(kind)}, {&gate, &up, &grad_out, &grad_gate, &grad_up, &out},
+                   context);
 }
 
 void copy(const TensorView& x, const MutableTensorView& out, const Context& context) {

@@ -27,4 +27,16 @@ void check_expert_gradient(Checks& check, std::string_view name, const std::opti
   }
 }
 
+void check_expert_bias(Checks& check, std::string_view name, const std::optional<TensorView>& bias, const Dim& width) {
+  if (bias) check.tensor(name, *bias).floating().shape({"E", width});
+}
+
+void check_bias_gradient(Checks& check, std::string_view name, const std::optional<MutableTensorView>& gradient,
+                         const std::optional<TensorView>& bias) {
+  if (!gradient) return;
+  const std::string_view bias_name = name.substr(std::string_view("grad_").size());
+  if (!bias) check.fail(name, " must be left out when ", bias_name, " is, but was given");
+  check.tensor(name, *gradient).dtype_of(bias_name, *bias).shape({"E", col_count(*bias)}).contiguous();
+}
+
 }  // namespace arcweld::moe

@@ -1,4 +1,4 @@
-// Checks of the experts' weights, [E, rows, cols], and of their gradients.
+// Checks of the experts' weights, [E, rows, cols], of their biases, and of the gradients of both.
 #pragma once
 
 #include <array>
@@ -15,5 +15,12 @@ void check_expert_weight(Checks& check, std::string_view name, const TensorView&
 
 void check_expert_gradient(Checks& check, std::string_view name, const std::optional<MutableTensorView>& gradient,
                            const TensorView& weight);
+
+// `width` names the last dimension of [E, width].
+void check_expert_bias(Checks& check, std::string_view name, const std::optional<TensorView>& bias, const Dim& width);
+
+// `name` is the bias's after "grad_".
+void check_bias_gradient(Checks& check, std::string_view name, const std::optional<MutableTensorView>& gradient,
+                         const std::optional<TensorView>& bias);
 
 }  // namespace arcweld::moe

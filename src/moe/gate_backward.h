@@ -1,7 +1,8 @@
 // The step of `moe_mlp`'s backward pass between its products: through the router's weight and the gated activation.
 #pragma once
 
-#include "core/activation.h"
+#include "core/gating.h"
+#include "core/matrix.h"
 #include "core/site.h"
 #include "moe/routing.h"
 
@@ -11,7 +12,8 @@ namespace arcweld::moe {
 struct GateBackward {
   Slots slots;
   Rows weights;
-  Activation kind;
+  Gating gating;
+  bool interleaved;
   DType dtype;
   int width;
 
@@ -20,6 +22,12 @@ struct GateBackward {
   void* weighted;         // [R, width]: the activated rows times the router's weight. It may be `upstream`.
   void* grad_projected;   // [R, 2 * width].
   void* grad_weights;     // Of `weights`' shape and type.
+  float* row_weights;     // [R]: the router's weight of each row, for the gradient of the down projection's bias.
+
+  // That bias adds its product with the row's gradient to `grad_weights`.
+  Matrix<const void> down_bias;  // [E, H], with any strides.
+  DType down_bias_dtype;
+  const void* grad_out;  // [R, H].
 };
 
 struct GateTerms {
@@ -29,14 +37,15 @@ struct GateTerms {
   float grad_weight;  // To be summed along the row.
 };
 
-template <Activation kKind>
-ARCWELD_INLINE GateTerms gate_terms(float gate, float up, float upstream, float weight) {
-  const float opened = activate<kKind>(gate);
-  const float activated = opened * up;
+// `kind` is from `with_gating`.
+template <class Kind>
+ARCWELD_INLINE GateTerms gate_terms(const Kind& kind, float gate, float up, float upstream, float weight) {
+  const GateFactors factors = gate_factors(kind, gate, up);
+  const float activated = factors.opened * factors.up;
   const float grad_activated = weight * upstream;
   return {.weighted = weight * activated,
-          .grad_gate = grad_activated * up * activation_slope<kKind>(gate),
-          .grad_up = grad_activated * opened,
+          .grad_gate = grad_activated * factors.up * factors.opened_slope,
+          .grad_up = grad_activated * factors.opened * factors.up_slope,
           .grad_weight = upstream * activated};
 }
 

@@ -17,7 +17,7 @@ moe::Groups check_inputs(Checks& check, const GroupedLinearInputs& inputs) {
   check.tensor("x", inputs.x).floating().shape({"num_rows", "K"});
   const auto groups = moe::Groups::checked(check, inputs.experts, inputs.x.shape()[0]);
   moe::check_expert_weight(check, "weight", inputs.weight, inputs.x, groups, {"N", "K"});
-  if (inputs.bias) check.tensor("bias", *inputs.bias).floating().shape({"E", "N"});
+  moe::check_expert_bias(check, "bias", inputs.bias, "N");
   return groups;
 }
 
@@ -52,10 +52,7 @@ auto backward_pass(const GroupedLinearInputs& inputs, const TensorView& grad_out
   check.tensor("grad_out", grad_out).dtype_of("x", inputs.x).shape({"num_rows", "N"});
   if (gradients.x) check.tensor("grad_x", *gradients.x).dtype_of("x", inputs.x).shape({"num_rows", "K"}).contiguous();
   moe::check_expert_gradient(check, "grad_weight", gradients.weight, inputs.weight);
-  if (gradients.bias) {
-    if (!inputs.bias) check.fail("grad_bias must be left out when bias is, but was given");
-    check.tensor("grad_bias", *gradients.bias).dtype_of("bias", *inputs.bias).shape({"E", "N"}).contiguous();
-  }
+  moe::check_bias_gradient(check, "grad_bias", gradients.bias, inputs.bias);
   return [&, groups](Arena& arena) {
     const Products products(groups, inputs.x.device(), context, arena);
     const auto take_twin = [&](const TensorView& rows, bool is_read) {

@@ -25,7 +25,10 @@ struct Groups {
     return clipped(index == 0 ? 0 : ends[index - 1], index == count ? rows : begins[index]);
   }
 
-  [[nodiscard]] ARCWELD_INLINE bool owns(int row) const {
+  [[nodiscard]] ARCWELD_INLINE bool owns(int row) const { return owner(row) >= 0; }
+
+  // -1 for nobody.
+  [[nodiscard]] ARCWELD_INLINE int owner(int row) const {
     // Finds the first expert that ends after the row.
     int low = 0;
     for (int high = count; low < high;) {
@@ -36,7 +39,7 @@ struct Groups {
         high = middle;
       }
     }
-    return low < count && begins[low] <= row;
+    return low < count && begins[low] <= row ? low : -1;
   }
 
   [[nodiscard]] ARCWELD_INLINE RowRange clipped(int begin, int end) const {

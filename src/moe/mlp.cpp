@@ -2,6 +2,7 @@
 //
 // Backward needs neither the dispatched rows, which it copies again, nor the experts' outputs. With a the activated
 // row, d the token's gradient and u = d * down[e], the router weight's gradient d . (down[e] * a) is also u . a.
+// A bias b of that projection adds d . b[e].
 #include "arcweld/moe/mlp.h"
 
 #include "arcweld/moe/routing.h"
@@ -30,6 +31,8 @@ moe::Slots check_inputs(Checks& check, const MoeMlpInputs& inputs) {
     check.fail("gate_up must have shape [E, 2 * F, H] with F = ", moe::col_count(inputs.down),
                " from down, but has shape ", to_string(inputs.gate_up.shape()));
   }
+  moe::check_expert_bias(check, "gate_up_bias", inputs.gate_up_bias, "2F");
+  moe::check_expert_bias(check, "down_bias", inputs.down_bias, "H");
   return slots;
 }
 
@@ -43,7 +46,7 @@ auto forward_pass(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, cons
   check.tensor("out", outputs.out).dtype_of("x", inputs.x).shape({"...", "H"}).contiguous();
   if (outputs.projected) check_projected(check, *outputs.projected, inputs.x, slots);
   return [&, slots](Arena& arena) {
-    const auto& [x, plan, weights, gate_up, down, kind] = inputs;
+    const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
     const moe::Products products(slots.groups, x.device(), context, arena);
     const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
     const MutableTensorView routed = take_rows(moe::row_count(down));  // The experts' inputs, and then their outputs.
@@ -53,8 +56,8 @@ auto forward_pass(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, cons
     if (arena.is_measuring()) return;
 
     moe_dispatch(x, plan, routed, context);
-    products.run(moe::GatedProjection{routed, gate_up, kind, projected, activated});
-    products.run(moe::Projection{.x = activated, .weight = down, .out = routed});
+    products.run(moe::GatedProjection{routed, gate_up, gate_up_bias, kind, interleaved, projected, activated});
+    products.run(moe::Projection{.x = activated, .weight = down, .bias = down_bias, .out = routed});
     moe_combine(routed, weights, plan, outputs.out, context);
   };
 }
@@ -69,6 +72,8 @@ void check_gradients(Checks& check, const MoeMlpInputs& inputs, const MoeMlpGrad
   }
   moe::check_expert_gradient(check, "grad_gate_up", gradients.gate_up, inputs.gate_up);
   moe::check_expert_gradient(check, "grad_down", gradients.down, inputs.down);
+  moe::check_bias_gradient(check, "grad_gate_up_bias", gradients.gate_up_bias, inputs.gate_up_bias);
+  moe::check_bias_gradient(check, "grad_down_bias", gradients.down_bias, inputs.down_bias);
 }
 
 auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, const TensorView& grad_out,
@@ -79,8 +84,8 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
   check.tensor("grad_out", grad_out).dtype_of("x", inputs.x).shape({"...", "H"});
   check_gradients(check, inputs, gradients);
   return [&, slots](Arena& arena) {
-    const auto& [x, plan, weights, gate_up, down, kind] = inputs;
-    const bool reaches_gate = gradients.x || gradients.gate_up;
+    const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
+    const bool reaches_gate = gradients.x || gradients.gate_up || gradients.gate_up_bias;
     const bool passes_down = reaches_gate || gradients.weights;
     const moe::Products products(slots.groups, x.device(), context, arena);
     const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
@@ -88,21 +93,30 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
     const MutableTensorView routed = take_rows(moe::row_count(down));
     const MutableTensorView inner = take_rows(moe::col_count(down));
     const MutableTensorView grad_projected = take_rows(reaches_gate ? moe::row_count(gate_up) : 0);
-    if (arena.is_measuring() || !(passes_down || gradients.down)) return;
+    float* row_weights = gradients.down_bias ? arena.take<float>(slots.groups.rows) : nullptr;
+    if (arena.is_measuring() || !(passes_down || gradients.down || gradients.down_bias)) return;
 
     moe_dispatch(grad_out, plan, routed, context);
     if (passes_down) products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
+    const bool reads_bias = down_bias && gradients.weights;
     products.site().run(
         moe::GateBackward{.slots = slots,
                           .weights = Rows::of_vectors(weights),
-                          .kind = kind,
+                          .gating = gating_of(kind),
+                          .interleaved = interleaved,
                           .dtype = x.dtype(),
                           .width = moe::col_count(down),
                           .projected = projected.data(),
                           .upstream = passes_down ? inner.data() : nullptr,
                           .weighted = gradients.down ? inner.mutable_data() : nullptr,
                           .grad_projected = reaches_gate ? grad_projected.mutable_data() : nullptr,
-                          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr});
+                          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr,
+                          .row_weights = row_weights,
+                          .down_bias = reads_bias ? moe::matrix_of<const void>(*down_bias) : Matrix<const void>{},
+                          .down_bias_dtype = reads_bias ? down_bias->dtype() : x.dtype(),
+                          .grad_out = routed.data()});
+    if (gradients.gate_up_bias) products.run(moe::RowSums{grad_projected, *gradients.gate_up_bias});
+    if (gradients.down_bias) products.run(moe::RowSums{routed, *gradients.down_bias, row_weights});
     if (gradients.down) products.run(moe::OuterSums{routed, inner, *gradients.down});
     if (gradients.gate_up) {
       moe_dispatch(x, plan, routed, context);

@@ -14,6 +14,11 @@ size_t scratch_bytes(const Groups& groups, const Site& site) {
   return cpu_scratch_bytes(site.context);
 }
 
+// `matrix` is contiguous.
+MutableTensorView reshaped(const MutableTensorView& matrix, int64_t rows, int cols) {
+  return {matrix.mutable_data(), matrix.dtype(), {rows, cols}, matrix.device()};
+}
+
 }  // namespace
 
 Products::Products(const Groups& groups, Device device, const Context& context, Arena& arena)
@@ -60,8 +65,12 @@ void Products::run(const GatedProjection& product) const {
     }
   }
   const MutableTensorView& projected = product.projected.value();  // NOLINT(bugprone-unchecked-optional-access)
-  run(Projection{.x = product.x, .weight = product.gate_up, .out = projected, .zeroes_unowned_rows = true});
-  gated_activation(projected, std::nullopt, product.kind, product.activated, site_.context);
+  run(Projection{
+      .x = product.x, .weight = product.gate_up, .bias = product.bias, .out = projected, .zeroes_unowned_rows = true});
+  const int width = product.interleaved ? 1 : col_count(product.activated);
+  const int64_t rows = product.interleaved ? product.activated.numel() : row_count(product.activated);
+  gated_activation(reshaped(projected, rows, 2 * width), std::nullopt, product.kind,
+                   reshaped(product.activated, rows, width), site_.context);
 }
 
 void Products::run(const OuterSums& product) const {

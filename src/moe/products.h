@@ -19,12 +19,14 @@ struct Projection {
   bool zeroes_unowned_rows = false;
 };
 
-// projected[r] = x[r] * gate_up[e]^T, with zeros in unowned rows, and activated[r] = f(its gate) * its up. Only a
-// projection that `Products::fuses` may leave `projected` out.
+// projected[r] = x[r] * gate_up[e]^T + bias[e], with zeros in unowned rows, and activated[r] = f(its gate) * its up.
+// Only a projection that `Products::fuses` may leave `projected` out.
 struct GatedProjection {
   TensorView x;
   TensorView gate_up;
-  Activation kind;
+  std::optional<TensorView> bias;
+  GateKind kind;
+  bool interleaved;
   std::optional<MutableTensorView> projected;
   MutableTensorView activated;
 };
@@ -40,6 +42,7 @@ struct OuterSums {
 struct RowSums {
   TensorView x;
   MutableTensorView out;
+  const float* weights = nullptr;  // A factor for each row, if not null.
 };
 
 // What every product of a call shares. They run one after another, so they share the scratch memory too.

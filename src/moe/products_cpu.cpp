@@ -151,12 +151,14 @@ void run_cpu(const OuterSums& product, const Common& common, const Context& cont
 void run_cpu(const RowSums& sums, const Common& common, const Context& context) {
   const auto task = [&](int64_t index, int col, ThreadScratch& scratch) {
     const int expert = static_cast<int>(index);
-    const AnyMatrix x = rows_of(sums.x, common.groups.owned(expert)).col_range(col, kBlockCols);
+    const RowRange owned = common.groups.owned(expert);
+    const AnyMatrix x = rows_of(sums.x, owned).col_range(col, kBlockCols);
     // The rows are summed one after another, which in fp32 would lose digits over a large group.
     std::array<double, kBlockCols> totals{};
     for (int row = 0; row < x.rows; ++row) {
       x.row_range(row, 1).load(scratch.a);
-      for (int i = 0; i < x.cols; ++i) totals[i] += scratch.a[i];
+      const double weight = sums.weights == nullptr ? 1 : sums.weights[owned.begin + row];
+      for (int i = 0; i < x.cols; ++i) totals[i] += weight * scratch.a[i];
     }
     std::ranges::transform(totals, scratch.sums, [](double total) { return static_cast<float>(total); });
     AnyMatrix::of(sums.out).col_range(col, kBlockCols).row_range(expert, 1).store(scratch.sums);

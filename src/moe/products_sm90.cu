@@ -1,6 +1,6 @@
 // The grouped products on Hopper's main loop.
-#include "core/activation.h"
-#include "cuda/pack.cuh"
+#include "core/gating.h"
+#include "cuda/pairs.cuh"
 #include "gemm/sm90_mainloop.cuh"
 #include "moe/products_gpu.cuh"
 
@@ -9,7 +9,8 @@ namespace {
 
 using Loop = gemm::CooperativeLoop;
 
-// The gate and up weights are interleaved, so a block's two consumers hold the gate and the up of the same 64 features.
+// A block's two consumers hold the gate and the up of the same 64 features: one has the gates and the other the ups or,
+// if those alternate in the weight, each has 32 pairs.
 // They meet in the staging memory, rounded as backward will see them. There a thread owns 8 features of a row.
 template <class T>
 struct Gate : gemm::Store {
@@ -19,10 +20,18 @@ struct Gate : gemm::Store {
   using Pack = gpu::Pack<T, kSize>;
 
   Matrix<T> activated;
-  Activation kind;
+  AddBias add_bias;
+  Gating gating;
+  bool interleaved;
   bool stores_sums;
 
-  ARCWELD_DEVICE void read_staged(const gemm::Tile& tile, int first_row, Box& gates, Box& ups) const {
+  template <class Fragment>
+  ARCWELD_DEVICE void operator()(gemm::Tile tile, Fragment& sums, Carry& carry) const {
+    if (!interleaved) tile.row = Sides::side_of(tile.row) * activated.cols + Sides::strip_start_in_side(tile.row);
+    add_bias(tile, sums, carry);
+  }
+
+  ARCWELD_DEVICE void read_staged(const gemm::Tile& tile, int first_row, Box& first, Box& second) const {
     constexpr int kReaders = gemm::sm90::kConsumers * gpu::kWarpgroupSize;
     const int reader = gpu::thread_index() % kReaders;
     const int unit = reader % Box::kUnitsPerRow;
@@ -31,12 +40,21 @@ struct Gate : gemm::Store {
     const int rows = min(Box::kRows, tile.group.rows() - first_row);
 #pragma unroll 1
     for (int row = reader / Box::kUnitsPerRow; row < rows; row += kReaders / Box::kUnitsPerRow) {
-      const auto gate = std::bit_cast<Pack>(gates.at(row, unit));
-      const auto up = std::bit_cast<Pack>(ups.at(row, unit));
+      Pack gate;
+      Pack up;
+      if (interleaved) {
+        Box& box = 2 * unit < Box::kUnitsPerRow ? first : second;
+        gate = std::bit_cast<Pack>(box.at(row, 2 * unit % Box::kUnitsPerRow));
+        up = std::bit_cast<Pack>(box.at(row, 2 * unit % Box::kUnitsPerRow + 1));
+        gpu::unzip(gate, up);
+      } else {
+        gate = std::bit_cast<Pack>(first.at(row, unit));
+        up = std::bit_cast<Pack>(second.at(row, unit));
+      }
       float values[kSize];
-      with_activation(kind, [&]<Activation kKind>(ActivationTag<kKind>) {
+      with_gating(gating, [&](const auto& kind) {
 #pragma unroll
-        for (int i = 0; i < kSize; ++i) values[i] = activate<kKind>(gate[i]) * up[i];
+        for (int i = 0; i < kSize; ++i) values[i] = gated(kind, gate[i], up[i]);
       });
       *reinterpret_cast<Pack*>(activated.at(tile.group.begin + first_row + row, feature)) = Pack::rounded(values);
     }
@@ -49,16 +67,23 @@ void launch(const gpu::Stream& stream, const GatedProjection& product, const Com
   with_major(product.gate_up, [&]<gemm::Major kMajor>(MajorTag<kMajor>, const TensorView& stored) {
     gemm::Projection<T, kMajor, gemm::Interleaved<gemm::Stack<const T>>, typename Gate<T>::Sides> operands{
         .b = {matrix_of<const T>(product.x)}};
+    operands.a.is_one = operands.out.is_one = product.interleaved;
     for (int side = 0; side < 2; ++side) {
+      const int first = product.interleaved ? 0 : side * width;
+      const int count = product.interleaved ? 2 * width : width;
       auto& weight = operands.a.sides[side] = stack_of<const T>(stored);
-      weight.first = kMajor == gemm::Major::kDepth ? weight.first.row_range(side * width, width)
-                                                   : weight.first.col_range(side * width, width);
-      if (product.projected)
-        operands.out.sides[side] = {matrix_of<T>(*product.projected).col_range(side * width, width)};
+      weight.first =
+          kMajor == gemm::Major::kDepth ? weight.first.row_range(first, count) : weight.first.col_range(first, count);
+      if (product.projected) operands.out.sides[side] = {matrix_of<T>(*product.projected).col_range(first, count)};
     }
     launch_projection<Loop>(stream, common, operands, Gate<T>::Sides::rows_for(width),
                             product.projected ? &*product.projected : nullptr,
-                            Gate<T>{{}, matrix_of<T>(product.activated), product.kind, product.projected.has_value()});
+                            Gate<T>{{},
+                                    matrix_of<T>(product.activated),
+                                    AddBias::of(product.bias),
+                                    gating_of(product.kind),
+                                    product.interleaved,
+                                    product.projected.has_value()});
   });
 }
 

@@ -17,7 +17,7 @@ constexpr int kChainRows = kLongestChain * kThreadsDown;
 // column are then added in order, so the bits don't depend on `kSize`.
 template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads)
-    row_sums_kernel(const Groups groups, const Matrix<const T> x, void* out, DType out_dtype) {
+    row_sums_kernel(const Groups groups, const Matrix<const T> x, const float* weights, void* out, DType out_dtype) {
   constexpr int kBlockCols = kThreadsAcross * kSize;
   __shared__ float partials[kThreadsDown][kBlockCols + 1];
   const int blocks_across = ceil_div(x.cols, kBlockCols);
@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 4
     for (int row = first; row < min(end, first + kChainRows); row += kThreadsDown) {
       const auto values = *reinterpret_cast<const gpu::Vector<T, kSize>*>(x.at(row, first_col + own_col));
+      const float weight = weights == nullptr ? 1.0F : weights[row];
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) sums[i] += static_cast<float>(values.values[i]);
+      for (int i = 0; i < kSize; ++i) sums[i] = fmaf(weight, static_cast<float>(values.values[i]), sums[i]);
     }
 #pragma unroll
     for (int i = 0; i < kSize; ++i) carry_over(sums[i], totals[i]);
@@ -63,7 +64,7 @@ void run_cuda(const RowSums& sums, const Common& common, const Site& site) {
     const bool in_vectors = Rows::of_vectors(sums.x).is_vectorizable() && x.cols % kVector == 0;
     const int64_t blocks_across = ceil_div(x.cols, kThreadsAcross * (in_vectors ? kVector : 1));
     stream.launch(in_vectors ? row_sums_kernel<T, kVector> : row_sums_kernel<T, 1>,
-                  {.blocks = common.groups.count * blocks_across, .threads = kThreads}, common.groups, x,
+                  {.blocks = common.groups.count * blocks_across, .threads = kThreads}, common.groups, x, sums.weights,
                   sums.out.mutable_data(), sums.out.dtype());
   });
 }

@@ -128,6 +128,48 @@ TEST_P(Experts, MlpRunsBothWays) {
   EXPECT_EQ(grad_down.read(), filled(kH * kF, kLive * 2 * kH * kH));
 }
 
+// With weights of 0, the biases alone make each gate 64 and each up 2. The gate is cut to 32, where the sigmoid is 1.
+TEST_P(Experts, MlpHasBiasesAndAClampedInterleavedGate) {
+  constexpr int kSize = 8;
+  constexpr int kGateUp = 2 * kSize;
+  const Buffer<int> zero(device(), std::vector{0});
+  const Buffer<int> one(device(), std::vector{1});
+  const Buffer<Bits> zeros(device(), filled(kGateUp * kSize, 0));
+  const Buffer<Bits> ones(device(), filled(kSize * kSize, 1));
+  const Buffer<Bits> twos(device(), filled(kSize, 2));
+  const Buffer<Bits> bias(device(), matrix(1, kGateUp, [](int, int col) { return col % 2 == 0 ? 64 : 2; }));
+  MoeMlpInputs inputs{
+      .x = ones.view(kType, {1, kSize}),
+      .plan = {zero.view(DType::kInt32, {1, 1}), {zero.view(DType::kInt32, {1}), one.view(DType::kInt32, {1})}},
+      .weights = twos.view(kType, {1, 1}),
+      .gate_up = zeros.view(kType, {1, kGateUp, kSize}),
+      .down = ones.view(kType, {1, kSize, kSize}),
+      .kind = Swiglu{.gate_limit = 32, .up_offset = -1},
+      .interleaved = true,
+      .gate_up_bias = bias.view(kType, {1, kGateUp}),
+      .down_bias = twos.view(kType, {1, kSize})};
+  const Buffer<Bits> out(device(), filled(kSize, -1));
+  const Buffer<Bits> projected(device(), filled(kGateUp, -1));
+  const MutableTensorView kept = projected.view(kType, {1, kGateUp});
+  call(moe_mlp_workspace_bytes, moe_mlp, inputs, MoeMlpOutputs{out.view(kType, {1, kSize}), kept});
+  constexpr int kOutput = kSize * 32 + 2;
+  EXPECT_EQ(out.read(), filled(kSize, 2 * kOutput));
+
+  const Buffer<Bits> grad_weights(device(), filled(1, -1));
+  const Buffer<Bits> grad_gate_up_bias(device(), filled(kGateUp, -1));
+  const Buffer<Bits> grad_down_bias(device(), filled(kSize, -1));
+  const MoeMlpGradients gradients{.weights = grad_weights.view(kType, {1, 1}),
+                                  .gate_up_bias = grad_gate_up_bias.view(kType, {1, kGateUp}),
+                                  .down_bias = grad_down_bias.view(kType, {1, kSize})};
+  call(moe_mlp_backward_workspace_bytes, moe_mlp_backward, inputs, kept, inputs.x, gradients);
+  EXPECT_EQ(grad_weights.read(), filled(1, kSize * kOutput));
+  EXPECT_EQ(grad_gate_up_bias.read(), matrix(1, kGateUp, [](int, int col) { return col % 2 * 2 * kSize * 32; }));
+  EXPECT_EQ(grad_down_bias.read(), filled(kSize, 2));
+
+  inputs.down_bias.reset();
+  EXPECT_THROW(moe_mlp_backward_workspace_bytes(inputs, kept, inputs.x, gradients, context()), ValueError);
+}
+
 INSTANTIATE_TEST_SUITE_P(Backends, Experts, all_backends(), backend_name);
 
 }  // namespace

@@ -31,6 +31,22 @@ TEST_P(Pointwise, AMergedGradientMayOverwriteItsInput) {
   EXPECT_EQ(merged.read(), (std::vector<float>{0, 0, 0, 0, 0, 0, 0, 0, 0, 20, 48, 84, 0, 2, 8, 18}));
 }
 
+// The gates are even and the ups odd, from 32 on, where the sigmoid is 1.
+TEST_P(Pointwise, AClampedInterleavedGradientMayOverwriteItsInput) {
+  const auto merged = ramp(8, 32);
+  const auto out = ramp(4, 0);
+  const MutableTensorView pairs = merged.view(DType::kFloat32, {4, 2});
+  const MutableTensorView product = out.view(DType::kFloat32, {4, 1});
+  const Swiglu kind{.alpha = 2, .gate_limit = 36, .up_limit = 35, .up_offset = -30};
+  gated_activation(pairs, std::nullopt, kind, product, context());
+  EXPECT_EQ(out.read(), (std::vector<float>{32 * 3, 34 * 5, 36 * 5, 36 * 5}));
+
+  fill(1, product, context());
+  gated_activation_backward(pairs, std::nullopt, kind, product, {.gate = pairs}, context());
+  EXPECT_EQ(merged.read(), (std::vector<float>{3, 32, 5, 34, 5, 0, 0, 0}));
+  EXPECT_THROW(gated_activation(pairs, std::nullopt, Swiglu{.up_limit = 0}, product, context()), ValueError);
+}
+
 // Each buffer ends with its tensor, so that a sanitizer sees any access beyond.
 TEST_P(Pointwise, EveryAlignmentConvertsAndAddsExactly) {
   constexpr std::int64_t kRows = 3;

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import arcweld
 from arcweld import reference
 from harness.calls import assert_accurate, assert_same_bits
 from harness.layouts import LAYOUTS
-from harness.ops.pointwise import merged_call, plain_call, split_call
+from harness.ops.pointwise import SWIGLUS, merged_call, plain_call, split_call
 
 KINDS = ["silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity"]
 
@@ -33,6 +34,32 @@ def test_every_kind_is_accurate_and_has_the_same_bits_at_any_alignment(make, kin
     results = call.run()
     assert_accurate(call, results)
     assert_same_bits(call.map(LAYOUTS["odd start"]).run(), results)
+
+
+@pytest.mark.parametrize("name", SWIGLUS)
+@pytest.mark.parametrize("make", [split_call, merged_call], ids=["split", "merged"])
+def test_every_swiglu_is_accurate(make, name, device, dtype):
+    assert_accurate(make(device, dtype, kind=SWIGLUS[name]))
+
+
+@pytest.mark.parametrize("kind", ["gelu", SWIGLUS["gpt-oss"]], ids=["gelu", "gpt-oss"])
+@pytest.mark.parametrize("rows", [(), (5,), (1, 2, 1, 1, 2, 1, 2)], ids=len)
+@pytest.mark.parametrize("cols", [0, 3, 1032, 1037])
+def test_interleaved_equals_the_split_form(kind, rows, cols, device, dtype):
+    call = merged_call(device, dtype, rows=rows, cols=cols, kind=kind, interleaved=True)
+    gate, up = (call.tensors["gate"][..., first::2].contiguous() for first in (0, 1))
+    split = split_call(device, kind=kind).with_inputs(gate=gate, up=up, upstream_output=call.upstream).run()
+    pairs = torch.stack([split["gate"], split["up"]], -1).flatten(-2)
+    assert_same_bits(call.run(), {"output": split["output"], "gate": pairs})
+
+
+def test_a_clamp_keeps_nan_cuts_infinities_and_passes_a_gradient_at_its_limit(device):
+    kind = arcweld.Swiglu(gate_limit=30, up_limit=7, up_offset=1)
+    pairs = [[30, 7], [30, -7], [math.inf, -math.inf], [math.nan, 1], [1, math.nan]]
+    value, slope = value_and_slope(partial(arcweld.gated_activation, kind=kind), torch.tensor(pairs, device=device))
+    assert value[:3, 0].tolist() == pytest.approx([240, -180, -180])
+    assert slope[:3].flatten().tolist() == pytest.approx([8, 30, -6, 30, 0, 0])
+    assert value[3:].isnan().all()
 
 
 @pytest.mark.parametrize("kind", EXACT_TAILS)
@@ -72,7 +99,7 @@ def test_a_misaligned_second_half_equals_the_split_form(cols, device):
     assert_same_bits(results, {"output": split["output"], "gate": torch.cat([split["gate"], split["up"]], -1)})
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *SWIGLUS.values()], ids=[*KINDS, *SWIGLUS])
 def test_the_gradient_of_up_alone_has_the_same_bits(kind, device):
     call = split_call(device, torch.float32, kind=kind)
     up = call.tensors["up"].clone().requires_grad_()
@@ -88,6 +115,7 @@ def test_no_columns(device):
 def test_bad_arguments(device):
     x = torch.ones(2, 6, device=device)
     plain, gated = arcweld.activation, arcweld.gated_activation
+    interleaved, swiglu = partial(gated, interleaved=True), arcweld.Swiglu
     for function, arguments, error, message in [
         (plain, ([1.0],), TypeError, "activation: x must be a tensor, but is list"),
         (plain, (x.int(),), TypeError, "x must be bfloat16 or float16 or float32, but is int32"),
@@ -100,6 +128,15 @@ def test_bad_arguments(device):
         (gated, (x[:, :5],), ValueError, r"gate must have an even last dimension .* has shape \[2, 5\]"),
         (gated, (x[0, 0],), ValueError, r"gate must have an even last dimension .* has shape \[\]"),
         (gated, (x, x.to("meta")), ValueError, "up must be on .* like gate, but is on meta"),
+        (interleaved, (x, x), ValueError, "up must be left out when gate is interleaved, but was given"),
+        (interleaved, (x[:, :5],), ValueError, r"an interleaved gate must have an even last .* has shape \[2, 5\]"),
+        (partial(gated, interleaved=None), (x,), TypeError, "interleaved must be a bool, but is NoneType"),
+        (plain, (x, swiglu()), TypeError, "activation: kind must be a string, but is Swiglu"),
+        (gated, (x, x, swiglu(up_limit=-7)), ValueError, "gated_activation: up_limit must be positive, but is -7"),
+        (gated, (x, x, swiglu(gate_limit=math.nan)), ValueError, "gate_limit must be positive, but is nan"),
+        (gated, (x, x, swiglu(activation_limit="7")), TypeError, "activation_limit must be a number or None"),
+        (gated, (x, x, swiglu(alpha=math.inf)), ValueError, "alpha must be finite, but is inf"),
+        (partial(swiglu, alpha=None), (), TypeError, "Swiglu: alpha must be a number, but is NoneType"),
     ]:
         with pytest.raises(error, match=message):
             function(*arguments)

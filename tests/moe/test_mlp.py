@@ -1,5 +1,7 @@
 """The whole expert layer."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,18 +9,45 @@ from hypothesis import strategies as st
 
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
-from harness.ops.experts import mlp_call
+from harness.ops.experts import biased_mlp_call, mlp_call, with_transposed_storage
+from harness.ops.pointwise import SWIGLUS
 
 KINDS = ["silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity"]
-
-
-def with_transposed_storage(call):
-    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in ("gate_up", "down")})
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_has_every_activation(device, dtype, kind):
     assert_accurate(mlp_call(device, dtype, rows=(150,), inner=72).with_options(kind=kind))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("kind", ["gelu", *SWIGLUS])
+def test_has_biases_and_clamps_in_either_order(device, dtype, kind, interleaved):
+    call = biased_mlp_call(device, dtype, rows=(150,), inner=104, kind=SWIGLUS.get(kind, kind), interleaved=interleaved)
+    assert_accurate(call)
+    assert_accurate(with_transposed_storage(call))
+
+
+@pytest.mark.parametrize("wanted", ["weights", "gate_up_bias", "down_bias"])
+def test_one_gradient_alone_has_the_same_bits(device, wanted):
+    call = biased_mlp_call(device)
+    assert torch.equal(replace(call, differentiable=(wanted,)).run()[wanted], call.run()[wanted])
+
+
+def test_gives_transposed_weights_their_gradients_in_the_same_order(device):
+    results = with_transposed_storage(biased_mlp_call(device)).run()
+    assert results["gate_up"].mT.is_contiguous()
+    assert results["down"].mT.is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [{"width": 0}, {"inner": 0}, {"k": 0}], ids=["H = 0", "F = 0", "k = 0"])
+def test_biases_reach_the_results_at_empty_sizes(device, shape):
+    assert_accurate(biased_mlp_call(device, **shape))
+
+
+@pytest.mark.unsanitized
+def test_the_widths_of_gpt_oss(gpu):
+    assert_accurate(with_transposed_storage(biased_mlp_call(gpu, rows=(700,), k=2, width=2880, inner=2880)))
 
 
 @settings(max_examples=20)
@@ -44,28 +73,31 @@ def test_deals_out_many_more_tiles_than_run_at_once(gpu):
     assert_accurate(with_transposed_storage(call))
 
 
+@pytest.mark.parametrize("make", [mlp_call, biased_mlp_call])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_equals_its_parts_in_training_and_in_inference(device, dtype, is_transposed):
-    call = mlp_call(device, dtype, rows=(200,), inner=136)
+def test_equals_its_parts_in_training_and_in_inference(device, dtype, is_transposed, make):
+    call = make(device, dtype, rows=(200,), inner=136)
     call = with_transposed_storage(call) if is_transposed else call
-    x, weights, gate_up, down, expert_ids = call.tensors.values()
+    x, weights, gate_up, down, expert_ids, *biases = call.tensors.values()
+    gate_up_bias, down_bias = biases or (None, None)
     plan = arcweld.moe_plan(expert_ids, len(down))
-    activated = arcweld.gated_activation(arcweld.grouped_linear(arcweld.moe_dispatch(x, plan), gate_up, plan))
-    expected = arcweld.moe_combine(arcweld.grouped_linear(activated, down, plan), weights, plan)
+    projected = arcweld.grouped_linear(arcweld.moe_dispatch(x, plan), gate_up, plan, gate_up_bias)
+    activated = arcweld.gated_activation(projected, **call.options)
+    expected = arcweld.moe_combine(arcweld.grouped_linear(activated, down, plan, down_bias), weights, plan)
     assert torch.equal(call.forward(), expected)
     assert torch.equal(call.run()["output"], expected)
 
 
-def test_skipped_slots_and_empty_experts_get_no_gradient(device, dtype):
-    call = mlp_call(device, dtype, skipped=0.5)
+@pytest.mark.parametrize("make", [mlp_call, biased_mlp_call])
+def test_skipped_slots_and_empty_experts_get_no_gradient(device, dtype, make):
+    call = make(device, dtype, skipped=0.5)
     ids = call.tensors["expert_ids"]
     is_skipped = (ids < 0) | (ids >= 4)
     results = call.with_tensors(weights=call.tensors["weights"].masked_fill(is_skipped, torch.nan)).run()
     assert_same_bits(results, call.run())
     assert torch.equal(results["weights"] == 0, is_skipped)
     assert not (ids == 1).any()
-    assert not results["gate_up"][1].any()
-    assert not results["down"][1].any()
+    assert not any(results[name][1].any() for name in results if name.startswith(("gate_up", "down")))
 
 
 def test_gives_zeros_when_every_slot_is_skipped(device):
@@ -102,10 +134,13 @@ def test_keeps_only_the_gate_and_up_beside_its_inputs(device):
         ("gate_up", lambda w: w.mT, ValueError, r"gate_up must have shape .* but has shape \[4, 72, 80\]"),
         ("down", lambda w: w[1:], ValueError, r"the plan doesn't fit: it has 4 experts, but down has shape \[3,"),
         ("down", lambda w: w.float(), TypeError, "down must be bfloat16 like x, but is float32"),
+        ("gate_up_bias", lambda b: b[:, :40], ValueError, r"gate_up_bias must have shape .* but has shape \[4, 40\]"),
+        ("down_bias", lambda b: b[0], ValueError, r"down_bias must have shape .* but has shape \[72\]"),
+        ("down_bias", lambda b: 1.0, TypeError, "down_bias must be a tensor or None, but is float"),
     ],
 )
 def test_refuses_bad_arguments(device, name, change, error, message):
-    call = mlp_call(device)
+    call = biased_mlp_call(device)
     with pytest.raises(error, match=f"moe_mlp: {message}"):
         call.with_tensors(**{name: change(call.tensors[name])}).forward()
 

@@ -107,6 +107,9 @@ RAGGED_ROW = {"rows": (), "cols": 1024 + 4 + 3}
 def test_activations(device, dtype):
     for maker in (pointwise.plain_call, pointwise.split_call):
         check(maker("cpu", dtype, **RAGGED_ROW), device)
+    check(
+        pointwise.merged_call("cpu", dtype, kind=pointwise.SWIGLUS["gpt-oss"], interleaved=True, **RAGGED_ROW), device
+    )
 
 
 def test_copy_fill_and_add(device):
@@ -151,6 +154,13 @@ def test_moe_mlp(device, dtype):
     check(call, device)
     check(replace(stored_transposed(call, "gate_up", "down"), differentiable=()), device)
     check(experts.mlp_call("cpu", dtype, rows=(5,), width=21, inner=13, experts=2), device)
+
+
+@pytest.mark.reads_tma_stores
+def test_moe_mlp_with_biases(device, dtype):
+    check(stored_transposed(experts.biased_mlp_call("cpu", dtype, experts=3), "gate_up", "down"), device)
+    check(experts.biased_mlp_call("cpu", dtype, experts=3, interleaved=False), device)
+    check(experts.biased_mlp_call("cpu", dtype, rows=(5,), width=21, inner=13, experts=2), device)
 
 
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)

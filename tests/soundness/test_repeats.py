@@ -44,6 +44,7 @@ MAKERS = {
     "moe_combine": partial(routing.combine_call, rows=(300,), width=264, experts=33),
     "grouped_linear": partial(experts.linear_call, rows=(1500,), depth=328, width=648, experts=24),
     "moe_mlp": partial(experts.mlp_call, rows=(400,), width=328, inner=328, experts=24),
+    "moe_mlp with biases": partial(experts.biased_mlp_call, rows=(400,), width=328, inner=328, experts=24),
     "gdn_decode": partial(gated_delta.delta_call, rows=(2,), key_size=128, value_size=128),
     "gated_delta_rule": partial(gated_delta.slotted_call, rows=(24,), key_size=128, value_size=128),
     "block_topk": partial(topk.topk_call, width=4099),

@@ -22,8 +22,8 @@ ARCWELD_API void activation_backward(const TensorView& x, Activation kind, const
                                      const MutableTensorView& grad_x, const Context& context);
 
 /// out = f(gate) * up, all of one shape and type. Without `up`, `gate` is [..., 2 * F], gate half first, and `out` is
-/// [..., F].
-ARCWELD_API void gated_activation(const TensorView& gate, const std::optional<TensorView>& up, Activation kind,
+/// [..., F]. So a tensor in which gate and up alternate is passed as [..., F, 2].
+ARCWELD_API void gated_activation(const TensorView& gate, const std::optional<TensorView>& up, const GateKind& kind,
                                   const MutableTensorView& out, const Context& context);
 
 /// Each is shaped like its input, and is left out if it isn't wanted. A merged `gate` gets both halves' gradients.
@@ -32,9 +32,9 @@ struct GatedActivationGradients {
   std::optional<MutableTensorView> up{};
 };
 
-ARCWELD_API void gated_activation_backward(const TensorView& gate, const std::optional<TensorView>& up, Activation kind,
-                                           const TensorView& grad_out, const GatedActivationGradients& gradients,
-                                           const Context& context);
+ARCWELD_API void gated_activation_backward(const TensorView& gate, const std::optional<TensorView>& up,
+                                           const GateKind& kind, const TensorView& grad_out,
+                                           const GatedActivationGradients& gradients, const Context& context);
 
 /// out = x, of the same shape and any type. A NaN stays one, but may lose its sign and payload.
 ARCWELD_API void copy(const TensorView& x, const MutableTensorView& out, const Context& context);

@@ -20,33 +20,42 @@ struct MoeMlpInputs {
   MoePlan plan;
   /// The router's, [..., k], of any float type.
   TensorView weights;
-  /// [E, 2 * F, H], gate half first, of `x`'s type.
+  /// [E, 2 * F, H], of `x`'s type.
   TensorView gate_up;
   /// [E, H, F], of `x`'s type.
   TensorView down;
-  Activation kind = Activation::kSilu;
+  GateKind kind = Activation::kSilu;
+  /// Whether the 2 * F features are gate, up, gate, up, and so on. Otherwise the gate is the first half.
+  bool interleaved = false;
+  /// [E, 2 * F], in the order of `gate_up`, of any float type.
+  std::optional<TensorView> gate_up_bias{};
+  /// [E, H], of any float type.
+  std::optional<TensorView> down_bias{};
 };
 
 /// Both are contiguous, and of `x`'s type.
 struct MoeMlpOutputs {
   /// [..., H].
   MutableTensorView out;
-  /// [R, 2 * F]: each row's gate and up, which is all that backward needs kept. Leave it out for inference.
+  /// [R, 2 * F]: each row's gate and up, unclamped, which is all that backward needs kept. Leave it out for inference.
   std::optional<MutableTensorView> projected{};
 };
 
 /// out[t] = sum over slots i of weights[t, i] * down[e] * (f(gate[e] * x[t]) * (up[e] * x[t])), with e slot i's expert.
+/// Each of the three products adds its bias.
 ARCWELD_API void moe_mlp(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, const Context& context);
 ARCWELD_API std::size_t moe_mlp_workspace_bytes(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs,
                                                 const Context& context);
 
-/// Each has its input's shape and type, and is left out if it isn't wanted. `x` and `weights` are contiguous, and the
-/// others have one of their last two strides 1.
+/// Each has its input's shape and type, and is left out if it isn't wanted. `gate_up` and `down` have one of their
+/// last two strides 1, and the others are contiguous.
 struct MoeMlpGradients {
   std::optional<MutableTensorView> x{};
   std::optional<MutableTensorView> weights{};
   std::optional<MutableTensorView> gate_up{};
   std::optional<MutableTensorView> down{};
+  std::optional<MutableTensorView> gate_up_bias{};
+  std::optional<MutableTensorView> down_bias{};
 };
 
 ARCWELD_API void moe_mlp_backward(const MoeMlpInputs& inputs, const TensorView& projected, const TensorView& grad_out,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from arcweld._arguments import autocast_operand
-from arcweld._layer.activation import gated_activation, gated_activation_both_ways
+from arcweld._layer.activation import Swiglu, gated_activation, gated_activation_both_ways
 
 
 def project_together(x: Tensor, layers: Sequence[nn.Linear]) -> tuple[Tensor, ...]:
@@ -15,7 +15,7 @@ def project_together(x: Tensor, layers: Sequence[nn.Linear]) -> tuple[Tensor, ..
     return _project_together(autocast_operand(x), *_operands(layers))
 
 
-def project_gated(gate: Tensor, up: Tensor, kind: str, layer: nn.Linear) -> Tensor:
+def project_gated(gate: Tensor, up: Tensor, kind: str | Swiglu, layer: nn.Linear) -> Tensor:
     """`layer(gated_activation(gate, up, kind))`. Backward makes that activation again, along with its gradients."""
     return _project_gated(gate, up, kind, *_operands([layer]))
 
@@ -65,7 +65,7 @@ class _SharedInput(torch.autograd.Function):
 
 class _GatedInput(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, kind: str, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, kind: str | Swiglu, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
         ctx.kind = kind
         return _linear(gated_activation(gate, up, kind), weight, bias)

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from arcweld._arguments import TENSOR, autocast_operand, needs_gradient, require
+from arcweld._arguments import OPTIONAL_TENSOR, TENSOR, autocast_operand, needs_gradient, require
+from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
 from arcweld._library import Args, Op, like
 from arcweld._moe.plan import PLAN_SCHEMA, RANGES_SCHEMA, MoePlan, check_plan, moe_plan, require_plan
 
@@ -30,7 +31,16 @@ def grouped_linear(x: Tensor, weight: Tensor, plan: MoePlan, bias: Tensor | None
 
 
 def moe_mlp(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *, kind: str = "silu"
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    kind: str | Swiglu = "silu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' `down(f(gate(x)) * up(x))`.
 
@@ -40,11 +50,15 @@ def moe_mlp(
         x: `[..., H]`, in bfloat16, float16 or float32.
         expert_ids: `[..., k]`, int32 or int64. An id below 0, or from `E` up, is a skipped slot.
         weights: `[..., k]`, the router's, in any of those float dtypes.
-        gate_up: `[E, 2 * F, H]`, gate half first, in the dtype of `x`.
-        down: `[E, H, F]`, in the dtype of `x`.
-        kind: As for `activation`.
+        gate_up: `[E, 2 * F, H]`, in the dtype of `x`. One that is stored as `[E, H, 2 * F]` is passed as its `.mT`.
+        down: `[E, H, F]`, likewise.
+        kind: As for `gated_activation`.
+        interleaved: Whether the `2 * F` features are gate, up, gate, up, and so on. Otherwise the gate half is first.
+        gate_up_bias: `[E, 2 * F]`, in any of those float dtypes.
+        down_bias: `[E, H]`, likewise. The router's weight multiplies it too.
     """
     require("moe_mlp", TENSOR, x=x, expert_ids=expert_ids, weights=weights, gate_up=gate_up, down=down)
+    require("moe_mlp", OPTIONAL_TENSOR, gate_up_bias=gate_up_bias, down_bias=down_bias)
     if gate_up.ndim != 3:
         raise ValueError(f"moe_mlp: gate_up must have shape [E, 2 * F, H], but has shape {list(gate_up.shape)}")
     plan = moe_plan(expert_ids, gate_up.shape[0])
@@ -53,11 +67,14 @@ def moe_mlp(
         weights=weights,
         gate_up=autocast_operand(gate_up),
         down=autocast_operand(down),
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
         rows=plan.rows,
         begins=plan.begins,
         ends=plan.ends,
-        kind=kind,
-        wants_projected=needs_gradient(x, weights, gate_up, down),
+        **gate_arguments(kind),
+        interleaved=interleaved,
+        wants_projected=needs_gradient(x, weights, gate_up, down, gate_up_bias, down_bias),
     )["out"]
     return out
 
@@ -93,14 +110,18 @@ _linear = Op(
         tags=_BACKWARD_TAGS,
     ),
 )
-_MLP = f"Tensor x, Tensor weights, Tensor gate_up, Tensor down, {PLAN_SCHEMA}, str kind"
+_MLP = (
+    "Tensor x, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias,"
+    f" {PLAN_SCHEMA}, {GATE_SCHEMA}, bool interleaved"
+)
 _mlp = Op(
     f"moe_mlp({_MLP}, bool wants_projected) -> (Tensor out, Tensor? projected)",
     results={"out": like("x"), "projected": _allocate_projected},
     backward=Op(
         f"moe_mlp_backward({_MLP}, Tensor projected, Tensor grad_out, bool wants_grad_x, bool wants_grad_weights,"
-        " bool wants_grad_gate_up, bool wants_grad_down)"
-        " -> (Tensor? grad_x, Tensor? grad_weights, Tensor? grad_gate_up, Tensor? grad_down)",
+        " bool wants_grad_gate_up, bool wants_grad_down, bool wants_grad_gate_up_bias, bool wants_grad_down_bias)"
+        " -> (Tensor? grad_x, Tensor? grad_weights, Tensor? grad_gate_up, Tensor? grad_down,"
+        " Tensor? grad_gate_up_bias, Tensor? grad_down_bias)",
         results={f"grad_{name}": partial(_allocate_in_order_of, name) for name in ("gate_up", "down")},
         tags=_BACKWARD_TAGS,
     ),

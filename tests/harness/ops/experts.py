@@ -1,11 +1,13 @@
 """Each call makes its own plan. `grouped_linear` has one slot for each row, and takes its rows as already sorted."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 import arcweld
 from harness.calls import Call, Op
+from harness.ops.pointwise import SWIGLUS
 from harness.ops.routing import random_ids
 
 
@@ -44,6 +46,31 @@ def mlp_call(device, dtype=torch.bfloat16, *, rows=(3, 9), k=3, width=72, inner=
     return Call(arcweld.moe_mlp, arcweld.reference.moe_mlp, tensors, tuple(floats), normal(*rows, width))
 
 
+def biased_mlp_call(device, dtype=torch.bfloat16, *, seed=0, kind=SWIGLUS["gpt-oss"], interleaved=True, **sizes):
+    call = mlp_call(device, dtype, seed=seed, **sizes)
+    normal = _normal(torch.Generator(device).manual_seed(seed + 1), dtype)
+    biases = {f"{name}_bias": normal(*call.tensors[name].shape[:2]) for name in ("gate_up", "down")}
+    call = replace(call, differentiable=(*call.differentiable, *biases))
+    return call.with_tensors(**biases).with_options(kind=kind, interleaved=interleaved)
+
+
+def with_transposed_storage(call):
+    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in ("gate_up", "down")})
+
+
+_MLP = Op(
+    "moe_mlp",
+    mlp_call,
+    row_arguments=("x", "expert_ids", "weights"),
+    is_for_training=True,
+    tile_edges={"rows": (11, 213), "k": (2,), "width": (64, 256), "inner": (64, 128, 1024)},
+    size_steps={"width": (1, 8), "inner": (1, 8)},
+    huge={"rows": (2**19 + 1,), "k": 1, "width": 4096, "inner": 64, "experts": 1, "skipped": 0},
+    any_leading_dimensions=True,
+    parameters=("gate_up", "down"),
+    layout_picks_kernel=("gate_up", "down"),
+    results_not_by_row=("gate_up", "down"),
+)
 OPS = [
     Op(
         "grouped_linear",
@@ -57,17 +84,11 @@ OPS = [
         layout_picks_kernel=("weight",),
         results_not_by_row=("weight", "bias"),
     ),
-    Op(
-        "moe_mlp",
-        mlp_call,
-        row_arguments=("x", "expert_ids", "weights"),
-        is_for_training=True,
-        tile_edges={"rows": (11, 213), "k": (2,), "width": (64, 256), "inner": (64, 128, 1024)},
-        size_steps={"width": (1, 8), "inner": (1, 8)},
-        huge={"rows": (2**19 + 1,), "k": 1, "width": 4096, "inner": 64, "experts": 1, "skipped": 0},
-        any_leading_dimensions=True,
-        parameters=("gate_up", "down"),
-        layout_picks_kernel=("gate_up", "down"),
-        results_not_by_row=("gate_up", "down"),
+    _MLP,
+    replace(
+        _MLP,
+        name="moe_mlp_biased",
+        make=biased_mlp_call,
+        results_not_by_row=("gate_up", "down", "gate_up_bias", "down_bias"),
     ),
 ]

@@ -6,16 +6,23 @@ import arcweld
 from arcweld import reference
 from harness.calls import Call, Op, assert_same_bits
 
+# With limits that many of the tests' values reach.
+SWIGLUS = {
+    "gpt-oss": arcweld.Swiglu(alpha=1.702, gate_limit=1.0, up_limit=1.5, up_offset=1.0),
+    "clamped before": arcweld.Swiglu(gate_limit=0.75, up_limit=0.75),
+    "clamped after": arcweld.Swiglu(activation_limit=0.5, up_limit=1.25),
+}
+
 
 def drawer(device, dtype, seed):
     return partial(torch.randn, generator=torch.Generator(device).manual_seed(seed), device=device, dtype=dtype)
 
 
-def activation_call(name, parts, device, dtype=torch.bfloat16, *, rows=(3, 11), cols=104, seed=0, kind="silu"):
+def activation_call(name, parts, device, dtype=torch.bfloat16, *, rows=(3, 11), cols=104, seed=0, **options):
     draw = drawer(device, dtype, seed)
     tensors = {key: draw((*rows, count * cols)).mul_(2) for key, count in parts.items()}
     functions = (getattr(module, name) for module in (arcweld, reference))
-    return Call(*functions, tensors, tuple(parts), draw((*rows, cols)), {"kind": kind})
+    return Call(*functions, tensors, tuple(parts), draw((*rows, cols)), options)
 
 
 plain_call = partial(activation_call, "activation", {"x": 1})
@@ -52,6 +59,12 @@ OPS = [
         partial(merged_call, kind="gelu_tanh"),
         ("gate",),
         huge={"rows": (2**19 + 1,), "cols": 2052},
+    ),
+    training_op(
+        "gated_activation_interleaved",
+        partial(merged_call, kind=SWIGLUS["gpt-oss"], interleaved=True),
+        ("gate",),
+        huge={"rows": (2**19 + 1,), "cols": 2056},
     ),
     writing_op("copy_", partial(writing_call, "copy_", ("out", "x"), wide="x"), ("out", "x")),
     writing_op("fill_", partial(writing_call, "fill_", ("out",), value=0.1), ("out",)),

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import partial
 
+import arcweld
 from harness.ops.norm import norm_call
 from harness.ops.pointwise import assert_exact, merged_call, plain_call, split_call, writing_call
 from harness.ops.rotary import rotary_call
@@ -37,9 +38,20 @@ def _pointwise_sizes(dice):
     return sizes | {"rows": dice.leading(sizes["rows"], 4)}
 
 
-def _activation(makers, dice):
-    call = dice.make(dice.choice(makers), kind=dice.choice(ACTIVATIONS), **_pointwise_sizes(dice))
-    return Case(call)
+def _activation(dice):
+    return Case(dice.make(plain_call, kind=dice.choice(ACTIVATIONS), **_pointwise_sizes(dice)))
+
+
+def gate_kind(dice):
+    if not dice.one_in(3):
+        return dice.choice(ACTIVATIONS)
+    limits = dict.fromkeys(("gate_limit", "activation_limit", "up_limit"), (0.5, 1, 3))
+    return arcweld.Swiglu(**dice.options(alpha=(0.5, 1.702), up_offset=(-0.5, 1), **limits))
+
+
+def _gated_activation(dice):
+    make = dice.choice([split_call, merged_call, partial(merged_call, interleaved=True)])
+    return Case(dice.make(make, kind=gate_kind(dice), **_pointwise_sizes(dice)))
 
 
 def _writing(name, keys, dice):
@@ -72,8 +84,8 @@ def _rotary(name, dice):
 
 DRAWS = {
     **{name: partial(_norm, name) for name in ("rms_norm", "add_rms_norm", "layer_norm")},
-    "activation": partial(_activation, [plain_call]),
-    "gated_activation": partial(_activation, [split_call, merged_call]),
+    "activation": _activation,
+    "gated_activation": _gated_activation,
     "copy_": partial(_writing, "copy_", ("x", "out")),
     "fill_": partial(_writing, "fill_", ("out",)),
     "add": partial(_writing, "add", ("a", "b", "out")),

@@ -4,10 +4,10 @@ import torch
 
 import arcweld
 from harness.calls import Call
-from harness.ops.experts import linear_call, mlp_call
+from harness.ops.experts import biased_mlp_call, linear_call
 from harness.ops.routing import combine_call, dispatch_call, random_ids
 from harness.sweep.case import Case
-from harness.sweep.layer import ACTIVATIONS
+from harness.sweep.layer import gate_kind
 
 _SLOTS = (1, 2, 4, 8, 16)
 
@@ -104,8 +104,9 @@ def _mlp(dice):
         experts=(1, 2, 4, 8, 32, 128),
     )
     sizes["rows"] = dice.leading(sizes["rows"])
-    call = dice.make(mlp_call, skipped=_skipped(dice), **sizes)
-    call = dice.retype(call, "weights").with_options(kind=dice.choice(ACTIVATIONS))
+    call = dice.make(biased_mlp_call, kind=gate_kind(dice), interleaved=dice.one_in(2), skipped=_skipped(dice), **sizes)
+    biases = "gate_up_bias", "down_bias"
+    call = dice.retype(dice.drop(call, *biases), "weights", *biases)
     return Case(call, matrix_stacks=("gate_up", "down"))
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from arcweld._layer.activation import Swiglu
 from arcweld._moe.plan import MoePlan
 from arcweld.reference._layer.pointwise import gated_activation
 from arcweld.reference._moe.routing import moe_combine, moe_dispatch, moe_plan
@@ -20,8 +21,18 @@ def grouped_linear(x: Tensor, weight: Tensor, plan: MoePlan, bias: Tensor | None
 
 
 def moe_mlp(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *, kind: str = "silu"
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    kind: str | Swiglu = "silu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> Tensor:
     plan = moe_plan(expert_ids, len(gate_up))
-    activated = gated_activation(grouped_linear(moe_dispatch(x, plan), gate_up, plan), kind=kind)
-    return moe_combine(grouped_linear(activated, down, plan), weights, plan)
+    projected = grouped_linear(moe_dispatch(x, plan), gate_up, plan, gate_up_bias)
+    activated = gated_activation(projected, kind=kind, interleaved=interleaved)
+    return moe_combine(grouped_linear(activated, down, plan, down_bias), weights, plan)
