@@ -227,7 +227,7 @@ def assert_report_is_true(report, counter):
         "loss": ["linear_cross_entropy"],
         "norm": ["rms_norm", "add_rms_norm", "layer_norm"],
         "residual": ["add_rms_norm"],
-        "activation": ["gated_activation"],
+        "activation": ["gated_activation", "gated_activation_swiglu"],
         "rotary": ["rotary"],
         "experts": ["moe_mlp", "moe_combine"],
     }

@@ -30,7 +30,7 @@ def is_hybrid(family):
 
 
 def has_experts(family):
-    others = "mixtral", "qwen3_next", "deepseek_v3", "kimi_k25", "gpt_oss", "minimax_m2", "gemma4"
+    others = "mixtral", "qwen3_next", "deepseek_v3", "kimi_k25", "gpt_oss", "minimax_m2", "gemma4", "llama4"
     return "moe" in family or family.startswith(others)
 
 
@@ -73,7 +73,7 @@ def test_greedy_generation_matches(family, device):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama4_text"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
     # With every expert chosen, no rounding can change a token's route.
     options = {"num_experts_per_tok": 4, "top_k_experts": 4} if has_experts(family) else {}

@@ -3,11 +3,13 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import arcweld
 from arcweld._arguments import needs_gradient
 from arcweld._layer.projections import project_gated, project_together
+from arcweld.integrations._transformers.gates import UNKNOWN_GATE, Gate, read_gate
 from arcweld.integrations._transformers.guards import (
     UNSERVED,
     Skip,
@@ -33,11 +35,42 @@ _KINDS = {
 _UNKNOWN_ACTIVATION = "its activation is hooked, or isn't one that Arcweld has"
 
 
+def _clamp_passes_gradient_at_limit() -> bool:
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(max=1), x)[0])
+
+
+# Many 16-bit values are exactly at a limit. Where PyTorch gives those no gradient, a limit just below does the same.
+_LIMIT_FACTOR = 1.0 if _clamp_passes_gradient_at_limit() else 1 - torch.finfo(torch.float32).eps
+
+
 def activation_kind(activation: Any) -> str | None:
     """What the ops call it, if it needn't be called."""
     cls = type(activation)
     kind = _KINDS.get((origin(getattr(cls, "forward", None)), cls.__name__))
     return None if kind is None or must_be_called(activation) else kind
+
+
+def gate_kind(gate: Gate, module: nn.Module) -> str | arcweld.Swiglu | None:
+    """What the ops call it, with the module's settings as they are now."""
+    kind = "silu" if gate.activation is None else activation_kind(getattr(module, gate.activation))
+    settings = {}
+    for name, setting in gate.settings:
+        value = getattr(module, setting) if isinstance(setting, str) else setting
+        if type(value) in (int, float) and value > 0:
+            settings[name] = value * _LIMIT_FACTOR if name.endswith("_limit") else value
+        elif value is not None or setting not in gate.optional:
+            return None
+    if not settings:
+        return kind
+    return arcweld.Swiglu(**settings) if kind == "silu" else None
+
+
+def _obstacle(gate: Gate, module: nn.Module) -> str:
+    if gate.activation is not None and activation_kind(getattr(module, gate.activation)) is None:
+        return _UNKNOWN_ACTIVATION
+    return "it clamps another activation than SiLU, or its settings aren't positive numbers"
 
 
 def _gated(activation: Any, gate: Tensor, up: Tensor) -> Any:
@@ -65,6 +98,23 @@ def _mlp(x: Tensor, gate: Any, up: Any, activation: Any, down: Any) -> Any:
     return down(_gated(activation, gate(x), up(x)))
 
 
+def _read_mlp(gate: Gate, module: nn.Module, x: Tensor) -> Any:
+    """All of a `forward` that `read_gate` has read. None leaves the call to the host's code."""
+    if (kind := gate_kind(gate, module)) is None or not is_served(x):
+        warn_of_fallback("an MLP", _obstacle(gate, module) if kind is None else UNSERVED)
+        return None
+    *firsts, down = (getattr(module, name) for name in gate.layers)
+    if len(firsts) == 2 and needs_gradient(x) and are_bare_linear(*firsts, down):
+        first, second = project_together(x, firsts)
+        return project_gated(first, second, kind, down)
+    projected = [layer(x) for layer in firsts]
+    gates, ups = projected if len(projected) == 2 else (projected[0], None)
+    if all(is_served(each) and (each.shape, each.dtype) == (gates.shape, gates.dtype) for each in projected):
+        return down(arcweld.gated_activation(gates, ups, kind, interleaved=gate.interleaved))
+    warn_of_fallback("an MLP", UNSERVED)  # Its layers have run, so the host's code can't start again.
+    return down(arcweld.reference.gated_activation(gates, ups, kind, interleaved=gate.interleaved))
+
+
 _PRODUCT = "self.ACT(self.GATE(X)) * self.UP(X)"
 _WHOLE = "return FUSED(X, self.GATE, self.UP, self.ACT, self.DOWN)", _mlp
 _RULES = {
@@ -75,27 +125,28 @@ _RULES = {
         "return self.DOWN(FUSED(self.ACT, X))",
         _merged_gated,
     ),
-    # Experts that all see every token.
-    "G, U = X.chunk(2, dim=-1); Y = torch.bmm(U * self.ACT(G), W); Y = Y.view(...); return Y": (
-        "return torch.bmm(FUSED(self.ACT, X), W).view(...)",
-        _merged_gated,
-    ),
 }
 
 
 def plan_mlp(module: nn.Module) -> Patch | None:
     if hasattr(module, "experts"):
         return None  # Only a router round them.
-    patch, name = _rewrite(host_class(module).forward)
-    if activation_kind(getattr(module, name)) is None:
-        raise Skip(_UNKNOWN_ACTIVATION)
+    patch, gate = _rewrite(host_class(module).forward)
+    if gate_kind(gate, module) is None:
+        raise Skip(_obstacle(gate, module))
     return patch
 
 
 @functools.cache
-def _rewrite(forward: Forward) -> tuple[Patch, str]:
+def _rewrite(forward: Forward) -> tuple[Patch, Gate]:
     source = Source(forward)
     for pattern, (replacement, fused) in _RULES.items():
         if matches := source.replace(pattern, replacement, fused):
-            return Patch("activation", source.build()), matches[0]["ACT"]
-    raise Skip("it isn't a gated MLP that Arcweld knows")
+            return Patch("activation", source.build()), Gate(activation=matches[0]["ACT"])
+    gate = read_gate(source.function)
+    if not gate.layers:
+        raise Skip(UNKNOWN_GATE)
+    x = source.tree.args.args[1].arg
+    statement = f"if (_arcweld_out := FUSED(self, {x})) is not None: return _arcweld_out"
+    source.prepend(statement, functools.partial(_read_mlp, gate))
+    return Patch("activation", source.build()), gate

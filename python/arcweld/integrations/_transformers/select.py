@@ -11,7 +11,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import arcweld
-from arcweld.integrations._transformers import attention, causal_lm, delta_rule, experts, mlp, norm, swap, tables
+from arcweld.integrations._transformers import (
+    attention,
+    causal_lm,
+    delta_rule,
+    dense_experts,
+    experts,
+    mlp,
+    norm,
+    swap,
+    tables,
+)
 from arcweld.integrations._transformers.guards import Skip
 
 # A class's name only says which patch to ask, and so what the report lists. The patch goes by the class's code. It
@@ -20,6 +30,7 @@ _PLANS: dict[str, Callable[[Any], swap.Patch | None]] = {
     "Norm(Gated)?$": norm.plan_norm,
     "(MLP|Mlp|FeedForward)$": mlp.plan_mlp,
     "Experts$": experts.plan_experts,
+    "Moe$": dense_experts.plan_block,
     "RotaryEmbedding$": tables.plan_tables,
     "(Attention|Indexer)$": attention.plan_attention,
     "GatedDeltaNet$": delta_rule.plan_delta_rule,
