@@ -198,8 +198,9 @@ def test_kernels_are_summed_by_kind_and_overlap_counts_once():
         KernelTime("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT", 0, 30),
         KernelTime("triton_red_fused__scaled_dot_product_cudnn_attention_0", 25, 40),
         KernelTime("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_NNT", 100, 110),
+        KernelTime("triton_tem_fused_flex_attention_0", 110, 115),
     ]
-    assert kernels.seconds_by_kind(times) == {"products": 40e-9, "other": 20e-9}
+    assert kernels.seconds_by_kind(times) == {"products": 40e-9, "attention": 5e-9, "other": 20e-9}
 
 
 def test_the_breakdown_is_saved_and_shown(run, monkeypatch):
@@ -229,8 +230,9 @@ def test_ligers_patches_end_with_its_variant():
         (step.qwen3_step, (1, 1, 28, step.VOCAB), 1_720_574_976),
         (step.qwen3_8b_step, (1, 1, 36, step.VOCAB), 8_190_735_360),
         (step.qwen3_moe_step, (1, 1, 48, step.VOCAB, 128), 30_532_122_624),
+        (step.gpt_oss_step, (1, 1, 24, 201_088, 32), 20_914_757_184),
     ],
-    ids=["1.7B", "8B", "30B"],
+    ids=["1.7B", "8B", "30B", "gpt-oss"],
 )
 def test_the_models_are_the_published_ones(suite, shape, parameters):
     assert suite.make_model(shape, torch.bfloat16, torch.device("meta")).num_parameters() == parameters

@@ -8,8 +8,8 @@ from arcweld.bench._clock import KernelTime
 
 # The first match counts. Inductor names a kernel after every op in it, so it has a kind of its own.
 _PATTERNS = {
-    "Inductor": r"^triton_(poi|red|per|tem|for)_",
-    "attention": r"sdpa|flash|fmha|cudnn",
+    "Inductor": r"^triton_(poi|red|per|for|tem(?!.*flex_attention))_",
+    "attention": r"sdpa|flash|fmha|cudnn|flex_attention",
     "optimiser": r"multi_tensor_apply",
     "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::(Projection|OuterSums)<",
     # Only the head uses Arcweld's dense product.

@@ -94,6 +94,8 @@ class StepRunner:
         """On a batch so short that the float64 model has room for it. With LoRA, its weights alone may not fit."""
         model, tokens = self._model_and_tokens()
         tokens = tokens[:1, :_CHECKED_TOKENS]
+        if model.config._attn_implementation == "flex_attention":
+            model.set_attn_implementation("eager")  # It has no float64, and a second shape would make it dynamic.
 
         def gradients(dtype: torch.dtype) -> Mapping[str, Tensor]:
             with self._suite.training.precision(dtype, self._clock.device):

@@ -82,7 +82,11 @@ class StepSuite:
             elif isinstance(value, float) and re.search("drop|jitter", name):  # A random step can't be checked.
                 setattr(config, name, 0.0)
         with device:
-            return AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+        # Without SDPA, as with attention sinks, the default is eager attention. FlexAttention trains only on a GPU.
+        if device.type == "cuda" and not model._supports_sdpa and model._supports_flex_attn:
+            model.set_attn_implementation("flex_attention")
+        return model
 
 
 def load_config(path: Path) -> StepSuite:

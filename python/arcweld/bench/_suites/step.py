@@ -29,6 +29,7 @@ QWEN3_30B_A3B = {
     "num_key_value_heads": 4,
     "head_dim": 128,
 }
+GPT_OSS_20B = {"model_type": "gpt_oss"}  # The default config has its widths.
 VOCAB = 151_936
 LORA = Training(lora_rank=16)
 CHECKPOINTING = Training(checkpointing=True)
@@ -49,6 +50,13 @@ qwen3_moe_step = StepSuite(
     dims=["B", "S", "layers", "V", "E"],
     shapes=[(4, 4096, 4, VOCAB, 128)],
     cpu_shapes=[(1, 128, 1, 8192, 8)],
+)
+gpt_oss_step = StepSuite(
+    "gpt_oss",
+    GPT_OSS_20B,
+    dims=qwen3_moe_step.dims,
+    shapes=[(2, 4096, 4, 201_088, 32)],
+    cpu_shapes=[(1, 32, 1, 1024, 4)],
 )
 qwen3_step_checkpointed = replace(qwen3_step, training=CHECKPOINTING, shapes=qwen3_step.shapes[1:])
 # So few tokens that the host's time decides.
