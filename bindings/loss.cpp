@@ -27,7 +27,8 @@ DistillOptions distill_options(const Call& call) {
               "teacher_format", {{"logits", Format::kLogits}, {"probabilities", Format::kProbabilities}}),
           .temperature = call.number("temperature"),
           .teacher_temperature = call.optional_number("teacher_temperature"),
-          .logit_scale = call.number("logit_scale")};
+          .logit_scale = call.number("logit_scale"),
+          .beta = call.number("beta")};
 }
 
 void stats_forward(Call& call) {
@@ -36,8 +37,10 @@ void stats_forward(Call& call) {
 }
 
 void cross_entropy_forward(Call& call) {
-  call.run_in_workspace(cross_entropy_workspace_bytes, cross_entropy, targeted_logits(call), logit_options(call),
-                        cross_entropy_options(call), reduction(call), loss_outputs(call));
+  CrossEntropyOptions terms = cross_entropy_options(call);
+  terms.class_weight = call.optional_tensor("class_weight");
+  call.run_in_workspace(cross_entropy_workspace_bytes, cross_entropy, targeted_logits(call), logit_options(call), terms,
+                        reduction(call), loss_outputs(call));
 }
 
 void z_loss_forward(Call& call) {
@@ -58,9 +61,12 @@ void distill_forward(Call& call) {
 }
 
 void any_loss_backward(Call& call) {
-  loss_backward(
-      {.logits = call.tensor("logits"), .saved = call.tensor("saved"), .teacher = call.optional_tensor("teacher")},
-      call.tensor("grad_loss"), {call.tensor("grad_logits"), call.flag("is_from_forward")}, call.context());
+  loss_backward({.logits = call.tensor("logits"),
+                 .saved = call.tensor("saved"),
+                 .teacher = call.optional_tensor("teacher"),
+                 .class_weight = call.optional_tensor("class_weight"),
+                 .shard = vocab_range(call)},
+                call.tensor("grad_loss"), {call.tensor("grad_logits"), call.flag("is_from_forward")}, call.context());
 }
 
 void stats_backward(Call& call) {

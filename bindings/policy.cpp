@@ -9,7 +9,8 @@ PolicyProblem problem(const Call& call) {
           call.optional_tensor("mask"),
           call.choice<PolicyLevel>("level", {{"token", PolicyLevel::kToken}, {"sequence", PolicyLevel::kSequence}}),
           policy_options(call),
-          reduction(call)};
+          reduction(call),
+          call.optional_tensor("cu_seqlens")};
 }
 
 void forward(Call& call) {

@@ -109,7 +109,11 @@ inline PolicyInputs policy_inputs(const Call& call) {
 }
 
 inline PolicyOptions policy_options(const Call& call) {
-  return {.eps_low = call.number("eps_low"), .eps_high = call.number("eps_high"), .kl_coef = call.number("kl_coef")};
+  return {.eps_low = call.number("eps_low"),
+          .eps_high = call.number("eps_high"),
+          .kl_coef = call.number("kl_coef"),
+          .clip = call.choice<PolicyClip>("clip", {{"ppo", PolicyClip::kPpo}, {"cispo", PolicyClip::kCispo}}),
+          .dual_clip = call.optional_number("dual_clip")};
 }
 
 inline PolicyOutputs policy_outputs(const Call& call) {

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from arcweld._layer.norm import layer_norm, rms_norm
+from arcweld._loss.losses import cross_entropy
 
-__all__ = ["LayerNorm", "RMSNorm"]
+__all__ = ["CrossEntropyLoss", "LayerNorm", "RMSNorm"]
 
 
 class _Norm(torch.nn.Module):
@@ -61,6 +62,23 @@ class LayerNorm(_Norm, torch.nn.LayerNorm):
         rows, weight, bias = self._as_rows(input), _flat(self.weight), _flat(self.bias)
         out = layer_norm(rows, weight, bias, self.eps, zero_centered=self.zero_centered, out_dtype=self.out_dtype)
         return out.view(input.shape)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` on `arcweld.cross_entropy`, for targets that are indices. The loss is float32.
+
+    As there, the classes are dimension 1 of a batch.
+    """
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input.movedim(1, -1) if input.ndim > 2 else input,
+            target,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            class_weight=self.weight,
+            ignore_index=self.ignore_index,
+        )
 
 
 def _flat(parameter: Tensor | None) -> Tensor | None:

@@ -15,8 +15,8 @@ class BulkCopier {
   }
 
   // A body starts no earlier than its slice, so a round's columns are all in that round's bytes or in earlier ones.
-  template <bool kHasTeacher>
-  ARCWELD_DEVICE void start(const Slice<kHasTeacher>& slice) {
+  template <class Slice>
+  ARCWELD_DEVICE void start(const Slice& slice) {
 #pragma unroll 1
     for (int round = 0; round * slice.round_columns() < slice.staged_columns(); ++round) {
       const auto copy = [&](const Body& body) {
@@ -71,10 +71,11 @@ class Mailbox {
 
 // One block's part of a row. Its last warp leads: it does all that a row needs once, beside the workers, who own the
 // slice's columns. The two meet three times: when the slice is on its way, when it is summed, and for the gradient.
-template <class Objective>
+template <class Objective, Form kForm, bool kIsBf16>
 class RowPart {
  public:
-  using Summary = Objective::Fold::Summary;
+  using Fold = Objective::Fold;
+  using Summary = Fold::Summary;
   using Gradient = Objective::Gradient;
 
   struct Shared {
@@ -87,52 +88,50 @@ class RowPart {
   ARCWELD_DEVICE RowPart(const Forward<Objective>& pass, const Slicing& slicing, Shared& shared)
       : pass_(pass), slicing_(slicing), shared_(shared) {}
 
-  ARCWELD_DEVICE void lead(bool prefetches) const {
-    const softmax::LiveRows& live = pass_.reducer.live;
-    if (prefetches && gpu::elect_one()) own_slice().prefetch();
-    __syncwarp();
+  // The leader and the workers share as much of their code as they can, to leave room in the instruction cache.
+  ARCWELD_DEVICE void run(bool prefetches) const {
+    const bool leads = gpu::uniform_warp_index() * kWarpSize == slicing_.threads;
+    const OwnSlice slice(pass_.inputs, slicing_, row_, rank_, pass_.objective.span.count);
+    if (leads) {
+      if (gpu::elect_one()) {
+        if (prefetches) slice.prefetch();
+        shared_.copier.init();
+        shared_.mailbox.init(slicing_.count);
+      }
+      __syncwarp();
+    }
+    gpu::ptx::barrier_cluster_arrive(gpu::ptx::sem_relaxed);
     gpu::await_previous_kernel();
 
-    const uint64_t flag = live.load(row_);
-    const auto slice = own_slice();
-    if (gpu::elect_one()) {
-      shared_.copier.init();
-      shared_.mailbox.init(slicing_.count);
-    }
+    const bool is_read = pass_.reducer.live[row_];
+    if (is_read && !leads) slice.copy_ends();
+    if (is_read && leads && gpu::elect_one()) shared_.copier.start(slice);
     __syncwarp();
-    gpu::ptx::barrier_cluster_arrive(gpu::ptx::sem_relaxed);
-    const bool is_read = live.is_live(flag);
-    if (is_read && gpu::elect_one()) shared_.copier.start(slice);
-    __syncwarp();
+    auto opened = pass_.objective.open(row_);
+    opened.fold.template narrow<kForm>();
     gpu::block_sync();
+    leads ? lead(opened, is_read) : work(slice, opened.fold, is_read);
+  }
 
+ private:
+  using OwnSlice = Slice<Gradient::kHasTeacher, kForm, kIsBf16>;
+
+  ARCWELD_DEVICE void lead(const OpenRow<Fold>& opened, bool is_read) const {
     // Behind the rows' traffic a load can take microseconds, so these are made while the workers sum.
     const auto sample = rank_ < receivers() ? pass_.sample(row_) : typename Objective::Sample{};
     const float weight = pass_.weight();
-    const auto opened = pass_.objective.open(row_);
     gpu::ptx::barrier_cluster_wait();
     gpu::block_sync();
 
     Summary summary;
-    if (is_read) summary = share(opened.fold, shared_.of_warps.merge(opened.fold, slicing_));
+    if (is_read) summary = merge_row(opened.fold);
     if (rank_ >= receivers()) return;
     if (gpu::elect_one()) gradient() = pass_.close(row_, opened, sample, summary, weight, rank_ == 0);
     __syncwarp();
     if (pass_.gradient != nullptr) gpu::block_sync();
   }
 
-  ARCWELD_DEVICE void work() const {
-    gpu::ptx::barrier_cluster_arrive(gpu::ptx::sem_relaxed);
-    gpu::await_previous_kernel();
-
-    const uint64_t flag = pass_.reducer.live.load(row_);
-    const auto slice = own_slice();
-    const auto fold = pass_.objective.open(row_).fold;
-    const bool is_read = pass_.reducer.live.is_live(flag);
-    if (is_read) slice.copy_ends();
-    __syncwarp();
-    gpu::block_sync();
-
+  ARCWELD_DEVICE void work(const OwnSlice& slice, const Fold& fold, bool is_read) const {
     if (is_read) shared_.of_warps.leave(slice.summarize(fold, [&](int round) { shared_.copier.await(round); }));
     __syncwarp();
     gpu::ptx::barrier_cluster_wait();
@@ -140,12 +139,9 @@ class RowPart {
 
     if (pass_.gradient == nullptr) return;
     gpu::block_sync();
-    slice.write_gradient(Gradient(gradient()), pass_.gradient);
-  }
-
- private:
-  ARCWELD_DEVICE Slice<Gradient::kHasTeacher> own_slice() const {
-    return {pass_.inputs, slicing_, row_, rank_, pass_.objective.span.count};
+    Gradient own = gradient();
+    own.template narrow<kForm>();
+    slice.write_gradient(own, pass_.gradient);
   }
 
   ARCWELD_DEVICE Gradient& gradient() const { return *reinterpret_cast<Gradient*>(shared_.gradient); }
@@ -153,14 +149,17 @@ class RowPart {
   // The blocks that need the whole row's summary. Without a gradient that is only the first, which stores the results.
   ARCWELD_DEVICE int receivers() const { return pass_.gradient == nullptr ? 1 : slicing_.count; }
 
-  // Gives a receiver the merger of all the slices' summaries, just as `close_rows` would.
-  ARCWELD_DEVICE Summary share(const Objective::Fold& fold, Summary summary) const {
-    if (slicing_.count == 1) return summary;  // st.async needs a cluster of two.
-    if (gpu::lane_index() < receivers()) shared_.mailbox.send(summary, rank_, gpu::lane_index());
-    if (rank_ >= receivers()) return summary;
-    summary = shared_.mailbox.receive(slicing_.count);
-    fold.merge_lanes(summary, WarpLanes{});
-    return summary;
+  // Merges the warps' summaries, and then for a receiver all the slices', just as `close_rows` would.
+  ARCWELD_DEVICE Summary merge_row(const Fold& fold) const {
+    Summary summary = shared_.of_warps.take(slicing_);
+#pragma unroll 1
+    for (bool is_whole = slicing_.count == 1;; is_whole = true) {  // st.async needs a cluster of two.
+      fold.merge_lanes(summary, WarpLanes{});
+      if (is_whole) return summary;
+      if (gpu::lane_index() < receivers()) shared_.mailbox.send(summary, rank_, gpu::lane_index());
+      if (rank_ >= receivers()) return summary;
+      summary = shared_.mailbox.receive(slicing_.count);
+    }
   }
 
   const Forward<Objective>& pass_;
@@ -171,17 +170,12 @@ class RowPart {
 };
 
 // A cluster owns one row, and each block one slice of it. Several blocks, of different rows, share a multiprocessor.
-template <class Objective>
+template <class Objective, Form kForm, bool kIsBf16>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     run_rows_in_clusters(const __grid_constant__ Forward<Objective> pass, const __grid_constant__ Slicing slicing,
                          int prefetching_blocks) {
-  __shared__ typename RowPart<Objective>::Shared shared;
-  const RowPart<Objective> part(pass, slicing, shared);
-  if (gpu::uniform_warp_index() * kWarpSize == slicing.threads) {
-    part.lead(gpu::block_index() < prefetching_blocks);
-  } else {
-    part.work();
-  }
+  __shared__ typename RowPart<Objective, kForm, kIsBf16>::Shared shared;
+  RowPart<Objective, kForm, kIsBf16>(pass, slicing, shared).run(gpu::block_index() < prefetching_blocks);
 }
 
 }  // namespace arcweld::loss

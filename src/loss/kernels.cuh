@@ -43,7 +43,9 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     bring_in(slice);
     of_warps.leave(slice.summarize(opened.fold, [](int /*round*/) {}));
     __syncthreads();
-    if (gpu::warp_index() == 0) summary = of_warps.merge(opened.fold, slicing);
+    if (gpu::warp_index() > 0) return;
+    summary = of_warps.take(slicing);
+    opened.fold.merge_lanes(summary, WarpLanes{});
   }
   if (gpu::thread_index() == 0) summaries[gpu::block_index()] = summary;
 }

@@ -12,6 +12,7 @@ using loss::Backward;
 using loss::DistillObjective;
 using loss::Forward;
 using loss::Inputs;
+using loss::JsdObjective;
 using loss::SoftmaxObjective;
 using softmax::LiveRows;
 using Kind = SoftmaxObjective::Kind;
@@ -57,6 +58,44 @@ T* check_per_token(Checks& check, std::string_view name, const std::optional<Mut
       .shape({"..."})
       .contiguous();
   return static_cast<T*>(tensor->mutable_data());
+}
+
+template <class Objective>
+void run_passes(const Site& site, const Forward<Objective>& pass, Arena& arena) {
+  site.run(pass, arena);
+}
+
+// A first pass finds the normalizers. Under a shard, the second call ends that pass and starts the other, and leaves
+// the normalizers behind its summaries for the third.
+void run_passes(const Site& site, Forward<JsdObjective> pass, Arena& arena) {
+  using loss::Normalizers;
+  constexpr int kStride = Forward<JsdObjective>::kRoom;
+  static_assert(kStride == 2 && sizeof(Normalizers) == sizeof(loss::JsdSummary));
+  const softmax::Exchange exchange = pass.exchange;
+  JsdObjective& objective = pass.objective;
+  const auto behind = [&](auto* summaries) { return pass.inputs.rows() == 0 ? summaries : summaries + 1; };
+  if (exchange.only_merges() && !exchange.only_summarizes) {
+    objective.normalizers = {behind(reinterpret_cast<const Normalizers*>(exchange.gathered)), {kStride}};
+    return site.run(pass, arena);
+  }
+
+  Forward<DistillObjective> first{.inputs = pass.inputs,
+                                  .objective = {objective.span, objective.mask, {objective.sides}, 0},
+                                  .exchange = exchange,
+                                  .reducer = {Reduction::kNone, objective.mask}};
+  if (exchange.only_summarizes && !exchange.only_merges()) return site.run(first, arena);
+
+  Strided<Normalizers>& found = first.objective.normalizers;
+  if (exchange.only_summarizes) {
+    found = {behind(reinterpret_cast<Normalizers*>(exchange.own)), {kStride}};
+    first.exchange = {.gathered = exchange.gathered, .ranks = exchange.ranks};
+    pass.exchange = {.only_summarizes = true, .own = exchange.own};
+  } else {
+    found = {arena.take<Normalizers>(pass.inputs.rows()), {1}};
+  }
+  objective.normalizers = {found.data, found.strides};
+  site.run(first, arena);
+  site.run(pass, arena);
 }
 
 // Checks a forward pass a part at a time, and then measures or runs it.
@@ -116,12 +155,12 @@ class CheckedForward {
                  const std::optional<VocabShard>& shard)
       : check(op), op_(op) {
     pass.inputs = check_inputs(check, logits, teacher);
-    pass.exchange = softmax::check_exchange(check, shard, pass.inputs.rows());
+    pass.exchange = softmax::check_exchange(check, shard, pass.inputs.rows(), std::is_same_v<Objective, JsdObjective>);
     objective().span = check_span(check, pass.inputs, shard);
   }
 
   [[nodiscard]] auto on_best_backend(const Context& context) const {
-    return [this, site = Site::of(pass.inputs.device, context)](Arena& arena) { site.run(pass, arena); };
+    return [this, site = Site::of(pass.inputs.device, context)](Arena& arena) { run_passes(site, pass, arena); };
   }
 
   std::string_view op_;
@@ -148,9 +187,13 @@ auto check_token_stats(const TargetedLogits& inputs, const LogitOptions& options
 auto check_cross_entropy(const TargetedLogits& inputs, const LogitOptions& options, const CrossEntropyOptions& terms,
                          const ReductionOptions& reduction, const LossOutputs& outputs) {
   CheckedForward<SoftmaxObjective> call("cross_entropy", Kind::kCrossEntropy, inputs, options);
-  call.objective().cross_entropy = softmax::check_cross_entropy_options(call.check, terms);
-  call.objective().extras.mean = terms.label_smoothing > 0;
+  SoftmaxObjective& objective = call.objective();
+  objective.cross_entropy = softmax::check_cross_entropy_options(call.check, terms);
+  objective.extras.mean = terms.label_smoothing > 0;
+  objective.class_weights = softmax::check_class_weight(call.check, terms.class_weight, objective.span.vocab);
+  call.pass.inputs.column_weights = objective.class_weights.from(objective.span.first);
   call.reduce(reduction);
+  call.pass.reducer.class_weights = objective.class_weights;
   call.output(outputs);
   return call;
 }
@@ -176,22 +219,27 @@ auto check_grpo(const TargetedLogits& inputs, const LogitOptions& options, const
   return call;
 }
 
+template <class Objective>
 auto check_distill(const MaskedLogits& inputs, const TensorView& teacher, const DistillOptions& options,
                    const ReductionOptions& reduction, const LossOutputs& outputs) {
-  CheckedForward<DistillObjective> call("distill_loss", inputs, teacher);
-  if (options.kind == DistillOptions::Kind::kJsd) call.check.fail("kind 'jsd' has no kernel on logits");
+  CheckedForward<Objective> call("distill_loss", inputs, teacher);
   const softmax::ScoreMap map = softmax::check_logit_options(call.check, {options.temperature, options.logit_scale});
   const bool has_probabilities = options.teacher_format == DistillOptions::Format::kProbabilities;
   const double teacher_temperature = softmax::check_teacher_temperature(call.check, options.teacher_temperature,
                                                                         has_probabilities ? 1 : options.temperature);
   const float teacher_factor =
       call.check.factor("logit_scale / teacher_temperature", options.logit_scale / teacher_temperature);
-  call.objective().fold = {
-      {.student_factor = map.log2_factor,
-       .teacher_factor = has_probabilities ? 1 : static_cast<float>(teacher_factor * std::numbers::log2e),
-       .is_reverse = options.kind == DistillOptions::Kind::kReverseKl,
-       .has_probabilities = has_probabilities},
-      options.kind == DistillOptions::Kind::kCrossEntropy ? 0.0F : 1.0F};
+  const loss::Distillation sides{
+      .student_factor = map.log2_factor,
+      .teacher_factor = has_probabilities ? 1 : static_cast<float>(teacher_factor * std::numbers::log2e),
+      .is_reverse = options.kind == DistillOptions::Kind::kReverseKl,
+      .has_probabilities = has_probabilities};
+  if constexpr (std::is_same_v<Objective, JsdObjective>) {
+    call.objective().sides = sides;
+    call.objective().mixture = softmax::check_beta(call.check, options.beta);
+  } else {
+    call.objective().fold = {sides, options.kind == DistillOptions::Kind::kCrossEntropy ? 0.0F : 1.0F};
+  }
   call.objective().gradient_factor = map.gradient_factor;
   call.reduce(reduction);
   call.output(outputs);
@@ -254,19 +302,28 @@ size_t grpo_loss_workspace_bytes(const TargetedLogits& inputs, const LogitOption
 
 void distill_loss(const MaskedLogits& inputs, const TensorView& teacher, const DistillOptions& options,
                   const ReductionOptions& reduction, const LossOutputs& outputs, const Context& context) {
-  check_distill(inputs, teacher, options, reduction, outputs).run(context);
+  if (options.kind == DistillOptions::Kind::kJsd) {
+    check_distill<JsdObjective>(inputs, teacher, options, reduction, outputs).run(context);
+  } else {
+    check_distill<DistillObjective>(inputs, teacher, options, reduction, outputs).run(context);
+  }
 }
 
 size_t distill_loss_workspace_bytes(const MaskedLogits& inputs, const TensorView& teacher,
                                     const DistillOptions& options, const ReductionOptions& reduction,
                                     const LossOutputs& outputs, const Context& context) {
-  return check_distill(inputs, teacher, options, reduction, outputs).workspace_bytes(context);
+  if (options.kind == DistillOptions::Kind::kJsd) {
+    return check_distill<JsdObjective>(inputs, teacher, options, reduction, outputs).workspace_bytes(context);
+  }
+  return check_distill<DistillObjective>(inputs, teacher, options, reduction, outputs).workspace_bytes(context);
 }
 
 void loss_backward(const SavedLoss& forward, const TensorView& grad_loss, const LogitGradient& gradient,
                    const Context& context) {
   Checks check("loss_backward");
-  const Inputs inputs = check_inputs(check, forward.logits, forward.teacher);
+  Inputs inputs = check_inputs(check, forward.logits, forward.teacher);
+  const softmax::Span span = softmax::check_span(check, forward.shard, inputs.width());
+  inputs.column_weights = softmax::check_class_weight(check, forward.class_weight, span.vocab).from(span.first);
   const bool is_reduced = grad_loss.rank() == 0;
   softmax::check_loss(check, "grad_loss", grad_loss, {is_reduced ? Reduction::kSum : Reduction::kNone, {}});
   const auto run = forward.teacher ? run_backward<loss::DistillGradient> : run_backward<loss::SoftmaxGradient>;

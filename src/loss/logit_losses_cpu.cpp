@@ -11,6 +11,8 @@ constexpr int kTileColumns = 1024;
 
 // Consecutive columns, and then banned tokens up to a whole vector, which spares each loop a scalar end.
 struct Tile {
+  static constexpr Form kForm = Form::kAny;
+
   int first;
   int count;
   alignas(64) float logits[kTileColumns];
@@ -24,10 +26,19 @@ struct Tile {
 // The arguments that are copied can't alias the tile, which would keep its loops from being vectorised.
 ARCWELD_VECTORIZED void add(const SoftmaxFold fold, softmax::Summary& summary, Tile& tile) { fold.add(summary, tile); }
 ARCWELD_VECTORIZED void add(const DistillFold fold, DistillSummary& summary, Tile& tile) { fold.add(summary, tile); }
-ARCWELD_VECTORIZED void add_rest(const DistillFold fold, DistillSummary& rest, Tile& tile, const DistillSummary whole) {
-  fold.add_rest(rest, tile, whole);
+ARCWELD_VECTORIZED void add(const JsdFold fold, JsdSummary& summary, Tile& tile) { fold.add(summary, tile); }
+ARCWELD_VECTORIZED void add_rest(const DistillFold fold, DistillSummary& rest, Tile& tile) {
+  fold.add_rest(rest, tile);
+}
+ARCWELD_VECTORIZED float curve_of(const DistillFold fold, const Tile& tile, const DistillSummary whole) {
+  return fold.curve_of(tile, whole);
+}
+ARCWELD_VECTORIZED void add_weighted(const SoftmaxFold fold, softmax::Summary& summary, Tile& tile,
+                                     const softmax::ClassWeights by_column) {
+  fold.add_weighted(summary, tile, by_column);
 }
 ARCWELD_VECTORIZED void replace_logits(const SoftmaxGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
+ARCWELD_VECTORIZED void replace_logits(const WeightedGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 ARCWELD_VECTORIZED void replace_logits(const DistillGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 
 // Calls `visit(tile)` for a row's first `columns` columns.
@@ -50,11 +61,20 @@ template <class Fold>
 Fold::Summary summarize(const Inputs& inputs, int64_t row, int columns, const Fold& fold) {
   typename Fold::Summary summary;
   for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add(fold, summary, tile); });
-  if constexpr (Fold::kHasTeacher) {
+  if constexpr (std::is_same_v<Fold, DistillFold>) {
     if (fold.is_confident(summary)) {
-      DistillSummary rest = summary.with_no_terms();
-      for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add_rest(fold, rest, tile, summary); });
-      summary.set_rest(rest);
+      summary = summary.with_no_terms();
+      for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { add_rest(fold, summary, tile); });
+    }
+    if (fold.is_near(summary)) {
+      summary.curve = 0;
+      for_each_tile(inputs, row, columns, fold, [&](Tile& tile) { summary.curve += curve_of(fold, tile, summary); });
+    }
+  } else if constexpr (std::is_same_v<Fold, SoftmaxFold>) {
+    if (fold.extras.mean && inputs.column_weights.are_given) {
+      summary.total = 0;
+      for_each_tile(inputs, row, columns, fold,
+                    [&](Tile& tile) { add_weighted(fold, summary, tile, inputs.column_weights); });
     }
   }
   return summary;
@@ -62,6 +82,10 @@ Fold::Summary summarize(const Inputs& inputs, int64_t row, int columns, const Fo
 
 template <class Gradient>
 void write_gradient(const Inputs& inputs, int64_t row, const Gradient& gradient, void* destination) {
+  if constexpr (std::is_same_v<Gradient, SoftmaxGradient>) {
+    const WeightedGradient weighted{gradient, inputs.column_weights};
+    if (weighted.is_needed()) return write_gradient(inputs, row, weighted, destination);
+  }
   const int columns = std::clamp(gradient.columns, 0, inputs.width());
   for_each_tile(inputs, row, columns, gradient, [&](Tile& tile) {
     replace_logits(gradient, tile);
@@ -116,6 +140,7 @@ void run_cpu(const Backward<Gradient>& pass, const Context& context) {
 
 template void run_cpu(Forward<SoftmaxObjective>, Arena&, const Context&);
 template void run_cpu(Forward<DistillObjective>, Arena&, const Context&);
+template void run_cpu(Forward<JsdObjective>, Arena&, const Context&);
 template void run_cpu(const Backward<SoftmaxGradient>&, const Context&);
 template void run_cpu(const Backward<DistillGradient>&, const Context&);
 

@@ -43,7 +43,9 @@ void run_in_slices(const gpu::Stream& stream, const Forward<Objective>& pass, co
 
 template <class Objective>
 void run_cuda(Forward<Objective> pass, Arena& arena, const Site& site) {
-  const Slicing slicing = cut_rows(pass.inputs, Objective::Fold::kHasTeacher, site.is_hopper());
+  bool is_capped = false;
+  if constexpr (std::is_same_v<Objective, SoftmaxObjective>) is_capped = pass.objective.tokens.map.is_capped();
+  const Slicing slicing = cut_rows(pass.inputs, Objective::Fold::kHasTeacher, site.is_hopper(), is_capped);
   const bool only_merges = pass.exchange.only_merges();
   const bool suits_clusters = site.is_hopper() && slicing.count <= kMaxCluster && !only_merges;
   const bool may_run_in_slices = !suits_clusters || slicing.count > gpu::kSureCluster;
@@ -79,6 +81,7 @@ void run_cuda(const Backward<Gradient>& pass, const Site& site) {
 
 template void run_cuda(Forward<SoftmaxObjective>, Arena&, const Site&);
 template void run_cuda(Forward<DistillObjective>, Arena&, const Site&);
+template void run_cuda(Forward<JsdObjective>, Arena&, const Site&);
 template void run_cuda(const Backward<SoftmaxGradient>&, const Site&);
 template void run_cuda(const Backward<DistillGradient>&, const Site&);
 

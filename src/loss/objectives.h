@@ -2,6 +2,7 @@
 //
 //   Fold       sums tiles of a row into a `Fold::Summary`, and merges summaries
 //   Gradient   turns tiles of a row into their gradient
+//              In both, `narrow<kForm>()` makes constants of the options that the form settles.
 //   open(row)  the row's Fold, and whether it is to be read at all
 //   sample(row)
 //              what `close` needs of the row that a kernel should load early
@@ -9,8 +10,10 @@
 //              the row's Gradient, times `weight`. With `writes` it also stores the row's results.
 #pragma once
 
+#include "core/strided.h"
 #include "loss/distill_math.h"
 #include "loss/grpo_sum.h"
+#include "loss/jsd_math.h"
 #include "loss/softmax_math.h"
 #include "softmax/reduction.h"
 #include "softmax/tokens.h"
@@ -38,6 +41,7 @@ struct SoftmaxObjective {
   softmax::LiveRows mask{};  // ...and these.
   Extras extras{};
   softmax::CrossEntropy cross_entropy{};
+  softmax::ClassWeights class_weights{};
   policy::Policy policy{};
 
   // Each may be null.
@@ -59,6 +63,7 @@ struct SoftmaxObjective {
   }
 
   [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const {
+    if (class_weights.are_given) return {.weight = class_weights[tokens.target.integer(row)]};
     return kind == Kind::kPolicy ? policy[row] : Sample{};
   }
 
@@ -70,10 +75,17 @@ struct SoftmaxObjective {
       return {};
     }
     const ScoreMap& map = opened.fold.map;
-    const auto [distribution, stats, likeliest, is_banned] = softmax::WholeRow::of(summary, opened.target, map);
-    const RowLoss loss = loss_of(stats, sample);
+    const auto whole = softmax::WholeRow::of(summary, opened.target, map);
+    const auto& [distribution, stats, likeliest, is_banned] = whole;
+    RowLoss loss = loss_of(stats, sample);
+    softmax::Slopes slopes = softmax::Slopes::of(loss.by_stats, distribution);
+    if (class_weights.are_given) {
+      const auto weighted = softmax::WeightedCrossEntropy::of(cross_entropy, sample.weight, summary, whole, map);
+      loss.terms.loss = weighted.loss;
+      slopes = weighted.slopes;
+    }
     if (writes) write(row, loss.terms, stats, likeliest);
-    return {.slopes = softmax::Slopes::of(loss.by_stats, distribution).times(weight * map.gradient_factor),
+    return {.slopes = slopes.times(weight * map.gradient_factor),
             .normalizer = distribution.normalizer,
             .map = map,
             .entropy = distribution.entropy,
@@ -95,7 +107,7 @@ struct SoftmaxObjective {
     if (kind == Kind::kZLoss) return {{stats.lse * stats.lse}, {.lse = 2 * stats.lse}};
     if (kind == Kind::kTokenStats) return {};
     const policy::Objective& objective = policy.objective;
-    const policy::Term surrogate = objective.surrogate(stats.logp - sample.old_logp, sample);
+    const policy::Term surrogate = objective.surrogate(stats.logp - sample.old_logp, stats.logp, sample);
     const policy::Term kl = policy.has_reference ? policy::Objective::divergence(stats.logp, sample) : policy::Term{};
     return {{objective.penalised(surrogate.value, kl.value), kl.value, 1, surrogate.is_clipped ? 1 : 0},
             {.logp = objective.penalised(surrogate.slope, kl.slope)}};
@@ -120,16 +132,46 @@ struct DistillObjective {
   softmax::LiveRows mask;
   Fold fold;
   float gradient_factor;
+  // One of these is null.
   float* losses = nullptr;
+  Strided<Normalizers> normalizers{};
 
   [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const { return {fold, mask[row]}; }
   [[nodiscard]] ARCWELD_INLINE static Sample sample(int64_t /*row*/) { return {}; }
 
   [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& /*sample*/,
                                               const Fold::Summary& summary, float weight, bool writes) const {
-    Gradient gradient = opened.is_live ? fold.conclude(summary, weight * gradient_factor, span.count) : Gradient{};
-    if (writes) losses[row] = gradient.divergence * kLn2;
+    const auto [loss, gradient] =
+        opened.is_live ? opened.fold.conclude(summary, weight * gradient_factor, span.count) : Fold::Conclusion{};
+    if (writes && losses != nullptr) losses[row] = loss;
+    if (writes && normalizers.data != nullptr) normalizers[row] = {gradient.student, gradient.teacher};
     return gradient;
+  }
+};
+
+// It follows a pass of DistillObjective, which finds its `normalizers`.
+struct JsdObjective {
+  using Fold = JsdFold;
+  using Gradient = DistillGradient;
+  struct Sample {};
+
+  softmax::Span span;
+  softmax::LiveRows mask;
+  Distillation sides;
+  softmax::Mixture mixture;
+  float gradient_factor;
+  Strided<const Normalizers> normalizers{};
+  float* losses = nullptr;
+
+  [[nodiscard]] ARCWELD_INLINE OpenRow<Fold> open(int64_t row) const {
+    return {{sides, mixture, normalizers[row]}, mask[row]};
+  }
+  [[nodiscard]] ARCWELD_INLINE static Sample sample(int64_t /*row*/) { return {}; }
+
+  [[nodiscard]] ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<Fold>& opened, const Sample& /*sample*/,
+                                              const Fold::Summary& summary, float weight, bool writes) const {
+    if (writes) losses[row] = not_negative(summary.divergence) * kLn2;
+    return opened.is_live ? opened.fold.conclude(summary, weight * gradient_factor, span.count) : Gradient{};
   }
 };
 

@@ -11,7 +11,8 @@ namespace arcweld::loss {
 struct Inputs {
   Device device;
   Rows logits;
-  Rows teacher{};  // Only in distillation.
+  Rows teacher{};                          // Only in distillation.
+  softmax::ClassWeights column_weights{};  // Only in cross-entropy.
 
   [[nodiscard]] ARCWELD_INLINE int64_t rows() const { return logits.count; }
   [[nodiscard]] ARCWELD_INLINE int width() const { return static_cast<int>(logits.width); }
@@ -34,7 +35,9 @@ struct Forward {
   using Summary = Objective::Fold::Summary;
   using Gradient = Objective::Gradient;
   using Sample = Objective::Sample;
-  static_assert(sizeof(Summary) == sizeof(softmax::Summary));
+  // Between ranks, a row's summary starts the room of a softmax's.
+  static_assert(sizeof(softmax::Summary) % sizeof(Summary) == 0);
+  static constexpr int kRoom = sizeof(softmax::Summary) / sizeof(Summary);
 
   Inputs inputs;
   Objective objective;
@@ -49,9 +52,11 @@ struct Forward {
     return counted_weight == nullptr ? reducer.weight(0) : *counted_weight;
   }
 
-  [[nodiscard]] ARCWELD_INLINE Summary* own() const { return reinterpret_cast<Summary*>(exchange.own); }
+  [[nodiscard]] ARCWELD_INLINE Summary& own(int64_t row) const {
+    return *reinterpret_cast<Summary*>(exchange.own + row);
+  }
   [[nodiscard]] Parts<Summary> gathered() const {
-    return {{reinterpret_cast<const Summary*>(exchange.gathered), {1, inputs.rows()}}, exchange.ranks};
+    return {{reinterpret_cast<const Summary*>(exchange.gathered), {kRoom, kRoom * inputs.rows()}}, exchange.ranks};
   }
 
   [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t row) const { return objective.sample(row); }
@@ -81,7 +86,7 @@ struct Forward {
   ARCWELD_INLINE Gradient close(int64_t row, const OpenRow<typename Objective::Fold>& opened, const Sample& sample,
                                 const Summary& summary, float weight, bool writes) const {
     if (exchange.only_summarizes) {
-      if (writes) own()[row] = summary;
+      if (writes) own(row) = summary;
       return {};
     }
     const Gradient result = objective.close(row, opened, sample, summary, weight, writes);
@@ -129,7 +134,7 @@ struct Backward {
   }
 };
 
-// Each is defined for both objectives.
+// Each is defined for every objective.
 template <class Objective>
 void run_cpu(Forward<Objective> pass, Arena& arena, const Context& context);
 template <class Gradient>

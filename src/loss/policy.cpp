@@ -12,9 +12,19 @@ Policy check_policy(Checks& check, const PolicyInputs& inputs, const PolicyOptio
     if (std::isnan(value) || value < 0) check.fail(name, " must be at least 0, but is ", value);
     return value;
   };
-  const Objective objective{.lowest_ratio = static_cast<float>(1 - not_negative("eps_low", options.eps_low)),
-                            .highest_ratio = static_cast<float>(1 + not_negative("eps_high", options.eps_high)),
-                            .kl_coef = static_cast<float>(not_negative("kl_coef", options.kl_coef))};
+  const bool is_cispo = options.clip == PolicyClip::kCispo;
+  if (const auto dual_clip = options.dual_clip) {
+    if (is_cispo) check.fail("dual_clip needs clip 'ppo', but clip is 'cispo'");
+    if (std::isnan(*dual_clip) || *dual_clip <= 1) check.fail("dual_clip must be above 1, but is ", *dual_clip);
+  }
+  const auto lowest_ratio = static_cast<float>(1 - not_negative("eps_low", options.eps_low));
+  const auto highest_ratio = static_cast<float>(1 + not_negative("eps_high", options.eps_high));
+  const Objective objective{
+      .lowest_ratio = lowest_ratio,
+      .highest_ratio = highest_ratio,
+      .dual_ratio = is_cispo ? highest_ratio : static_cast<float>(options.dual_clip.value_or(kInfinity)),
+      .kl_coef = static_cast<float>(not_negative("kl_coef", options.kl_coef)),
+      .is_cispo = is_cispo};
   if (std::isinf(objective.kl_coef)) check.fail("kl_coef must be finite, but is ", options.kl_coef);
   if (options.kl_coef != 0 && !inputs.ref_logp) {
     check.fail("kl_coef must be 0 without ref_logp, but is ", options.kl_coef);

@@ -15,8 +15,9 @@ __global__ void __launch_bounds__(kThreads) sum_sequences(const __grid_constant_
   gpu::await_previous_kernel();
   for (int64_t sequence = gpu::block_index(); sequence < sequences.count; sequence += gpu::block_count()) {
     SequenceTotals totals{};
-    for (int64_t position = gpu::thread_index(); position < sequences.length; position += kThreads) {
-      softmax::add_terms(totals, sum.terms(sequence, sequence * sequences.length + position));
+    const auto [first, end] = sequences.bounds(sequence);
+    for (int64_t token = first + gpu::thread_index(); token < end; token += kThreads) {
+      softmax::add_terms(totals, sum.terms(sequence, token));
     }
     softmax::sum_over_block<kThreads>(totals);
     if (gpu::thread_index() == 0) sum.finish(sequence, totals);

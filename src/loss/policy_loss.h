@@ -8,6 +8,15 @@ namespace arcweld::policy {
 
 using Forward = PolicySum;
 
+// A token's gradient, before the reduction's weight. At the token level it is its own `sequence`. No gradient goes
+// through CISPO's ratio, so its tokens share none.
+ARCWELD_INLINE float slope_of(const Objective& objective, const Sequence& sequence, bool is_shared, float logp,
+                              const Sample& sample, float arriving) {
+  const float own = arriving * objective.surrogate(sequence.log_ratio, logp, sample).slope;
+  const float shared = objective.is_cispo ? own : sequence.slope;
+  return objective.penalised(is_shared ? shared : own, arriving * Objective::divergence(logp, sample).slope);
+}
+
 struct Backward {
   Batch batch;
   Rows upstream;  // A reduced loss's one value has stride 0, so every token reads it.
@@ -18,9 +27,14 @@ struct Backward {
     const Batch::Token token = batch.load(index);
     const float arriving = *upstream.row<float>(index);
     if (!batch.is_live(token)) return 0;
-    if (batch.sequences.each == nullptr) return weight * arriving * objective.slope(token.logp, token.sample);
-    return weight * objective.penalised(batch.sequences.of_token(index).slope,
-                                        arriving * Objective::divergence(token.logp, token.sample).slope);
+    const bool is_shared = batch.sequences.are_used;
+    Sequence sequence{token.logp - token.sample.old_logp};
+    if (is_shared) {
+      const int64_t found = batch.sequences.find(index);
+      if (found == Sequences::kNone) return 0;
+      sequence = batch.sequences.each[found];
+    }
+    return weight * slope_of(objective, sequence, is_shared, token.logp, token.sample, arriving);
   }
 };
 
@@ -39,7 +53,7 @@ struct MeanLogRatio {
     return batch.is_live(token) ? SequenceTotals{token.logp - token.sample.old_logp, 1} : SequenceTotals{};
   }
   ARCWELD_INLINE void finish(int64_t sequence, const SequenceTotals& totals) const {
-    batch.sequences.each[sequence].log_ratio = mean(totals);
+    batch.sequences.each[sequence] = {mean(totals)};
   }
 };
 
@@ -50,7 +64,8 @@ struct SharedSlope {
 
   [[nodiscard]] ARCWELD_INLINE SequenceTotals terms(int64_t sequence, int64_t index) const {
     const Batch::Token token = batch.load(index);
-    const Term surrogate = batch.policy.objective.surrogate(batch.sequences.each[sequence].log_ratio, token.sample);
+    const Term surrogate =
+        batch.policy.objective.surrogate(batch.sequences.each[sequence].log_ratio, token.logp, token.sample);
     return batch.is_live(token) ? SequenceTotals{*upstream.row<float>(index) * surrogate.slope, 1} : SequenceTotals{};
   }
   ARCWELD_INLINE void finish(int64_t sequence, const SequenceTotals& totals) const {
@@ -58,7 +73,6 @@ struct SharedSlope {
   }
 };
 
-// At the token level there are no sequences, and `each` stays null.
 inline void take_sequences(Batch& batch, Arena& arena) {
   if (batch.sequences.count > 0) batch.sequences.each = arena.take<Sequence>(batch.sequences.count);
 }

@@ -24,12 +24,7 @@ struct Chunk {
     load(gradient, upstream);
     const softmax::LiveRows live = batch.reducer.live;
     for (int64_t i = 0; i < count; ++i) is_live[i] = static_cast<int>(live[first + i]);
-    if (batch.sequences.each == nullptr) return;
-    for_each_run(batch.sequences.length, [&](int64_t i, int64_t size) {
-      const Sequence& sequence = batch.sequences.of_token(first + i);
-      std::fill_n(&shared_log_ratio[i], size, sequence.log_ratio);
-      std::fill_n(&shared_slope[i], size, sequence.slope);
-    });
+    if (batch.sequences.are_used) load(batch.sequences);
   }
 
   [[nodiscard]] ARCWELD_INLINE Sample sample(int64_t i) const {
@@ -52,17 +47,20 @@ struct Chunk {
  private:
   void load(const Rows& scalars, Floats& values, float otherwise = 0) const {
     if (scalars.data == nullptr) return values.fill(otherwise);
-    for_each_run(scalars.rank > 1 ? scalars.sizes[scalars.rank - 1] : first + count, [&](int64_t i, int64_t size) {
-      cpu::convert(cpu::plane_of(scalars, first + i).transposed(), cpu::floats(&values[i]), 1, size);
-    });
-  }
-
-  // With the batch cut into runs of `length` tokens, calls `visit(i, size)` for the chunk's part of each.
-  template <class Visit>
-  void for_each_run(int64_t length, const Visit& visit) const {
+    const int64_t length = scalars.rank > 1 ? scalars.sizes[scalars.rank - 1] : first + count;
     for (int64_t i = 0, size = 0; i < count; i += size) {
       size = std::min(count - i, length - (first + i) % length);
-      visit(i, size);
+      cpu::convert(cpu::plane_of(scalars, first + i).transposed(), cpu::floats(&values[i]), 1, size);
+    }
+  }
+
+  void load(const Sequences& sequences) {
+    for (int64_t i = 0, size = 0; i < count; i += size) {
+      const int64_t index = sequences.find(first + i);
+      const Sequence sequence = sequences.at(index);
+      size = index == Sequences::kNone ? 1 : std::min(count, sequences.bounds(index).end - first) - i;
+      std::fill_n(&shared_log_ratio[i], size, sequence.log_ratio);
+      std::fill_n(&shared_slope[i], size, sequence.slope);
     }
   }
 };
@@ -88,9 +86,9 @@ void for_each_sequence(const Sum& sum, const Context& context) {
   cpu::parallel_ranges(sequences.count, sequences.length, context, [&](int64_t first, int64_t end) {
     for (int64_t sequence = first; sequence < end; ++sequence) {
       SequenceTotals totals{};
-      for (int64_t position = 0; position < sequences.length; ++position) {
-        softmax::add_terms(totals, sum.terms(sequence, sequence * sequences.length + position));
-      }
+      const Sequences::Bounds bounds = sequences.bounds(sequence);
+      for (int64_t token = bounds.first; token < bounds.end; ++token)
+        softmax::add_terms(totals, sum.terms(sequence, token));
       sum.finish(sequence, totals);
     }
   });
@@ -98,7 +96,7 @@ void for_each_sequence(const Sum& sum, const Context& context) {
 
 ARCWELD_VECTORIZED Forward::Totals sum_losses(const Forward& pass, const Chunk& chunk) {
   const Objective objective = pass.batch.policy.objective;
-  const bool has_sequences = pass.batch.sequences.each != nullptr;
+  const bool has_sequences = pass.batch.sequences.are_used;
   const int64_t count = chunk.count;
   Chunk::Floats penalties{};
   if (pass.batch.policy.has_reference) {
@@ -109,7 +107,8 @@ ARCWELD_VECTORIZED Forward::Totals sum_losses(const Forward& pass, const Chunk& 
   int clipped = 0;
   for (int64_t i = 0; i < count; ++i) {
     const float shared = chunk.shared_log_ratio[i];
-    Term surrogate = objective.surrogate(has_sequences ? shared : chunk.logp[i] - chunk.old_logp[i], chunk.sample(i));
+    Term surrogate =
+        objective.surrogate(has_sequences ? shared : chunk.logp[i] - chunk.old_logp[i], chunk.logp[i], chunk.sample(i));
     const float loss = objective.penalised(surrogate.value, penalties[i]);
     losses[i] = chunk.is_live[i] != 0 ? loss : 0;
     penalties[i] = chunk.is_live[i] != 0 ? penalties[i] : 0;
@@ -132,16 +131,15 @@ ARCWELD_VECTORIZED Forward::Totals sum_losses(const Forward& pass, const Chunk& 
 
 ARCWELD_VECTORIZED void write_gradient(const Backward& pass, const Chunk& chunk, float weight) {
   const Objective objective = pass.batch.policy.objective;
-  const bool has_sequences = pass.batch.sequences.each != nullptr;
+  const bool has_sequences = pass.batch.sequences.are_used;
   float* gradient = pass.grad_logp + chunk.first;
   for (int64_t i = 0, count = chunk.count; i < count; ++i) {
-    Sample sample = chunk.sample(i);
-    const float arriving = chunk.upstream[i];
-    const float own = weight * arriving * objective.slope(chunk.logp[i], sample);
-    const float shared = weight * objective.penalised(chunk.shared_slope[i],
-                                                      arriving * Objective::divergence(chunk.logp[i], sample).slope);
-    const float unless_masked = has_sequences ? shared : own;
-    gradient[i] = chunk.is_live[i] != 0 ? unless_masked : 0;
+    const float logp = chunk.logp[i];
+    const float shared = chunk.shared_log_ratio[i];
+    const float log_ratio = has_sequences ? shared : logp - chunk.old_logp[i];
+    const float slope = slope_of(objective, {log_ratio, chunk.shared_slope[i]}, has_sequences, logp, chunk.sample(i),
+                                 chunk.upstream[i]);
+    gradient[i] = chunk.is_live[i] != 0 ? weight * slope : 0;
   }
 }
 

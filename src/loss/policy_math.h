@@ -42,31 +42,33 @@ struct Sample {
 // One of the loss's two terms.
 struct Term {
   float value = 0;
-  float slope = 0;  // By the log-ratio for the surrogate, and by logp for the penalty.
+  float slope = 0;  // By the log-ratio for PPO's surrogate, and otherwise by logp.
   bool is_clipped = false;
 };
 
 struct Objective {
   float lowest_ratio;
   float highest_ratio;
+  float dual_ratio;  // The highest where the advantage is negative.
   float kl_coef;
+  bool is_cispo;
 
-  // Selects where the formula takes a minimum, so that a clipped ratio may overflow without making a NaN.
-  [[nodiscard]] ARCWELD_INLINE Term surrogate(float log_ratio, const Sample& sample) const {
+  // Selects where the formula takes a minimum, so that a clipped ratio may overflow without making a NaN. GCC won't
+  // vectorise a selection between two comparisons, so every selection here is between numbers.
+  [[nodiscard]] ARCWELD_INLINE Term surrogate(float log_ratio, float logp, const Sample& sample) const {
     const float ratio = exponential(log_ratio);
     const float gain = -sample.weight * sample.advantage;
-    const bool is_penalised = sample.advantage < 0;
-#ifdef __CUDA_ARCH__
-    if (is_penalised ? ratio < lowest_ratio : ratio > highest_ratio) {
-      return {.value = gain * (is_penalised ? lowest_ratio : highest_ratio), .is_clipped = sample.advantage != 0};
-    }
-    return {.value = gain * ratio, .slope = gain * ratio};
-#else
-    // GCC won't vectorise a selection between two comparisons.
-    const float bound = is_penalised ? lowest_ratio : highest_ratio;
-    const bool is_beyond = (is_penalised ? bound - ratio : ratio - bound) > 0;
-    return {gain * (is_beyond ? bound : ratio), is_beyond ? 0 : gain * ratio, (is_beyond ? sample.advantage : 0) != 0};
-#endif
+    const float lowest = sample.advantage < 0 ? lowest_ratio : (is_cispo ? lowest_ratio : 0);
+    const float highest = sample.advantage < 0 ? dual_ratio : highest_ratio;
+    const float raised = ratio < lowest ? lowest : ratio;
+    const float held = ratio > highest ? highest : raised;
+    const float beyond = ratio < lowest ? 1.0F : (ratio > highest ? 1.0F : 0.0F);
+    const float slope = gain * held;
+    const float of_logp = slope == 0 ? 0 : slope * logp;
+    const float unless_clipped = beyond != 0 ? 0 : slope;
+    return {.value = is_cispo ? of_logp : slope,
+            .slope = is_cispo ? slope : unless_clipped,
+            .is_clipped = (beyond != 0 ? (is_cispo ? 1 : sample.advantage) : 0) != 0};
   }
 
   // exp(d) - d - 1, before `kl_coef`. Infinite, not NaN, for a banned target.
@@ -79,11 +81,6 @@ struct Objective {
   // `base + kl_coef * penalty`. With no coefficient the penalty is left out, even if it is infinite.
   [[nodiscard]] ARCWELD_INLINE float penalised(float base, float penalty) const {
     return kl_coef == 0 ? base : fmaf(kl_coef, penalty, base);
-  }
-
-  // d loss / d logp, for a token that has a ratio of its own.
-  [[nodiscard]] ARCWELD_INLINE float slope(float logp, const Sample& sample) const {
-    return penalised(surrogate(logp - sample.old_logp, sample).slope, divergence(logp, sample).slope);
   }
 };
 

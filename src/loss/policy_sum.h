@@ -2,23 +2,10 @@
 #pragma once
 
 #include "loss/policy.h"
+#include "loss/sequences.h"
 #include "softmax/row_sums.h"
 
 namespace arcweld::policy {
-
-// What the unmasked tokens of one sequence share, at the sequence level.
-struct Sequence {
-  float log_ratio;  // Their mean.
-  float slope;      // In backward: what reaches each one's log-prob through that mean.
-};
-
-struct Sequences {
-  Sequence* each = nullptr;  // Null at the token level.
-  int64_t count = 0;
-  int64_t length = 1;
-
-  [[nodiscard]] ARCWELD_INLINE const Sequence& of_token(int64_t token) const { return each[token / length]; }
-};
 
 // Everything that one token's loss depends on.
 struct Batch {
@@ -64,9 +51,9 @@ struct PolicySum {
 
   [[nodiscard]] ARCWELD_INLINE Totals terms(int64_t index, const Batch::Token& token) const {
     const Objective& objective = batch.policy.objective;
-    const float log_ratio = batch.sequences.each == nullptr ? token.logp - token.sample.old_logp
-                                                            : batch.sequences.of_token(index).log_ratio;
-    const Term surrogate = objective.surrogate(log_ratio, token.sample);
+    const float log_ratio =
+        batch.sequences.are_used ? batch.sequences.of_token(index).log_ratio : token.logp - token.sample.old_logp;
+    const Term surrogate = objective.surrogate(log_ratio, token.logp, token.sample);
     const float kl = batch.policy.has_reference ? Objective::divergence(token.logp, token.sample).value : 0;
     const float loss = objective.penalised(surrogate.value, kl);
 

@@ -22,7 +22,7 @@ inline constexpr int kMostSharedBytes = kLargestSlice + (16 << 10);  // With its
 ARCWELD_INLINE constexpr int summed_columns(bool has_teacher) { return has_teacher ? 16 : 32; }
 inline constexpr int kWrittenColumns = 16;
 
-// It depends on the rows' width and types alone, which is what makes results batch-invariant.
+// It depends on the rows' width, types and cap alone, which is what makes results batch-invariant.
 struct Slicing {
   int count;    // Slices in a row.
   int columns;  // In each but the last: whole tiles.
@@ -39,15 +39,16 @@ struct Slicing {
 };
 
 // With `for_clusters`, a row that a cluster can hold gets at most kMaxCluster slices, and a longer one more than that.
-inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_clusters = false) {
+inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_clusters = false, bool is_capped = false) {
   const int64_t column_bytes = size_of(inputs.logits.dtype) + (has_teacher ? size_of(inputs.teacher.dtype) : 0);
   const int width = std::max(inputs.width(), 1);
   const int64_t bytes = width * column_bytes;
   int64_t count = ceil_div(bytes, 32 << 10);
   if (for_clusters && bytes <= int64_t{kMaxCluster} * kLargestSlice) {
     // Three to six blocks share a multiprocessor. Clusters of 1, 2 or a multiple of 4 leave the fewest idle.
-    const int64_t fewest = ceil_div(bytes, has_teacher ? 64 << 10 : 52 << 10);
-    count = fewest <= 2 ? fewest : std::min<int64_t>(round_up(fewest, int64_t{4}), kMaxCluster);
+    // A cap's arithmetic gains more from fewer blocks, whose warps fetch the same instructions at the same time.
+    const int64_t fewest = ceil_div(bytes, has_teacher || is_capped ? 64 << 10 : 52 << 10);
+    count = fewest <= 2 ? fewest : std::min<int64_t>(round_up(fewest, int64_t{is_capped ? 2 : 4}), kMaxCluster);
   }
   const int lane_columns = summed_columns(has_teacher);
   const int columns = round_up(static_cast<int>(ceil_div(width, count)), 32 * lane_columns);
@@ -62,7 +63,7 @@ inline Slicing cut_rows(const Inputs& inputs, bool has_teacher, bool for_cluster
 }
 
 // Hopper's launch, for rows of at most kMaxCluster slices. False as for `gpu::Stream::try_launch`. It is defined for
-// both objectives.
+// every objective.
 template <class Objective>
 [[nodiscard]] bool try_run_in_clusters(const gpu::Stream& stream, const Forward<Objective>& pass,
                                        const Slicing& slicing);

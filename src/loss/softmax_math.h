@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loss/tile.h"
+#include "softmax/class_weights.h"
 
 namespace arcweld::loss {
 
@@ -15,10 +16,15 @@ ARCWELD_INLINE float coarse_cap(float raw, const ScoreMap& map) {
 }
 
 template <class Tile>
+ARCWELD_INLINE bool is_coarse(const Tile& tile, const ScoreMap& map) {
+  return Tile::kForm == Form::kCapped || (tile.had_16_bits && map.log2_factor <= kLargestCoarseFactor);
+}
+
+template <class Tile>
 ARCWELD_INLINE void make_scores(Tile& tile, const ScoreMap& map) {
-  if (!map.is_capped()) return;
+  if (Tile::kForm != Form::kCapped && !map.is_capped()) return;
 #ifdef __CUDA_ARCH__
-  if (tile.had_16_bits && map.log2_factor <= kLargestCoarseFactor) {
+  if (is_coarse(tile, map)) {
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) tile.logits[i] = coarse_cap(tile.logits[i], map);
     return;
@@ -44,6 +50,12 @@ struct SoftmaxFold {
   Extras extras;
   int first_token;  // What column 0 is in the whole vocabulary.
   int target;       // As a column, which may be outside the row.
+
+  template <Form kForm>
+  ARCWELD_INLINE void narrow() {
+    if (kForm != Form::kAny) extras = {};
+    if (kForm == Form::kPlain) map.cap_slope = 0;
+  }
 
   template <class Tile>
   ARCWELD_INLINE void add(Summary& summary, Tile& tile) const {
@@ -73,6 +85,23 @@ struct SoftmaxFold {
     if (extras.mean) add_to_mean(summary, scores, size);
   }
 
+  // Under class weights, the tiles then pass through this, from a `total` of 0. A pass of its own spares the other
+  // losses its registers.
+  template <class Tile>
+  ARCWELD_INLINE void add_weighted(Summary& summary, Tile& tile, const softmax::ClassWeights& by_column) const {
+    make_scores(tile, map);
+    TileSum total;
+    TileSum weight;
+    sum_over_tile(tile.size(), [&](int i, int lane) {
+      const bool counts = tile.logits[i] != -kInfinity && tile.column(i) != target;
+      const float own = counts ? by_column[tile.column(i)] : 0;
+      total[lane] += counts ? own * tile.logits[i] : 0;
+      weight[lane] += own;
+    });
+    summary.total += total.total();
+    summary.weight += weight.total();
+  }
+
   ARCWELD_INLINE void merge(Summary& summary, const Summary& other) const { summary.merge(other, map); }
 
   // Leaves every lane of a warp with the merger of all their summaries.
@@ -86,6 +115,7 @@ struct SoftmaxFold {
     if (extras.mean) {
       summary.total = lanes.sum(summary.total);
       summary.allowed = lanes.sum(summary.allowed);
+      summary.weight = lanes.sum(summary.weight);
     }
   }
 
@@ -104,8 +134,7 @@ struct SoftmaxFold {
   template <class Tile>
   ARCWELD_INLINE void take_target(Summary& summary, Tile& tile) const {
     summary.target_score = pick(tile, target);
-    ARCWELD_OVER_TILE()
-    for (int i = 0; i < tile.size(); ++i) tile.logits[i] -= tile.column(i) == target ? kInfinity : 0.0F;
+    put(tile, target, summary.target_score - kInfinity);
   }
 
   template <class Tile>
@@ -144,6 +173,11 @@ struct alignas(16) SoftmaxGradient {
   int target = 0;
   int columns = 0;  // Those before any padding. 0 if the row has no gradient.
 
+  template <Form kForm>
+  ARCWELD_INLINE void narrow() {
+    if (kForm == Form::kPlain) map.cap_slope = 0;
+  }
+
   // `upstream` is for the loss, or else for the three statistics.
   ARCWELD_INLINE void weigh(float upstream) { slopes = slopes.times(upstream); }
   ARCWELD_INLINE void weigh(const softmax::Stats& upstream) {
@@ -152,25 +186,50 @@ struct alignas(16) SoftmaxGradient {
 
   template <class Tile>
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
+    make_scores(tile, map);
+    const bool has_target = tile.may_hold(target);
+    const float target_dz = has_target ? slopes.at_target(pick(tile, target), normalizer, map) : 0;
+    differentiate(tile);
+    if (has_target) put(tile, target, target_dz);
+  }
+
+ private:
+  template <class Tile>
+  ARCWELD_INLINE void differentiate(Tile& tile) const {
     float* values = tile.logits;
     const auto plain_dz = [&](float score) {
       return slopes.plain_dz(fast_exp2(normalizer.log2_probability(score, map)));
     };
-    make_scores(tile, map);
-    const bool has_target = tile.may_hold(target);
     // The last two are short cuts, which give the bits that the first would.
-    if (slopes.on_log != 0 || slopes.on_allowed != 0 || has_target) {
-      const float target_dz = has_target ? slopes.at_target(pick(tile, target), normalizer, map) : 0;
+    if (Tile::kForm == Form::kAny && (slopes.on_log != 0 || slopes.on_allowed != 0)) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], normalizer, map);
-      if (has_target) put(tile, target, target_dz);
-    } else if (map.is_capped()) {
+    } else if (Tile::kForm == Form::kCapped || map.is_capped()) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]) * ScoreMap::cap_derivative(values[i]);
     } else {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]);
     }
+  }
+};
+
+// The gradient of a cross-entropy whose label smoothing follows class weights.
+struct WeightedGradient : SoftmaxGradient {
+  softmax::ClassWeights by_column;
+
+  [[nodiscard]] ARCWELD_INLINE bool is_needed() const { return by_column.are_given && slopes.on_allowed != 0; }
+
+  template <class Tile>
+  ARCWELD_INLINE void replace_logits(Tile& tile) const {
+    make_scores(tile, map);
+    const bool has_target = tile.may_hold(target);
+    const float target_dz =
+        has_target ? slopes.for_class(by_column[target]).at_target(pick(tile, target), normalizer, map) : 0;
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i)
+      tile.logits[i] = slopes.for_class(by_column[tile.column(i)]).at(tile.logits[i], normalizer, map);
+    if (has_target) put(tile, target, target_dz);
   }
 };
 

@@ -13,8 +13,9 @@ namespace arcweld::loss {
 using gpu::kWarpSize;
 
 // A lane's part of a warp's tile: runs of `kRun` columns, with the other lanes' runs between them.
-template <int kSize, int kRun>
+template <int kSize, int kRun, Form kKnown>
 struct LaneTile {
+  static constexpr Form kForm = kKnown;
   static constexpr int kRunColumns = kRun;
   static constexpr int kWarpColumns = kSize * kWarpSize;
 
@@ -43,8 +44,8 @@ class Staged {
  public:
   Staged() = default;
 
-  ARCWELD_DEVICE Staged(const Rows& rows, int64_t row, int first, int end, std::byte* buffer)
-      : stride_(rows.column_stride), count_(end - first), dtype_(rows.dtype) {
+  ARCWELD_DEVICE Staged(const Rows& rows, DType dtype, int64_t row, int first, int end, std::byte* buffer)
+      : stride_(rows.column_stride), count_(end - first), dtype_(dtype) {
     const int shift = dtype_ == DType::kFloat32 ? 2 : 1;
     const int size = 1 << shift;
     const auto* global = static_cast<const std::byte*>(rows.data) + (rows.offset(row) + first * stride_) * size;
@@ -56,6 +57,7 @@ class Staged {
     body_ = {shared + head_bytes, global + head_bytes, (count_ - head_) * size & ~15, size};
   }
 
+  ARCWELD_DEVICE DType dtype() const { return dtype_; }
   ARCWELD_DEVICE const Body& body() const { return body_; }
 
   ARCWELD_DEVICE void prefetch() const {
@@ -80,8 +82,9 @@ class Staged {
   }
 
   // Columns from `end` on become `banned`.
-  template <int kSize, int kRun>
-  ARCWELD_DEVICE void load(const LaneTile<kSize, kRun>& tile, int end, float banned, float (&values)[kSize]) const {
+  template <int kSize, int kRun, Form kForm>
+  ARCWELD_DEVICE void load(const LaneTile<kSize, kRun, kForm>& tile, int end, float banned,
+                           float (&values)[kSize]) const {
     gpu::with_element(dtype_, [&]<class T>(T) {
       using Run = gpu::Pack<T, kRun>;
       const uint32_t address = column_zero_ + tile.column(0) * sizeof(T);

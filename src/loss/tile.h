@@ -1,7 +1,8 @@
 // What the losses' arithmetic is written against, so that one text serves every back end.
 //
 // A tile is the few columns of one row that a thread holds in fp32. It has `logits[i]`, `teacher[i]` if the loss has
-// one, `size()`, `column(i)`, which rises with i, and `may_hold(column)`. Past the row's end it holds banned tokens.
+// one, `size()`, `column(i)`, which rises with i, `may_hold(column)` and `kForm`. Past the row's end it holds banned
+// tokens.
 #pragma once
 
 #include "core/lane_sum.h"
@@ -20,6 +21,19 @@ namespace arcweld::loss {
 using softmax::Normalizer;
 using softmax::ScoreMap;
 using softmax::weighed;
+
+// What a kernel is compiled to know of a call. Every form gives the bits that the first would.
+//
+// Hopper's kernel is bound by the fetching of instructions. Blocks at every stage share a multiprocessor's
+// instruction cache, and a loop that jumps over other calls' code fills it with lines that never run.
+enum class Form : std::uint8_t {
+  kAny,
+  kPlain,    // One softmax, with no cap and no `Extras`.
+  kCapped,   // The same under `coarse_cap`.
+  kForward,  // A teacher's logits, whose probabilities weigh the terms...
+  kReverse,  // ...or the student's do.
+  kJsd,
+};
 
 // A CPU's tile is long, so it is summed in lanes, and its size is a multiple of their number. An OpenMP reduction would
 // leave that number, and so the accuracy, to the compiler.
@@ -49,9 +63,10 @@ ARCWELD_INLINE void sum_over_tile(int size, const Add& add) {
 template <class Tile>
 ARCWELD_INLINE float pick(const Tile& tile, int column) {
 #ifdef __CUDACC__
+  const int step = column - tile.column(0);
   float value = -kInfinity;
 #pragma unroll
-  for (int i = 0; i < tile.size(); ++i) value = tile.column(i) == column ? tile.logits[i] : value;
+  for (int i = 0; i < tile.size(); ++i) value = tile.step(i) == step ? tile.logits[i] : value;
   return value;
 #else
   return tile.logits[column - tile.column(0)];
@@ -61,8 +76,9 @@ ARCWELD_INLINE float pick(const Tile& tile, int column) {
 template <class Tile>
 ARCWELD_INLINE void put(Tile& tile, int column, float value) {
 #ifdef __CUDACC__
+  const int step = column - tile.column(0);
 #pragma unroll
-  for (int i = 0; i < tile.size(); ++i) tile.logits[i] = tile.column(i) == column ? value : tile.logits[i];
+  for (int i = 0; i < tile.size(); ++i) tile.logits[i] = tile.step(i) == step ? value : tile.logits[i];
 #else
   tile.logits[column - tile.column(0)] = value;
 #endif

@@ -1,5 +1,6 @@
 #include "arcweld/loss.h"
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <numeric>
@@ -125,6 +126,57 @@ TEST_P(Loss, ForwardKlMatchesTheFormula) {
   }
   EXPECT_NEAR(loss.read()[0], expected, 2e-5);
   expect_gradient(1, [&](int row, int v) { return row == kIgnoredRow ? 0 : q[row][v]; });
+}
+
+TEST_P(Loss, ClassWeightsAlsoDivideTheMean) {
+  std::vector<float> weights(kVocab, 1);
+  weights[targets[0]] = weights[targets[2]] = 3;
+  const Buffer<float> class_weight(device(), weights);
+  call(cross_entropy_workspace_bytes, cross_entropy, inputs(), LogitOptions{},
+       CrossEntropyOptions{.class_weight = class_weight.view(kFloat, {kVocab})}, ReductionOptions{}, outputs());
+  expect_gradient(0.5, one_hot());
+  call(cross_entropy_workspace_bytes, cross_entropy, inputs(), LogitOptions{},
+       CrossEntropyOptions{.class_weight = class_weight.view(kFloat, {kVocab})}, ReductionOptions{Reduction::kSum},
+       outputs());
+  expect_gradient(3, one_hot());
+}
+
+TEST_P(Loss, AShardedJsdTakesThreeCalls) {
+  constexpr double kBeta = 0.25;
+  constexpr int kCut = 7'001;
+  constexpr int kOwn = kRows * VocabShard::kSummaryFloats;
+  const std::vector<float> teacher_values = random_logits(2);
+  const Buffer<float> teacher(device(), teacher_values);
+  const std::array summaries{floats(2 * kOwn), floats(2 * kOwn)};
+  for (const int step : {0, 1, 2}) {
+    for (const int rank : {0, 1}) {
+      const int start = rank * kCut;
+      const auto part = [&](const Buffer<float>& whole) {
+        return TensorView(whole.span().data() + start, kFloat, {kRows, rank == 0 ? kCut : kVocab - kCut}, {kVocab, 1},
+                          device());
+      };
+      VocabShard shard{{start, kVocab}};
+      if (step > 0) shard.gathered = summaries.at(step - 1).view(kFloat, {2, kRows, VocabShard::kSummaryFloats});
+      if (step < 2) {
+        shard.own = MutableTensorView(summaries.at(step).span().data() + std::ptrdiff_t{rank} * kOwn, kFloat,
+                                      {kRows, VocabShard::kSummaryFloats}, device());
+      }
+      call(distill_loss_workspace_bytes, distill_loss, MaskedLogits{.logits = part(logits), .shard = shard},
+           part(teacher), DistillOptions{.kind = DistillOptions::Kind::kJsd, .beta = kBeta},
+           ReductionOptions{Reduction::kSum}, LossOutputs{loss.view(kFloat, {})});
+    }
+  }
+
+  double expected = 0;
+  for (int row = 0; row < kRows; ++row) {
+    const std::vector<double> p = softmax_of(values, row);
+    const std::vector<double> q = softmax_of(teacher_values, row);
+    for (int v = 0; v < kVocab; ++v) {
+      const double m = std::lerp(p[v], q[v], kBeta);
+      expected += std::lerp(p[v] * std::log(p[v] / m), q[v] * std::log(q[v] / m), kBeta);
+    }
+  }
+  EXPECT_NEAR(loss.read()[0], expected, 1e-5);
 }
 
 TEST_P(Loss, ShardsMergeToTheWholeVocabulary) {

@@ -6,7 +6,7 @@ import torch
 
 from harness.calls import Call, changed, relative_error
 from harness.ops.head import head_call, head_loss_call, head_stats_call
-from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call
+from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, with_class_weight
 from harness.tokens import Draw
 
 ROWS = 24
@@ -89,9 +89,11 @@ HEADS = {
 }
 LOSSES = {
     **_softmax_calls("", stats_call, cross_entropy_call),
+    "cross_entropy, weighted": changed(_confident(cross_entropy_call), with_class_weight),
     "grpo_loss": changed(_confident(grpo_call), _on_policy),
     **{f"{kind}, a confident teacher": _distillation(kind, _agreeing) for kind in KINDS},
     "reverse_kl, a doubting teacher": _distillation("reverse_kl", lambda _, teacher: teacher.clamp(max=2)),
+    "jsd, a doubting teacher": _distillation("jsd", lambda _, teacher: teacher.clamp(max=2)),
     "reverse_kl, probabilities": _distillation(
         "reverse_kl", lambda _, t: t.float().clamp(max=2).softmax(-1), "probabilities"
     ),

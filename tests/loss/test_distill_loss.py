@@ -8,11 +8,12 @@ import torch
 from torch.nn import functional
 
 import arcweld
-from harness.calls import assert_accurate, assert_same_bits
-from harness.ops.loss import KINDS, cross_entropy_call, distill_call, z_loss_call
+from harness.calls import assert_accurate, assert_same_bits, relative_error
+from harness.ops.loss import KINDS, cross_entropy_call, distill_call, near_call, z_loss_call
 from harness.tokens import assert_keeps_fp32_accuracy
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
+every_divergence = pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd"])
 every_format = pytest.mark.parametrize("teacher_format", ["logits", "probabilities"])
 
 
@@ -42,6 +43,9 @@ def test_agrees_with_pytorch(device, kind):
         log_p, log_q = logits.log_softmax(-1), teacher.log_softmax(-1)
         if kind == "cross_entropy":
             return functional.cross_entropy(logits, log_q.exp())
+        if kind == "jsd":
+            log_m = ((log_p.exp() + log_q.exp()) / 2).log()
+            return sum(functional.kl_div(log_m, x, reduction="batchmean", log_target=True) for x in (log_p, log_q)) / 2
         sides = (log_p, log_q) if kind == "forward_kl" else (log_q, log_p)
         return functional.kl_div(*sides, reduction="batchmean", log_target=True)
 
@@ -100,7 +104,7 @@ def test_a_token_that_one_side_bans(device):
     assert not any(map(math.isnan, gradient))
 
 
-@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl"])
+@every_divergence
 @pytest.mark.parametrize("shift", [0.0, 2.0**12])
 def test_a_student_that_matches_its_teacher_has_no_loss(device, kind, shift):
     call = distill_call(device, torch.float32, kind=kind, reduction="none", vocab=5000)
@@ -108,6 +112,78 @@ def test_a_student_that_matches_its_teacher_has_no_loss(device, kind, shift):
     results = call.with_tensors(teacher=logits + shift).run()
     assert results["output"].abs().max() < 1e-5
     assert results["logits"].abs().max() < 1e-5
+
+
+@every_divergence
+@pytest.mark.parametrize("vocab", [517, 40_000])
+def test_a_student_that_is_its_teacher_gets_exact_zeros(device, dtype, kind, vocab):
+    call = distill_call(device, dtype, kind=kind, reduction="none", rows=(9,), vocab=vocab).with_options(beta=0.3)
+    call = call.with_tensors(teacher=call.tensors["logits"].float()).with_options(
+        temperature=0.7, teacher_temperature=0.7
+    )
+    assert not any(result.any() for result in call.run().values())
+
+
+def assert_each_row_is_within_one_percent(call):
+    torch.testing.assert_close(call.forward().double(), call.truth()["output"], rtol=1e-2, atol=0)
+
+
+@every_divergence
+@pytest.mark.parametrize("distance", [1e-1, 1e-2, 1e-3])
+@pytest.mark.parametrize(("vocab", "deviation"), [(517, 3.0), (5000, 0.1), (70_001, 3.0), (5000, 6.0)])
+def test_a_small_divergence_keeps_its_digits(device, kind, distance, vocab, deviation):
+    sizes = {"rows": (12,), "vocab": vocab, "deviation": deviation}
+    call = near_call(device, torch.float32, kind=kind, reduction="none", distance=distance, **sizes)
+    assert_accurate(call)
+    assert_each_row_is_within_one_percent(call)
+
+
+@every_divergence
+def test_a_small_divergence_among_banned_tokens_or_beside_a_certain_one(device, kind):
+    call = near_call(device, torch.float32, kind=kind, reduction="none", rows=(12,), vocab=20_000, deviation=1.0)
+    for side in (call.tensors["logits"], call.tensors["teacher"]):
+        side[:8, :15_000] = side[:8, ::3] = -math.inf
+        side[4:, 19_000] += 24
+    assert_each_row_is_within_one_percent(call)
+
+
+@every_divergence
+def test_one_far_token_among_near_ones_counts(device, kind):
+    call = near_call(device, torch.float32, kind=kind, reduction="none", rows=(4,), vocab=5000, deviation=1.0)
+    logits, teacher = call.tensors["logits"], call.tensors["teacher"]
+    logits[:, 77], teacher[:, 77] = torch.tensor([[1.0, -200.0, 0.0, 0.0], [-200.0, 1.0, 2.0, 0.0]], device=device)
+    assert_each_row_is_within_one_percent(call)
+
+
+@every_divergence
+def test_a_divergence_is_never_negative(device, kind):
+    call = near_call(device, torch.float32, kind=kind, reduction="none", rows=(500,), distance=1e-6)
+    call.tensors["logits"][::2, 0], call.tensors["teacher"][::2, 0] = -30, -31
+    assert call.forward().min() >= 0
+
+
+@every_format
+@pytest.mark.parametrize("beta", [1e-6, 0.1, 0.9, 1 - 1e-6])
+def test_a_jsd_keeps_its_digits_at_any_beta(device, teacher_format, beta):
+    call = distill_call(device, torch.float32, kind="jsd", teacher_format=teacher_format, reduction="none")
+    call = call.with_options(beta=beta)
+    results, truth = call.run(), call.truth()
+    assert all(relative_error(results[name], truth[name]) < 1e-5 for name in truth)
+
+
+def test_a_jsd_is_finite_whatever_either_side_bans(device):
+    call = distill_call(device, torch.float32, kind="jsd", reduction="none").with_options(beta=0.2)
+    call.tensors["logits"][..., :200] = call.tensors["teacher"][..., 100:300] = -math.inf
+    call.tensors["logits"][0, 0] = call.tensors["teacher"][0, 1] = -math.inf
+    assert_accurate(call)
+    apart = loss_and_gradient(device, [0.0, -math.inf], [-math.inf, 0.0], kind="jsd")
+    assert apart == pytest.approx([math.log(2), 0, 0], abs=1e-5)
+
+
+@every_kind
+def test_nan_in_the_teacher_shows(device, kind):
+    for teacher in ([math.nan, 0.0], [0.0, math.nan]):
+        assert all(map(math.isnan, loss_and_gradient(device, [20.0, 0.0], teacher, kind=kind)))
 
 
 @pytest.mark.parametrize("mask_dtype", [torch.uint8, torch.int32, torch.int64, torch.bfloat16, torch.float32], ids=str)

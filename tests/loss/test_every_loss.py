@@ -55,6 +55,8 @@ def test_banned_tokens_are_as_good_as_absent(make_unreduced, device, dtype):
         is_probability = name == "teacher" and narrow.options["teacher_format"] == "probabilities"
         wide[name] = narrow.tensors[name].new_full((3, 11, 7001), 0 if is_probability else -math.inf)
         wide[name][..., columns] = narrow.tensors[name]
+    if "class_weight" in narrow.tensors:
+        wide["class_weight"] = torch.ones(7001, device=device).index_put((columns,), narrow.tensors["class_weight"])
     if (target := narrow.tensors.get("target")) is not None:
         wide["target"] = torch.where(target < 0, target, 3000 + 2 * target)
 

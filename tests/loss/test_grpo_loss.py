@@ -24,6 +24,14 @@ def test_options(device, dtype, reduction):
 
 
 @either_path
+@pytest.mark.parametrize("options", [{"clip": "cispo"}, {"dual_clip": 1.1}], ids=str)
+def test_the_other_clips(device, reduction, options):
+    call = grpo_call(device, torch.float32, rows=(4, 25), reduction=reduction)
+    assert call.with_options(**options).forward().clip_fraction > call.forward().clip_fraction
+    assert_accurate(call.with_options(**options))
+
+
+@either_path
 def test_without_weights_or_a_reference(device, reduction):
     call = grpo_call(device, reduction=reduction).with_options(kl_coef=0.0)
     assert call.forward().kl > 0

@@ -8,11 +8,16 @@ import torch
 import arcweld
 from harness.calls import assert_same_bits, outputs_by_name
 from harness.ops.head import head_call, head_stats_call
-from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
+from harness.ops.loss import cross_entropy_call, distill_call, grpo_call, stats_call, weighted_call, z_loss_call
 from harness.tokens import IGNORED, with_temperatures
 
 MAKERS = [stats_call, cross_entropy_call, distill_call, z_loss_call, grpo_call]
 WITH_TARGETS = [stats_call, cross_entropy_call, grpo_call]
+
+
+def jsd_call(device):
+    return distill_call(device, kind="jsd")
+
 
 BAD_TENSORS = [
     (MAKERS, "logits", lambda t: t[0, 0, 0], ValueError),
@@ -23,6 +28,9 @@ BAD_TENSORS = [
     (WITH_TARGETS, "target", lambda t: t.float(), TypeError),
     (WITH_TARGETS, "target", lambda t: None, TypeError),
     (WITH_TARGETS, "target", lambda t: t.to("meta"), ValueError),
+    ([weighted_call], "class_weight", lambda t: t[1:], ValueError),
+    ([weighted_call], "class_weight", lambda t: t.long(), TypeError),
+    ([weighted_call], "class_weight", lambda t: t.tolist(), TypeError),
     ([distill_call], "teacher", lambda t: t[..., 1:], ValueError),
     ([distill_call], "teacher", lambda t: t[1:], ValueError),
     ([distill_call], "teacher", lambda t: t.long(), TypeError),
@@ -50,11 +58,14 @@ BAD_OPTIONS = [
     ([cross_entropy_call], "label_smoothing", 1.5, ValueError),
     ([cross_entropy_call], "label_smoothing", math.nan, ValueError),
     ([cross_entropy_call], "z_loss", -1.0, ValueError),
-    ([distill_call], "kind", "jsd", ValueError),
+    ([distill_call], "kind", "hellinger", ValueError),
+    *(([jsd_call], "beta", beta, ValueError) for beta in (0.0, 1.0, math.nan)),
     ([distill_call], "teacher_format", "labels", ValueError),
     ([distill_call], "teacher_temperature", 0.0, ValueError),
     ([grpo_call], "eps_low", -0.1, ValueError),
     ([grpo_call], "eps_high", math.nan, ValueError),
+    ([grpo_call], "clip", "none", ValueError),
+    ([grpo_call], "dual_clip", 1.0, ValueError),
     ([grpo_call], "kl_coef", math.inf, ValueError),
 ]
 

@@ -7,7 +7,7 @@ import torch
 
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits, run_on_threads
-from harness.ops.policy import policy_call
+from harness.ops.policy import halves, policy_call
 
 LEVELS = ("token", "sequence")
 REDUCTIONS = ("none", "sum", "mean")
@@ -57,6 +57,49 @@ def test_a_ratio_exactly_on_a_bound_passes_gradient(device, level):
     )
     assert gradient.tolist() == [[-3.0], [5.0]]
     assert result.clip_fraction == 0
+
+
+def test_the_dual_clip_bounds_the_loss_of_a_negative_advantage(device):
+    log_ratios, advantages = [math.log(4), math.log(2), math.log(4), 200.0], [-2.0, -2.0, 1.0, -1.0]
+    result, gradient = loss_and_gradient(device, log_ratios, [0.0] * 4, advantages, dual_clip=3, reduction="none")
+    assert result.loss.tolist() == pytest.approx([6.0, 4.0, -1.2, 3.0])
+    assert gradient.tolist() == pytest.approx([0.0, 4.0, 0.0, 0.0])
+    assert result.clip_fraction.item() == 0.75
+
+
+def test_cispo_clips_the_ratio_and_keeps_every_gradient(device):
+    logp, old_logp = [-1.0, -2.0, -3.0, -1.0, -math.inf], [-200.0, -1.0, -3.0, -2.0, -1.0]
+    advantages = [1.0, 1.0, -2.0, -1.0, 0.0]
+    result, gradient = loss_and_gradient(device, logp, old_logp, advantages, clip="cispo", reduction="none")
+    assert result.loss.tolist() == pytest.approx([1.2, 1.6, -6.0, -1.2, 0.0])
+    assert gradient.tolist() == pytest.approx([-1.2, -0.8, 2.0, 1.2, 0.0])
+    assert result.clip_fraction.item() == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("options", [{"clip": "cispo"}, {"dual_clip": 1.1}], ids=str)
+def test_the_other_clips_at_each_level(device, level, options):
+    for reduction in REDUCTIONS:
+        assert_accurate(policy_call(device, torch.float32, level=level, reduction=reduction, **options))
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+def test_packed_sequences_have_the_bits_of_padded_ones(device, index_dtype):
+    lengths = torch.tensor([700, 0, 1, 0, 513, 30, 0], device=device)
+    padded = policy_call(device, rows=(len(lengths),), length=700, level="sequence", reduction="none")
+    kept = torch.arange(700, device=device) < lengths[:, None]
+    padded.tensors["mask"] &= kept
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(index_dtype)
+    results = padded.map(lambda tensor: tensor.expand_as(kept)[kept][None]).with_tensors(cu_seqlens=offsets).run()
+    expected = padded.run()
+    assert all(torch.equal(results[name][0], expected[name][kept]) for name in ("loss", "masked_logp", "logp"))
+
+
+def test_masked_tokens_need_no_sequence(device):
+    call = policy_call(device, torch.float32, level="sequence")
+    call.tensors["mask"][0, 0] = call.tensors["mask"][-1, -1] = False
+    offsets = halves(call.tensors["logp"])
+    assert_same_bits(call.with_tensors(cu_seqlens=offsets[2:-2]).run(), call.with_tensors(cu_seqlens=offsets).run())
 
 
 def test_a_clipped_ratio_may_overflow(device):

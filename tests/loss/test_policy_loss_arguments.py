@@ -25,6 +25,10 @@ BAD_TENSORS = [
 ]
 BAD_OPTIONS = [
     ({"level": "batch"}, ValueError, "level must be 'token' or 'sequence', but is 'batch'"),
+    ({"clip": "grpo"}, ValueError, "clip must be 'ppo' or 'cispo', but is 'grpo'"),
+    ({"dual_clip": 1}, ValueError, "dual_clip must be above 1, but is 1"),
+    ({"dual_clip": 3, "clip": "cispo"}, ValueError, "dual_clip needs clip 'ppo', but clip is 'cispo'"),
+    ({"cu_seqlens": [0, 5]}, TypeError, "cu_seqlens must be a tensor or None, but is list"),
     ({"eps_low": -0.1}, ValueError, "eps_low must be at least 0, but is -0.1"),
     ({"eps_high": math.nan}, ValueError, "eps_high must be at least 0, but is nan"),
     ({"eps_high": None}, TypeError, "eps_high must be a number, but is NoneType"),
@@ -53,6 +57,35 @@ def test_refuses_a_bad_tensor(device, name, spoil, error, message):
 def test_refuses_a_bad_option(device, options, error, message):
     with refuses(error, message):
         policy_call(device).with_options(**options).forward()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "error"), [([0.0, 10.0], TypeError), ([[0, 10]], ValueError), (torch.empty(0).long(), ValueError)]
+)
+def test_refuses_offsets_of_another_dtype_or_shape(device, offsets, error):
+    call = policy_call(device, rows=(), length=10, level="sequence")
+    with refuses(error, "cu_seqlens must "):
+        call.with_tensors(cu_seqlens=torch.as_tensor(offsets, device=device)).forward()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([0, 5, 11], "cu_seqlens[2] must be in [5, 10], but is 11"),
+        ([0, 5, -(2**40)], "cu_seqlens[2] must be in [5, 10], but is -1099511627776"),
+        ([0, 5], "cu_seqlens must cover every unmasked token, but runs from 0 to 5 and misses token 5"),
+    ],
+)
+def test_bad_offsets_raise_on_the_cpu_and_spoil_only_their_tokens_on_a_gpu(device, offsets, message):
+    call = policy_call(device, rows=(), length=10, level="sequence", reduction="none")
+    good, bad = (call.with_tensors(cu_seqlens=torch.tensor(each, device=device)) for each in ([0, 5, 10], offsets))
+    with arcweld.checked(), refuses(IndexError, message):
+        bad.run()
+    if device.type == "cuda":
+        results, expected = bad.run(), good.run()
+        assert results["loss"][5:].isnan().all()
+        assert not results["logp"][5:].any()
+        assert all(torch.equal(results[name][:5], expected[name][:5]) for name in ("loss", "logp"))
 
 
 def test_a_lone_token_is_no_sequence():

@@ -12,7 +12,16 @@ import torch.distributed as dist
 import arcweld
 from harness.calls import Call, assert_accurate, assert_same_bits, changed
 from harness.ops.head import frozen, head_call, head_loss_call, head_stats_call, in_chunks, with_class_weights
-from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
+from harness.ops.loss import (
+    KINDS,
+    cross_entropy_call,
+    distill_call,
+    grpo_call,
+    near_call,
+    stats_call,
+    weighted_call,
+    z_loss_call,
+)
 from harness.shards import (
     CUTS,
     assemble,
@@ -60,6 +69,9 @@ VARIANTS = {
     "token_stats, all negative": partial(stats_call, shift=-100.0),
     "cross_entropy, smoothed": with_options(partial(cross_entropy_call, reduction="none"), **SMOOTHED, **CAPPED),
     "cross_entropy, divisor": with_options(partial(cross_entropy_call, seed=1), divisor=9),
+    "cross_entropy, weighted": weighted_call,
+    "cross_entropy, weighted, unreduced": with_options(partial(weighted_call, reduction="none"), **CAPPED),
+    "grpo_loss, cispo": with_options(grpo_call, clip="cispo"),
     "z_loss, summed": with_options(partial(z_loss_call, reduction="sum", seed=1), logit_scale=0.5),
     "grpo_loss, unreduced": partial(grpo_call, reduction="none", temperature=0.7, logit_scale=1.5),
     **{
@@ -103,6 +115,23 @@ def test_no_rows_and_no_live_rows(rank, op):
     assert_accurate_in_shards(rank, OPS[op](rank.device, rows=(0,)))
     results = assert_accurate_in_shards(rank, ignore_everything(OPS[op](rank.device)))
     assert not any(result.any() for result in results.values() if result.is_floating_point())
+
+
+def test_a_jsd_has_two_collectives_even_with_no_live_rows(rank):
+    call = distill_call(rank.device, kind="jsd")
+    assert_accurate_in_shards(rank, distill_call(rank.device, kind="jsd", rows=(0,)))
+    assert_accurate_in_shards(rank, ignore_everything(call))
+    call, before = sharded(call, make_shard(rank, vocab_of(call))), collectives_so_far()
+    call.run()
+    assert collectives_so_far() == before + 2
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_small_divergence_keeps_its_digits(rank, kind):
+    call = near_call(rank.device, torch.float32, kind=kind, reduction="none", distance=1e-3)
+    for cuts in CUTS:
+        losses = assert_accurate_in_shards(rank, call, cuts)["output"]
+        torch.testing.assert_close(losses.double(), call.truth()["output"], rtol=1e-2, atol=0)
 
 
 @pytest.mark.parametrize("op", ["linear_token_stats", "token_stats"])

@@ -28,7 +28,14 @@ def test_kept_logits(gpu, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear_logp", "cross_entropy", "forward_kl, a confident teacher", "reverse_kl, a doubting teacher"]
+    "name",
+    [
+        "linear_logp",
+        "cross_entropy",
+        "forward_kl, a confident teacher",
+        "reverse_kl, a doubting teacher",
+        "jsd, a doubting teacher",
+    ],
 )
 def test_rows_of_many_parts(device, name):
     for dtype in DTYPES:
@@ -43,7 +50,7 @@ def test_a_student_whose_likeliest_tokens_tie_is_not_confident(device):
     assert_small_values_are_accurate(call, call.run())
 
 
-@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl"])
+@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd"])
 def test_a_confident_student_that_is_its_own_teacher_gets_zeros(device, kind):
     call = LOSSES[f"{kind}, a confident teacher"](device, torch.float32, 25.0)
     results = call.with_tensors(teacher=call.tensors["logits"]).run()

@@ -73,9 +73,9 @@ def test_distillation_with_chains_of_several_tiles(device):
 
 
 def test_losses(device):
-    for maker, dtype in zip(loss.LOSSES.values(), FLOATS * 3, strict=False):
+    for maker, dtype in zip(loss.LOSSES.values(), FLOATS * 4, strict=False):
         check(maker("cpu", dtype, rows=(5,), vocab=1037), device)
-    for maker in (loss.stats_call, loss.distill_call):
+    for maker in (loss.stats_call, loss.weighted_call, loss.distill_call, loss.near_call, loss.LOSSES["distill_jsd"]):
         check(maker("cpu", FP32, rows=(2,), vocab=40_003, seed=1), device)  # In several slices.
 
 
@@ -89,6 +89,7 @@ def test_sums_over_rows_in_several_blocks(device):
         check(maker("cpu", rows=(8195,), vocab=3), device)
     for level in ("token", "sequence"):
         check(policy.policy_call("cpu", FP32, level=level), device)
+    check(policy.packed(policy.policy_call("cpu", FP32)), device)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "layer_norm"])

@@ -33,6 +33,8 @@ MAKERS = {
     "cross_entropy": partial(loss.cross_entropy_call, rows=(24,), vocab=100_003),
     "token_stats": partial(loss.stats_call, rows=(300,), vocab=4099),
     "distill_loss": partial(loss.distill_call, rows=(9,), vocab=151_937),
+    "distill_loss near its teacher": partial(loss.near_call, rows=(9,), vocab=70_001),
+    "jsd": partial(loss.distill_call, kind="jsd", rows=(9,), vocab=70_001),
     "grpo_loss": partial(loss.grpo_call, rows=(24,), vocab=32_001),
     "policy_loss": partial(policy.policy_call, dtype=torch.float32, length=300, level="sequence"),
     "add_rms_norm": partial(norm.norm_call, "add_rms_norm", rows=(900,), width=1032),

@@ -50,7 +50,8 @@ def define_loss(name: str, options: str, results: str = "Tensor loss", **allocat
 
 
 def run_forward(function: str, args: Args, unit_gradient: Tensor | None = None) -> None:
-    run_over_shards(function, args | {"unit_gradient": unit_gradient}, args["logits"])
+    gathers = 2 if args.get("kind") == "jsd" else 1
+    run_over_shards(function, args | {"unit_gradient": unit_gradient}, args["logits"], gathers)
 
 
 def _check_targets(op: str, args: Args) -> None:
@@ -80,6 +81,9 @@ def _take_or_recompute(args: Args) -> None:
     _run_backward(args, written is not None)
 
 
-_BACKWARD = "(Tensor logits, Tensor? teacher, Tensor saved, Tensor grad_loss) -> Tensor grad_logits"
+_BACKWARD = (
+    "(Tensor logits, Tensor? teacher, Tensor? class_weight, int vocab_start, int? vocab_size, Tensor saved, "
+    "Tensor grad_loss) -> Tensor grad_logits"
+)
 _backward = Op(f"loss_backward{_BACKWARD}", compute=_take_or_recompute, tags=_ONE_PASS_TAGS)
 _two_pass_backward = Op(f"loss_two_pass_backward{_BACKWARD}", run=_run_backward)

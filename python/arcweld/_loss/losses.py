@@ -14,7 +14,7 @@ from arcweld._loss.policy import (
 )
 from arcweld._softmax.reduction import mask_argument, reduction_arguments
 from arcweld._softmax.shard import VocabShard, local_tensor
-from arcweld._softmax.tokens import LOGIT_SCHEMA, per_token, temperature_arguments
+from arcweld._softmax.tokens import LOGIT_SCHEMA, class_weight_argument, per_token, temperature_arguments
 
 
 def cross_entropy(
@@ -25,6 +25,7 @@ def cross_entropy(
     divisor: float | Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
@@ -42,6 +43,8 @@ def cross_entropy(
         divisor: What "mean" divides the sum by: a number, or a scalar on the device. By default, the unmasked rows.
         label_smoothing: In [0, 1]. It spreads over the tokens that aren't banned.
         z_loss: The weight of the squared log-sum-exp.
+        class_weight: PyTorch's `weight`: `[V]`, or under a shard the whole vocabulary's. It gets no gradient. The
+            target's also weighs `z_loss`, and by default "mean" divides by the sum of the targets' weights.
         logit_scale: Positive. It multiplies the logits.
         softcap: Positive, to take `softcap * tanh(logits / softcap)` after that scale, or None.
         ignore_index: A token with this target gives 0 and no gradient, and its logits aren't read.
@@ -57,6 +60,7 @@ def cross_entropy(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        class_weight=class_weight_argument(op, class_weight),
         **reduction_arguments(op, reduction, divisor),
     )["loss"]
     return loss
@@ -96,6 +100,7 @@ def distill_loss(
     teacher: Tensor,
     *,
     kind: str = "forward_kl",
+    beta: float = 0.5,
     teacher_format: str = "logits",
     mask: Tensor | None = None,
     temperature: float = 1.0,
@@ -112,8 +117,9 @@ def distill_loss(
     Args:
         logits: `[..., V]`, in bfloat16, float16 or float32.
         teacher: Of the same shape, in any of those dtypes. It gets no gradient.
-        kind: "cross_entropy" for `-sum(q * log(p))`, "forward_kl" for `sum(q * log(q / p))`, or "reverse_kl" for
-            `sum(p * log(p / q))`.
+        kind: "cross_entropy" for `-sum(q * log(p))`, "forward_kl" for `sum(q * log(q / p))`, "reverse_kl" for
+            `sum(p * log(p / q))`, or "jsd" for `beta * KL(q, m) + (1 - beta) * KL(p, m)`.
+        beta: In (0, 1): the teacher's share of the mixture `m = (1 - beta) * p + beta * q`. Only "jsd" reads it.
         teacher_format: "logits" for `q = softmax(logit_scale * teacher / teacher_temperature)`, or "probabilities" for
             the teacher as given.
         mask: `[...]`, in any dtype. A row where it is 0 gives 0 and no gradient, and isn't read.
@@ -131,6 +137,7 @@ def distill_loss(
         teacher=local_tensor(op, "teacher", teacher.detach(), shard, -1),
         mask=mask_argument(op, mask),
         kind=kind,
+        beta=beta,
         teacher_format=teacher_format,
         temperature=temperature,
         teacher_temperature=teacher_temperature,
@@ -146,8 +153,10 @@ def grpo_loss(
     advantages: Tensor,
     old_logp: Tensor,
     *,
+    clip: str = "ppo",
     eps_low: float = 0.2,
     eps_high: float = 0.2,
+    dual_clip: float | None = None,
     ref_logp: Tensor | None = None,
     kl_coef: float = 0.0,
     weights: Tensor | None = None,
@@ -165,8 +174,10 @@ def grpo_loss(
         target: `[...]`, as in `cross_entropy`.
         advantages: Of the tokens' rank, and broadcasts to them: `[B, 1]` gives one for each sequence.
         old_logp: `[...]`: the log-probs under the policy that drew the samples.
+        clip: As in `policy_loss`.
         eps_low: The ratio is clipped below `1 - eps_low`.
         eps_high: The ratio is clipped above `1 + eps_high`.
+        dual_clip: As in `policy_loss`.
         ref_logp: `[...]`: the log-probs under the reference policy.
         kl_coef: The weight of `exp(d) - d - 1`, with `d = ref_logp - logp`.
         weights: Multiplies the clipped term. It broadcasts as `advantages` does.
@@ -190,20 +201,24 @@ def grpo_loss(
         softcap=None,
         ignore_index=ignore_index,
         **sample_arguments(op, first["logits"].shape[:-1], old_logp, advantages, ref_logp, weights),
+        clip=clip,
         eps_low=eps_low,
         eps_high=eps_high,
+        dual_clip=dual_clip,
         kl_coef=kl_coef,
         **reduction_arguments(op, reduction, divisor),
     )
     return policy_loss_from(results, results["logp"])
 
 
-_cross_entropy = define_loss("cross_entropy", f"Tensor target, {LOGIT_SCHEMA}, Scalar label_smoothing, Scalar z_loss")
+_cross_entropy = define_loss(
+    "cross_entropy", f"Tensor target, {LOGIT_SCHEMA}, Scalar label_smoothing, Scalar z_loss, Tensor? class_weight"
+)
 _z_loss = define_loss("z_loss", "Tensor? mask, Scalar logit_scale")
 _distill_loss = define_loss(
     "distill_loss",
-    "Tensor teacher, Tensor? mask, str kind, str teacher_format, Scalar temperature, Scalar? teacher_temperature, "
-    "Scalar logit_scale",
+    "Tensor teacher, Tensor? mask, str kind, Scalar beta, str teacher_format, Scalar temperature, "
+    "Scalar? teacher_temperature, Scalar logit_scale",
 )
 _grpo_loss = define_loss(
     "grpo_loss",

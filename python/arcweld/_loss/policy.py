@@ -13,7 +13,7 @@ from arcweld._softmax.tokens import as_float32, broadcast_to_tokens
 # What `sample_arguments` returns, and the objective's options.
 POLICY_SCHEMA = (
     "Tensor old_logp, Tensor advantages, Tensor? ref_logp, Tensor? weights, "
-    "Scalar eps_low, Scalar eps_high, Scalar kl_coef"
+    "str clip, Scalar eps_low, Scalar eps_high, Scalar? dual_clip, Scalar kl_coef"
 )
 METRICS_SCHEMA = "Tensor clip_fraction, Tensor? kl"
 
@@ -25,7 +25,8 @@ class PolicyLoss:
     Attributes:
         loss: A scalar, or one for each token with `reduction="none"`.
         logp: Each token's log-probability, and 0 for a masked token.
-        clip_fraction: The share of the unmasked tokens whose gradient the clip removed.
+        clip_fraction: The share of the unmasked tokens whose gradient the clip removed, or in CISPO whose ratio it
+            changed.
         kl: The mean of `exp(d) - d - 1` over the unmasked tokens, with `d = ref_logp - logp`. None without `ref_logp`.
     """
 
@@ -46,15 +47,18 @@ def policy_loss(
     mask: Tensor | None = None,
     *,
     level: str = "token",
+    cu_seqlens: Tensor | None = None,
+    clip: str = "ppo",
     eps_low: float = 0.2,
     eps_high: float = 0.2,
+    dual_clip: float | None = None,
     ref_logp: Tensor | None = None,
     kl_coef: float = 0.0,
     weights: Tensor | None = None,
     reduction: str = "mean",
     divisor: float | Tensor | None = None,
 ) -> PolicyLoss:
-    """The clipped policy-gradient loss of PPO, GRPO and GSPO, from log-probs such as `linear_logp`'s.
+    """The clipped policy-gradient loss of PPO, GRPO, GSPO and CISPO, from log-probs such as `linear_logp`'s.
 
         r = exp(logp - old_logp)        d = ref_logp - logp
         loss = -weights * min(r * A, clamp(r, 1 - eps_low, 1 + eps_high) * A) + kl_coef * (exp(d) - d - 1)
@@ -66,8 +70,13 @@ def policy_loss(
         mask: `[...]`, in any dtype. A token where it is 0 gives 0 in every result, whatever its inputs hold.
         level: With "sequence", every token takes the ratio `exp(mean(logp - old_logp))`, where the mean is over the
             unmasked tokens along the last dimension. That is GSPO.
+        cu_seqlens: `[sequences + 1]`, int32 or int64, for packed sequences at that level: the i-th is tokens
+            `cu_seqlens[i]` to `cu_seqlens[i + 1]` of the flattened `logp`. They must cover every unmasked token.
+        clip: "ppo" for the formula above. With "cispo" its first term is
+            `-weights * clamp(r, 1 - eps_low, 1 + eps_high).detach() * A * logp`.
         eps_low: At least 0. A ratio exactly on a bound passes gradient.
         eps_high: At least 0.
+        dual_clip: Above 1, and only for "ppo". Where A < 0, the ratio is also clipped above it.
         ref_logp: `[...]`, under the reference policy.
         kl_coef: At least 0. Anything more needs `ref_logp`.
         weights: Broadcasts as `advantages` does.
@@ -80,9 +89,12 @@ def policy_loss(
         logp=as_float32(op, "logp", logp),
         mask=mask_argument(op, mask),
         level=level,
+        cu_seqlens=cu_seqlens,
         **sample_arguments(op, logp.shape, old_logp, advantages, ref_logp, weights),
+        clip=clip,
         eps_low=eps_low,
         eps_high=eps_high,
+        dual_clip=dual_clip,
         kl_coef=kl_coef,
         **reduction_arguments(op, reduction, divisor),
     )
@@ -121,11 +133,18 @@ def _allocate_metric(args: Args) -> Tensor:
     return old_logp.new_empty(())
 
 
+def _check_sequences(_op: str, args: Args) -> None:
+    """The CPU refuses bad offsets."""
+    if args["cu_seqlens"] is not None:
+        given = {name: args[name] for name in _forward.declared.arguments}
+        _forward(**{name: x.detach().cpu() if isinstance(x, Tensor) else x for name, x in given.items()})
+
+
 METRIC_ALLOCATORS: dict[str, Allocator] = {
     "clip_fraction": _allocate_metric,
     "kl": lambda args: None if args["ref_logp"] is None else _allocate_metric(args),
 }
-_PROBLEM = f"Tensor logp, Tensor? mask, str level, {POLICY_SCHEMA}, {REDUCTION_SCHEMA}"
+_PROBLEM = f"Tensor logp, Tensor? mask, str level, Tensor? cu_seqlens, {POLICY_SCHEMA}, {REDUCTION_SCHEMA}"
 _forward = Op(
     f"policy_loss({_PROBLEM}) -> (Tensor loss, Tensor masked_logp, {METRICS_SCHEMA})",
     results={
@@ -133,5 +152,6 @@ _forward = Op(
         "masked_logp": like("logp"),
         **METRIC_ALLOCATORS,
     },
+    check=_check_sequences,
     backward=Op(f"policy_loss_backward({_PROBLEM}, Tensor grad_loss) -> Tensor grad_logp"),
 )

@@ -6,7 +6,7 @@ import arcweld
 from harness.calls import Call, Op, changed
 from harness.tokens import IGNORED, STATS, Draw, with_temperatures
 
-KINDS = ("cross_entropy", "forward_kl", "reverse_kl")
+KINDS = ("cross_entropy", "forward_kl", "reverse_kl", "jsd")
 
 
 def _logits_and_target(draw, dtype, *, rows=(3, 11), vocab=517, deviation=3.0, shift=0.0):
@@ -30,6 +30,15 @@ def cross_entropy_call(device, dtype=torch.bfloat16, *, reduction="mean", seed=0
     logits, target = _logits_and_target(draw, dtype, **sizes)
     upstream = draw.loss_gradient(target.shape, reduction)
     return _call("cross_entropy", {"logits": logits, "target": target}, upstream, reduction=reduction)
+
+
+def with_class_weight(call):
+    logits = call.tensors["logits"]
+    return call.with_tensors(class_weight=2 * Draw(logits.device, 300).uniform(logits.shape[-1]) + 0.1)
+
+
+def weighted_call(*args, **sizes):
+    return with_class_weight(cross_entropy_call(*args, **sizes)).with_options(label_smoothing=0.1, z_loss=1e-3)
 
 
 def z_loss_call(device, dtype=torch.bfloat16, *, reduction="mean", seed=0, **sizes):
@@ -71,9 +80,17 @@ def grpo_call(device, dtype=torch.bfloat16, *, reduction="mean", temperature=1.0
     return _call("grpo_loss", tensors, {"loss": draw.loss_gradient(rows, reduction)}, **options)
 
 
+def near_call(*args, distance=1e-2, **sizes):
+    """The teacher's logits are within `distance` of the student's."""
+    call = distill_call(*args, **sizes)
+    logits = call.tensors["logits"]
+    return call.with_tensors(teacher=logits + distance * (2 * Draw(logits.device, 400).uniform(*logits.shape) - 1))
+
+
 LOSSES = {
     "cross_entropy": cross_entropy_call,
     "smoothed_cross_entropy": changed(cross_entropy_call, Call.with_options, label_smoothing=0.1, z_loss=1e-3),
+    "weighted_cross_entropy": weighted_call,
     "z_loss": z_loss_call,
     **{f"distill_{kind}": partial(distill_call, kind=kind) for kind in KINDS},
     "distill_probabilities": partial(distill_call, teacher_format="probabilities"),
@@ -101,6 +118,7 @@ OPS = [
         huge=HUGE,
     ),
     _op("cross_entropy", cross_entropy_call, row_arguments=("logits", "target"), tile_edges=_SWEEP),
+    _op("cross_entropy_weighted", weighted_call, row_arguments=("logits", "target")),
     _op("z_loss", partial(z_loss_call, vocab=1032), row_arguments=("logits", "mask")),
     _op(
         "distill_forward_kl",
@@ -113,6 +131,11 @@ OPS = [
         partial(distill_call, kind="reverse_kl", reduction="none"),
         row_arguments=("logits", "teacher", "mask"),
         huge=HUGE,
+    ),
+    _op(
+        "distill_jsd",
+        changed(partial(distill_call, kind="jsd"), Call.with_options, beta=0.3),
+        row_arguments=("logits", "teacher", "mask"),
     ),
     _op("grpo_loss", grpo_call, row_arguments=("logits", "target", "advantages", "old_logp", "ref_logp", "weights")),
 ]

@@ -1,9 +1,10 @@
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 import arcweld
-from harness.calls import Call, Op
+from harness.calls import Call, Op, changed
 
 NO_CLIP = {"eps_low": 1.0, "eps_high": torch.inf}
 
@@ -44,10 +45,24 @@ def policy_call(device, dtype=torch.bfloat16, *, rows=(3, 5), length=37, seed=0,
     return Call(*functions, tensors, ("logp",), {"loss": upstream}, options)
 
 
-def _op(name, **options):
+def halves(logp):
+    """The `cu_seqlens` that cut each row of tokens in two."""
+    return torch.arange(2 * logp.shape[:-1].numel() + 1, device=logp.device) * logp.shape[-1] // 2
+
+
+def packed(call):
+    """The offsets are made in the call, so that they follow a change of its rows."""
+
+    def in_halves(function):
+        return lambda logp, **others: function(logp=logp, **others, level="sequence", cu_seqlens=halves(logp))
+
+    return replace(call, function=in_halves(call.function), reference=in_halves(call.reference))
+
+
+def _op(name, change=lambda call: call, **options):
     return Op(
         name,
-        partial(policy_call, **options),
+        changed(partial(policy_call, **options), change),
         row_arguments=("logp", "old_logp", "advantages", "mask", "ref_logp", "weights"),
         is_for_training=True,
         tile_edges={"rows": (14, 221, 1771), "length": (32, 256)},
@@ -57,4 +72,8 @@ def _op(name, **options):
     )
 
 
-OPS = [_op("policy_loss"), _op("policy_loss_by_sequence", level="sequence", reduction="none")]
+OPS = [
+    _op("policy_loss", dual_clip=1.5),
+    _op("policy_loss_by_sequence", level="sequence", reduction="none"),
+    _op("policy_loss_packed_cispo", packed, clip="cispo"),
+]

@@ -1,6 +1,14 @@
 import torch
 
-from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, z_loss_call
+from harness.ops.loss import (
+    KINDS,
+    cross_entropy_call,
+    distill_call,
+    grpo_call,
+    stats_call,
+    with_class_weight,
+    z_loss_call,
+)
 from harness.ops.policy import policy_call
 from harness.sweep import tokens
 from harness.sweep.case import Case
@@ -30,6 +38,7 @@ def _stats(dice):
 def _cross_entropy(dice):
     call = tokens.with_ignored(dice, _draw(dice, cross_entropy_call, reduction=tokens.reduction(dice)))
     call = tokens.with_banned(dice, tokens.with_divisor(dice, call), "logits")
+    call = dice.retype(with_class_weight(call), "class_weight") if dice.one_in(3) else call
     return Case(call.with_options(**dice.options(**tokens.SCALING, **tokens.SMOOTHING)))
 
 
@@ -47,13 +56,14 @@ def _distill(dice):
     if teacher_format == "logits":
         teacher = {"teacher_temperature": 1.0} | dice.options(teacher_temperature=(0.7, 2.0))
         call = dice.retype(call, "teacher").with_options(**teacher)
-    return Case(call.with_options(**dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5))))
+    return Case(call.with_options(**dice.options(temperature=(0.7, 2.0), logit_scale=(0.25, 1.5), beta=(0.01, 0.9))))
 
 
 def _with_policy_options(dice, call):
     call = dice.retype(dice.drop(call, "ref_logp", "weights"), "old_logp", "ref_logp", "advantages", "weights")
     kl_coef = dice.choice((0.0, 0.1)) if "ref_logp" in call.tensors else 0.0
-    return tokens.with_divisor(dice, call).with_options(kl_coef=kl_coef, **dice.options(**_CLIPS))
+    clip = {"clip": "cispo"} if dice.one_in(3) else dice.options(dual_clip=(1.1, 3.0))
+    return tokens.with_divisor(dice, call).with_options(kl_coef=kl_coef, **clip, **dice.options(**_CLIPS))
 
 
 def _grpo(dice):
@@ -68,7 +78,12 @@ def _policy(dice):
     sizes = dice.sizes(lambda rows, length: rows * length, 70_000, rows=(1, 8, 256, 2048), length=(32, 256, 512, 8192))
     sizes["rows"] = dice.leading(sizes["rows"], 2)
     options = {"level": dice.choice(("token", "sequence")), "reduction": tokens.reduction(dice)}
-    return Case(_with_policy_options(dice, tokens.with_mask(dice, dice.make(policy_call, **sizes, **options))))
+    call = _with_policy_options(dice, tokens.with_mask(dice, dice.make(policy_call, **sizes, **options)))
+    if dice.one_in(2):
+        count = call.tensors["logp"].numel()
+        cuts = sorted(dice.randint(0, count) for _ in range(dice.choice((0, 3, 300))))
+        call = call.with_tensors(cu_seqlens=torch.tensor([0, *cuts, count]))
+    return Case(call, never_broadcast=("cu_seqlens",))
 
 
 DRAWS = {

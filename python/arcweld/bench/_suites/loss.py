@@ -78,6 +78,9 @@ def eager_distill(logits: Tensor, teacher: Tensor, kind: str) -> Tensor:
     if kind == "cross_entropy":
         return functional.cross_entropy(logits.float(), teacher.float().softmax(-1))
     log_p, log_q = logits.float().log_softmax(-1), teacher.float().log_softmax(-1)
+    if kind == "jsd":
+        log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+        return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1).mean() / 2
     approximation, source = (log_p, log_q) if kind == "forward_kl" else (log_q, log_p)
     return functional.kl_div(approximation, source, reduction="batchmean", log_target=True)
 
@@ -99,14 +102,14 @@ def liger_cross_entropy(logits: Tensor, target: Tensor, softcap: float | None = 
     return liger.liger_cross_entropy(logits, target, softcap=softcap, loss_dtype=torch.float32)
 
 
-def liger_kl(logits: Tensor, teacher: Tensor, kind: str) -> Any:
+def liger_divergence(logits: Tensor, teacher: Tensor, kind: str) -> Any:
     """Liger's divergences start from log-probs. Its generalised JSD at beta = 1 is the reverse KL."""
     from liger_kernel.transformers import functional as liger
 
     log_p, log_q = (side.log_softmax(-1, dtype=torch.float32) for side in (logits, teacher))
     if kind == "forward_kl":
         return liger.liger_kl_div(log_p, log_q, reduction="batchmean", log_target=True)
-    return liger.liger_jsd(log_p, log_q, beta=1.0)
+    return liger.liger_jsd(log_p, log_q, beta=0.5 if kind == "jsd" else 1.0)
 
 
 def liger_grpo(logits: Tensor, target: Tensor, advantages: Tensor, old_logp: Tensor, ref_logp: Tensor) -> Any:
@@ -160,7 +163,7 @@ def distill_suite(kind: str) -> Suite:
         ours=partial(arcweld.distill_loss, kind=kind),
         plain=partial(reference.distill_loss, kind=kind),
         eager=partial(eager_distill, kind=kind),
-        peers=[] if kind == "cross_entropy" else [liger_variant(partial(liger_kl, kind=kind))],
+        peers=[] if kind == "cross_entropy" else [liger_variant(partial(liger_divergence, kind=kind))],
     )
 
 
@@ -187,6 +190,7 @@ cross_entropy_softcap = loss_suite(
 distill_cross_entropy = distill_suite("cross_entropy")
 distill_forward_kl = distill_suite("forward_kl")
 distill_reverse_kl = distill_suite("reverse_kl")
+distill_jsd = distill_suite("jsd")
 z_loss = loss_suite(
     "z_loss",
     lambda *shape, **placement: one_pass_case(draw_logits(*shape, **placement)),
