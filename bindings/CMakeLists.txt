@@ -12,6 +12,7 @@ add_library(arcweld_binding MODULE
   gated_delta.cpp
   head.cpp
   head_distill.cpp
+  head_stats.cpp
   info.cpp
   loss.cpp
   norm.cpp

@@ -1,28 +1,10 @@
 #include "arcweld/head.h"
 
 #include "arcweld/detail/binding.h"
-#include "shared.h"
+#include "head_arguments.h"
 
 namespace arcweld::binding {
 namespace {
-
-HeadInputs inputs(const Call& call) {
-  return {.hidden = call.tensor("hidden"),
-          .weight = call.tensor("weight"),
-          .target = call.tensor("target"),
-          .bias = call.optional_tensor("bias")};
-}
-
-HeadState state(const Call& call, const std::optional<VocabShard>& shard) {
-  HeadState state{.saved = call.tensor("saved"), .shard = shard};
-  if (call.has("kept_logits")) state.kept = {.logits = call.tensor("kept_logits"), .notes = call.tensor("kept_notes")};
-  return state;
-}
-
-HeadState backward_state(const Call& call) {
-  const std::optional<VocabRange> range = vocab_range(call);
-  return state(call, range ? std::optional(VocabShard{.range = *range}) : std::nullopt);
-}
 
 LinearCrossEntropyOptions loss_options(const Call& call) {
   CrossEntropyOptions loss = cross_entropy_options(call);
@@ -31,23 +13,23 @@ LinearCrossEntropyOptions loss_options(const Call& call) {
 }
 
 void stats_forward(Call& call) {
-  call.run_in_workspace(detail::linear_token_stats_workspace_bytes, detail::linear_token_stats, call.op(), inputs(call),
-                        logit_options(call), state(call, shard(call)), token_results(call));
+  call.run_in_workspace(detail::linear_token_stats_workspace_bytes, detail::linear_token_stats, call.op(),
+                        head_inputs(call), logit_options(call), head_state(call, shard(call)), token_results(call));
 }
 
 void stats_backward(Call& call) {
-  call.run_in_workspace(linear_token_stats_backward_workspace_bytes, linear_token_stats_backward, inputs(call),
-                        logit_options(call), backward_state(call), token_upstream(call), head_gradients(call));
+  call.run_in_workspace(linear_token_stats_backward_workspace_bytes, linear_token_stats_backward, head_inputs(call),
+                        logit_options(call), head_backward_state(call), token_upstream(call), head_gradients(call));
 }
 
 void loss_forward(Call& call) {
-  call.run_in_workspace(linear_cross_entropy_workspace_bytes, linear_cross_entropy, inputs(call), loss_options(call),
-                        state(call, shard(call)), call.tensor("loss"));
+  call.run_in_workspace(linear_cross_entropy_workspace_bytes, linear_cross_entropy, head_inputs(call),
+                        loss_options(call), head_state(call, shard(call)), call.tensor("loss"));
 }
 
 void loss_backward(Call& call) {
-  call.run_in_workspace(linear_cross_entropy_backward_workspace_bytes, linear_cross_entropy_backward, inputs(call),
-                        loss_options(call), backward_state(call), call.tensor("grad_loss"), head_gradients(call));
+  call.run_in_workspace(linear_cross_entropy_backward_workspace_bytes, linear_cross_entropy_backward, head_inputs(call),
+                        loss_options(call), head_backward_state(call), call.tensor("grad_loss"), head_gradients(call));
 }
 
 void scale(Call& call) {

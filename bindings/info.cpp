@@ -37,14 +37,12 @@ tvm::ffi::Map<String, std::int64_t> constants() {
   {                             \
     #constant, constant         \
   }
-  return {ARCWELD_NAMED(BlockTopkInputs::kMaxK),
-          ARCWELD_NAMED(BlockTopkPages::kMaxEntries),
-          ARCWELD_NAMED(ForBackward::kSavedFloats),
-          ARCWELD_NAMED(HeadState::kSavedFloats),
-          ARCWELD_NAMED(KeptLogits::kGroup),
-          ARCWELD_NAMED(KeptLogits::kExtraNotes),
-          ARCWELD_NAMED(LinearDistillState::kSavedFloats),
-          ARCWELD_NAMED(MoeRouting::kMaxExperts),
+  return {ARCWELD_NAMED(BlockTopkInputs::kMaxK),           ARCWELD_NAMED(BlockTopkPages::kMaxEntries),
+          ARCWELD_NAMED(ForBackward::kSavedFloats),        ARCWELD_NAMED(FullHeadState::kExtraScores),
+          ARCWELD_NAMED(FullHeadState::kExtraShardFloats), ARCWELD_NAMED(FullTokenStats::kMaxTopK),
+          ARCWELD_NAMED(HeadState::kSavedFloats),          ARCWELD_NAMED(KeptLogits::kGroup),
+          ARCWELD_NAMED(KeptLogits::kExtraNotes),          ARCWELD_NAMED(LinearDistillState::kSavedFloats),
+          ARCWELD_NAMED(MoeRouting::kMaxExperts),          ARCWELD_NAMED(TokenLists::kMaxIds),
           ARCWELD_NAMED(VocabShard::kSummaryFloats)};
 #undef ARCWELD_NAMED
 }

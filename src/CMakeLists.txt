@@ -39,6 +39,9 @@ add_library(arcweld SHARED
   head/operand_checks.cpp
   head/scale_gradient.cpp
   head/slab_walk.cpp
+  head/stats/stats.cpp
+  head/stats/stats_cpu.cpp
+  head/stats/support_cpu.cpp
   info.cpp
   layer/elementwise.cpp
   layer/elementwise_cpu.cpp
@@ -114,9 +117,17 @@ if(ARCWELD_HAS_CUDA)
     head/gradient_sums.cu
     head/kept_exponentials.cu
     head/kept_logs.cu
+    head/listed_dz.cu
     head/live_tokens.cu
     head/reductions.cu
     head/scale_gradient_cuda.cu
+    head/stats/candidates.cu
+    head/stats/inspection_cuda.cu
+    head/stats/stats_cuda.cu
+    head/stats/support_gradients.cu
+    head/stats/support_scores.cu
+    head/stats/tails.cu
+    head/stats/term_columns.cu
     head/token_rows.cu
     layer/elementwise_cuda.cu
     layer/norm_cuda.cu
@@ -144,6 +155,7 @@ if(ARCWELD_HAS_HOPPER)
     head/distill/distill_sm90.cu
     head/forward_sm90.cu
     head/gradient_products_sm90.cu
+    head/stats/inspection_sm90.cu
     loss/logit_losses_sm90.cu
     moe/products_sm90.cu)
   set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -6,6 +6,7 @@
 #include "arcweld/error.h"
 #include "arcweld/head.h"
 #include "arcweld/head/distill.h"
+#include "arcweld/head/stats.h"
 #include "arcweld/info.h"
 #include "arcweld/layer.h"
 #include "arcweld/loss.h"

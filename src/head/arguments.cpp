@@ -13,11 +13,6 @@ Problem check_problem(Checks& check, const HeadInputs& inputs, const LogitOption
   return {operands, softmax::check_tokens(check, inputs.target, options, span.vocab)};
 }
 
-template <class T>
-T* data_or_null(const std::optional<MutableTensorView>& tensor) {
-  return tensor ? static_cast<T*>(tensor->mutable_data()) : nullptr;
-}
-
 SavedRows check_saved(Checks& check, const HeadState& state, Saved saved) {
   const int floats = static_cast<int>(saved);
   if (state.saved) {
@@ -64,13 +59,13 @@ void refuse_beside_exponentials(const Checks& check, const Kept& kept, bool is_a
   }
 }
 
-// All but the results.
+// All but the results and the exchange.
 Forward start_forward(Checks& check, const HeadInputs& inputs, const LogitOptions& options, const HeadState& state,
                       Saved saved) {
   const Problem problem = check_problem(check, inputs, options, state);
   return {.problem = problem,
           .results = {.saved = check_saved(check, state, saved)},
-          .exchange = softmax::check_exchange(check, state.shard, problem.tokens),
+          .exchange = {},
           .kept = check_kept(check, state, problem)};
 }
 
@@ -85,12 +80,6 @@ Backward start_backward(Checks& check, const HeadInputs& inputs, const LogitOpti
                       .gradients = check_gradients(check, inputs.weight, inputs.bias, grads)};
   refuse_beside_exponentials(check, pass.kept, grads.bias.has_value(), "the bias's gradient");
   return pass;
-}
-
-template <class T>
-T* check_result(Checks& check, std::string_view name, const std::optional<MutableTensorView>& result, DType dtype) {
-  if (result) check.tensor(name, *result).dtype({dtype}).shape({"..."}).contiguous();
-  return data_or_null<T>(result);
 }
 
 Rows check_upstream(Checks& check, std::string_view name, const std::optional<TensorView>& gradient) {
@@ -113,9 +102,8 @@ std::pair<CrossEntropy, softmax::Reducer> check_objective(Checks& check, const L
 
 }  // namespace
 
-Forward check_forward(std::string_view op, const HeadInputs& inputs, const LogitOptions& options,
-                      const HeadState& state, Saved saved, const TokenStats& outputs) {
-  Checks check(op);
+Forward check_token_stats(Checks& check, const HeadInputs& inputs, const LogitOptions& options, const HeadState& state,
+                          Saved saved, const TokenStats& outputs) {
   Forward pass = start_forward(check, inputs, options, state, saved);
   pass.results.logp = check_result<float>(check, "logp", outputs.logp, DType::kFloat32);
   pass.results.lse = check_result<float>(check, "lse", outputs.lse, DType::kFloat32);
@@ -124,10 +112,8 @@ Forward check_forward(std::string_view op, const HeadInputs& inputs, const Logit
   return pass;
 }
 
-Backward check_backward(std::string_view op, const HeadInputs& inputs, const LogitOptions& options,
-                        const HeadState& state, Saved saved, const TokenStatsGradients& upstream,
-                        const HeadGradients& gradients) {
-  Checks check(op);
+Backward check_token_stats(Checks& check, const HeadInputs& inputs, const LogitOptions& options, const HeadState& state,
+                           Saved saved, const TokenStatsGradients& upstream, const HeadGradients& gradients) {
   Backward pass = start_backward(check, inputs, options, state, saved, gradients);
   pass.upstream.logp = check_upstream(check, "grad_logp", upstream.logp);
   pass.upstream.lse = check_upstream(check, "grad_lse", upstream.lse);
@@ -136,10 +122,26 @@ Backward check_backward(std::string_view op, const HeadInputs& inputs, const Log
   return pass;
 }
 
+Forward check_forward(std::string_view op, const HeadInputs& inputs, const LogitOptions& options,
+                      const HeadState& state, Saved saved, const TokenStats& outputs) {
+  Checks check(op);
+  Forward pass = check_token_stats(check, inputs, options, state, saved, outputs);
+  pass.exchange = softmax::check_exchange(check, state.shard, pass.problem.tokens);
+  return pass;
+}
+
+Backward check_backward(std::string_view op, const HeadInputs& inputs, const LogitOptions& options,
+                        const HeadState& state, Saved saved, const TokenStatsGradients& upstream,
+                        const HeadGradients& gradients) {
+  Checks check(op);
+  return check_token_stats(check, inputs, options, state, saved, upstream, gradients);
+}
+
 Forward check_forward(std::string_view op, const HeadInputs& inputs, const LinearCrossEntropyOptions& options,
                       const HeadState& state, const MutableTensorView& loss) {
   Checks check(op);
   Forward pass = start_forward(check, inputs, options.logits, state, Saved::kDistribution);
+  pass.exchange = softmax::check_exchange(check, state.shard, pass.problem.tokens);
   std::tie(pass.results.objective, pass.sum.reducer) = check_objective(check, options, pass.problem.asked, pass.kept);
   softmax::check_loss(check, "loss", loss, pass.sum.reducer).contiguous();
   (pass.sum.reducer.reduces() ? pass.sum.result : pass.results.loss) = static_cast<float*>(loss.mutable_data());

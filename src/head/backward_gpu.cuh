@@ -3,6 +3,7 @@
 
 #include "head/kept_exponentials.cuh"
 #include "head/kept_logs.cuh"
+#include "head/listed_dz.cuh"
 #include "head/make_dz.cuh"
 #include "head/token_rows.cuh"
 
@@ -80,6 +81,7 @@ void run_gpu(const Backward& pass, Arena& arena, const Site& site) {
     } else {
       recompute_dz<Kernels>(stream, pass, rows, slab);
     }
+    if (pass.listed.is_given()) write_terms(stream, pass, rows.live, slab);
   });
 }
 

@@ -30,42 +30,57 @@ class ScorePass {
   template <class Keep>
   void run(const gpu::Stream& stream, const Keep& keep) const {
     pack(stream);
-    multiply(stream, live_.extent(), keep);
-    finish_forward(stream, pass_, live_, rows_, chains_);
+    multiply<typename Keep::Stored>(stream, live_.extent(), summarize(keep));
+    finish(stream);
   }
 
   // `rows_to_redo` is a word of device memory.
   void run_keeping_exponentials(const gpu::Stream& stream, int* rows_to_redo) const {
-    const KeepExponentials keep{pass_.kept.notes.data, pass_.problem.asked.map.is_capped()};
+    const auto epilogue = summarize(KeepExponentials{pass_.kept.notes.data, pass_.problem.asked.map.is_capped()});
     pack(stream);
     guess_offsets(stream, pass_, live_, hidden_, rows_to_redo);
-    multiply(stream, live_.extent(), keep);
-    finish_forward(stream, pass_, live_, rows_, chains_);
+    multiply<KeepExponentials::Stored>(stream, live_.extent(), epilogue);
+    finish(stream);
     correct_offsets(stream, pass_, live_, rows_to_redo);
-    multiply(stream, {live_.capacity, rows_to_redo}, keep);
+    multiply<KeepExponentials::Stored>(stream, {live_.capacity, rows_to_redo}, epilogue);
   }
 
- private:
-  [[nodiscard]] Scheduler tiles(gemm::Extent rows) const {
-    return {rows, pass_.problem.vocab, {pass_.problem.width}, ChainSummaries::kMost};
-  }
-
+  // The steps of `run`, for a pass that has an epilogue of its own round `Summarize`.
   void pack(const gpu::Stream& stream) const {
     number_targets(stream, pass_, live_, rows_);
     hidden_.pack(stream, pass_.problem.hidden, live_);
   }
 
   template <class Keep>
-  void multiply(const gpu::Stream& stream, gemm::Extent rows, const Keep& keep) const {
-    using gemm::Major;
-    using Stored = Keep::Stored;
+  [[nodiscard]] Summarize<Keep> summarize(const Keep& keep) const {
     const Problem& problem = pass_.problem;
+    return {Columns::of(problem, problem.asked.map, 0, problem.vocab),
+            problem.first_token,
+            rows_,
+            chains_,
+            pass_.results.objective.class_weights,
+            keep};
+  }
+
+  template <class Stored, class Epilogue>
+  void multiply(const gpu::Stream& stream, gemm::Extent rows, const Epilogue& epilogue) const {
+    using gemm::Major;
     Loop::launch(stream, live_.job_claims,
-                 gemm::Product<T, Major::kDepth, Major::kDepth, Stored>{hidden_.matrix<T>(), weight_matrix<T>(problem),
+                 gemm::Product<T, Major::kDepth, Major::kDepth, Stored>{hidden(), weight_matrix<T>(pass_.problem),
                                                                         pass_.kept.logits<Stored>()},
-                 tiles(rows),
-                 Summarize<Keep>{Columns::of(problem, problem.asked.map, 0, problem.vocab), problem.first_token, rows_,
-                                 chains_, pass_.results.objective.class_weights, keep});
+                 tiles(rows), epilogue);
+  }
+
+  void finish(const gpu::Stream& stream) const { finish_forward(stream, pass_, live_, rows_, chains_); }
+
+  [[nodiscard]] const LiveTokens& live() const { return live_; }
+  [[nodiscard]] const TokenSlopes* rows() const { return rows_; }
+  [[nodiscard]] Matrix<const T> hidden() const { return hidden_.matrix<T>(); }
+  [[nodiscard]] int chains_per_row() const { return chains_.per_row; }
+
+ private:
+  [[nodiscard]] Scheduler tiles(gemm::Extent rows) const {
+    return {rows, pass_.problem.vocab, {pass_.problem.width}, ChainSummaries::kMost};
   }
 
   const Forward& pass_;

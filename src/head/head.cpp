@@ -11,11 +11,6 @@ using head::Backward;
 using head::Forward;
 using head::Saved;
 
-[[maybe_unused]] bool suits_hopper(const Forward& pass) { return pass.problem.suit_hopper(); }
-[[maybe_unused]] bool suits_hopper(const Backward& pass) {
-  return pass.problem.suit_hopper() && pass.gradients.suit_hopper();
-}
-
 // What a reduced loss needs, whichever back end runs.
 void take_sum_buffers(Forward& pass, Arena& arena) {
   pass.sum.partials = softmax::Partials::take(arena);
@@ -45,10 +40,7 @@ class Call {
   void operator()(Arena& arena) const {
     Pass pass = pass_;
     if (pass.sum.reducer.reduces()) take_sum_buffers(pass, arena);
-    if constexpr (kHasHopper) {
-      if (site_.is_hopper() && suits_hopper(pass)) return head::run_hopper(pass, arena, site_);
-    }
-    site_.run(pass, arena);
+    head::run_pass(pass, arena, site_);
   }
 
  private:

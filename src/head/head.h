@@ -1,10 +1,13 @@
 // What the head's ops hand to their back ends, once the arguments have been checked.
 #pragma once
 
+#include <functional>
+
 #include "core/arena.h"
 #include "core/site.h"
 #include "head/head_math.h"
 #include "head/kept.h"
+#include "head/listed_dz.h"
 #include "head/operands.h"
 #include "softmax/reduction.h"
 
@@ -28,6 +31,7 @@ struct Forward {
   Kept kept;
   Sum sum{};
 
+  [[nodiscard]] bool suits_hopper() const { return problem.suit_hopper(); }
   [[nodiscard]] bool ends_in_sum() const { return sum.reducer.reduces() && !exchange.only_summarizes; }
 
   // Takes all that this rank's columns say of a token.
@@ -56,6 +60,9 @@ struct Backward {
   Kept kept;
   Gradients gradients;
   Sum sum{};
+  ListedDz listed{};  // If it is given, it takes the place of `upstream`'s slopes.
+
+  [[nodiscard]] bool suits_hopper() const { return problem.suit_hopper() && gradients.suit_hopper(); }
 
   // Whether `Slopes::plain_dz` will do.
   [[nodiscard]] bool is_plain() const {
@@ -70,6 +77,19 @@ struct Backward {
   }
 };
 
+// Some adjacent scores of one token, on the CPU. Tasks that run together never have the same token and part.
+struct ScoreRun {
+  int token;
+  int part;
+  int first_id;
+  const float* scores;
+  int count;
+};
+
+// Forward's product on the CPU. It shows every score to `inspect`, if there is one.
+void summarize_tokens(const Forward& pass, Arena& arena, const Context& context,
+                      const std::function<void(const ScoreRun&)>& inspect = {});
+
 void run_cpu(const Forward& pass, Arena& arena, const Context& context);
 void run_cpu(const Backward& pass, Arena& arena, const Context& context);
 
@@ -78,5 +98,14 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site);
 
 void run_hopper(const Forward& pass, Arena& arena, const Site& site);
 void run_hopper(const Backward& pass, Arena& arena, const Site& site);
+
+// On the back end that suits it.
+template <class Pass>
+void run_pass(const Pass& pass, Arena& arena, const Site& site) {
+  if constexpr (kHasHopper) {
+    if (site.is_hopper() && pass.suits_hopper()) return run_hopper(pass, arena, site);
+  }
+  site.run(pass, arena);
+}
 
 }  // namespace arcweld::head

@@ -68,7 +68,20 @@ auto has_target(const Problem& problem) {
   return [&problem](int token) { return problem.asked[token].target >= 0; };
 }
 
-void summarize_tokens(const Forward& pass, Arena& arena, const Context& context) {
+// Those of a block of dz that `ListedDz` has.
+void write_terms(const ListedDz& listed, int token, int first_col, int count, float* dz) {
+  const Term* first = listed.terms.at(token);
+  const Term* end = first + listed.rows[token].terms;
+  for (const Term* term = std::lower_bound(first, end, Term{0, first_col});
+       term < end && term->index < first_col + count; ++term) {
+    dz[term->index - first_col] = term->dz;
+  }
+}
+
+}  // namespace
+
+void summarize_tokens(const Forward& pass, Arena& arena, const Context& context,
+                      const std::function<void(const ScoreRun&)>& inspect) {
   // One for each block across a slab, so that tasks share none.
   using Parts = std::array<Summary, kSlabCols / kBlockCols>;
 
@@ -91,6 +104,7 @@ void summarize_tokens(const Forward& pass, Arena& arena, const Context& context)
         if (pass.kept.form == Kept::Form::kScores) {
           std::copy_n(scores.at(row), block.cols, pass.kept.logits<float>().at(token, first_col + block.col));
         }
+        if (inspect) inspect({token, block.col / kBlockCols, first_token, scores.at(row), block.cols});
         const int col = target - first_token;
         const float target_score =
             col >= 0 && col < block.cols ? std::exchange(*scores.at(row, col), -kInfinity) : -kInfinity;
@@ -108,8 +122,6 @@ void summarize_tokens(const Forward& pass, Arena& arena, const Context& context)
   });
 }
 
-}  // namespace
-
 void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
   if (!pass.exchange.only_merges()) summarize_tokens(pass, arena, context);
   if (arena.is_measuring()) return;
@@ -126,7 +138,10 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
   if (arena.is_measuring()) return;
 
   if (pass.sum.reducer.reduces()) *pass.sum.result = softmax::find_weight(pass.sum.reducer);
-  walk.load_tokens(has_target(problem), [&](int token) { return pass.upstream.reaches(token); });
+  const ListedDz& listed = pass.listed;
+  walk.load_tokens(has_target(problem), [&](int token) {
+    return listed.is_given() ? listed.rows[token].is_reached : pass.upstream.reaches(token);
+  });
   const bool is_kept = pass.kept.form == Kept::Form::kScores;
   products.run([&](const Matrix<float>& dz, int first_col) {
     walk.for_each_block(dz.rows, dz.cols, [&](const Block& block, int /*thread*/) {
@@ -136,9 +151,11 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
         const int token = walk.token(slot);
         const softmax::Token asked = problem.asked[token];
         if (is_kept) std::copy_n(pass.kept.logits<float>().at(token, col), block.cols, dz.at(slot, block.col));
-        make_dz(dz.at(slot, block.col), block.cols, col,
-                pass.upstream.slopes(token, asked, problem.column_of(asked.target)), asked.map,
-                pass.column_weights(col));
+        const TokenSlopes slopes = listed.is_given()
+                                       ? listed.rows[token].slopes
+                                       : pass.upstream.slopes(token, asked, problem.column_of(asked.target));
+        make_dz(dz.at(slot, block.col), block.cols, col, slopes, asked.map, pass.column_weights(col));
+        if (listed.is_given()) write_terms(listed, token, col, block.cols, dz.at(slot, block.col));
       }
     });
   });

@@ -82,10 +82,12 @@ struct Results {
   float* loss = nullptr;
   CrossEntropy objective{};
   SavedRows saved{};
+  float* mean_logit = nullptr;
+  int vocab = 0;  // What that is the mean of.
 
   [[nodiscard]] ARCWELD_INLINE bool needs_moment() const { return entropy != nullptr; }
   [[nodiscard]] ARCWELD_INLINE bool needs_argmax() const { return argmax != nullptr; }
-  [[nodiscard]] ARCWELD_INLINE bool needs_total() const { return objective.is_smoothed(); }
+  [[nodiscard]] ARCWELD_INLINE bool needs_total() const { return objective.is_smoothed() || mean_logit != nullptr; }
 
   ARCWELD_INLINE void write(int token, const softmax::Token& asked, const Summary& summary) const {
     const bool is_live = asked.target >= 0;
@@ -97,10 +99,18 @@ struct Results {
     if (entropy != nullptr) entropy[token] = is_live ? stats.entropy : blank;
     if (loss != nullptr) loss[token] = is_live ? objective.loss(asked, summary, row) : blank;
     if (argmax != nullptr) argmax[token] = is_live ? row.argmax : -1;
+    if (mean_logit != nullptr) mean_logit[token] = is_live ? mean_of(summary, asked.map) : blank;
     if (saved.data == nullptr) return;
     const Distribution& whole = row.distribution;
     const float mean = loss != nullptr ? objective.mean_weight(asked.target, summary, whole) : whole.entropy;
     saved.store(token, is_live ? SavedRow{whole.normalizer, whole.allowed, mean} : SavedRow{});
+  }
+
+ private:
+  // One banned token makes it -inf.
+  [[nodiscard]] ARCWELD_INLINE float mean_of(const Summary& others, const ScoreMap& map) const {
+    const float total = others.total + (others.allowed + 1 == vocab ? others.target_score : -kInfinity);
+    return total / static_cast<float>(vocab) * map.log2_factor * kLn2;
   }
 };
 

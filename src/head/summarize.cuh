@@ -84,11 +84,26 @@ struct Summarize {
 
   template <class Fragment>
   ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Summary& running) const {
+    columns.make_scores(tile, scores);
+    const auto [own, row] = summarize(tile, scores);
+    if (tile.opens_chain) running = {};
+    // A folded row goes on past the last tile.
+    if (tile.col < columns.count) running.merge(own, row.map);
+    if (tile.closes_chain && row.index >= 0 && tile.chain < chains.per_row)
+      chains.store(row.index, tile.chain, running);
+  }
+
+  struct OfTile {
+    Summary summary;
+    OwnRow row;
+  };
+
+  template <class Fragment>
+  ARCWELD_DEVICE OfTile summarize(const Tile& tile, Fragment& scores) const {
     const int row = tile.row + Fragment::row(own_row());
     const bool owns_row = own_row() < Fragment::kOwnRows && row < tile.row_end;
     const int target = owns_row ? rows[row].target : -1;
     const ScoreMap map{.log2_factor = owns_row ? rows[row].log2_factor : 1};
-    columns.make_scores(tile, scores);
 
     Summary own;
 #pragma unroll
@@ -113,12 +128,9 @@ struct Summarize {
     } else {
       sum_exponentials<false>(scores, own);
     }
-    keep(tile, scores, OwnRow{owns_row ? row : -1, own.max, map});
-
-    if (tile.opens_chain) running = {};
-    // A folded row goes on past the last tile.
-    if (tile.col < columns.count) running.merge(own, map);
-    if (tile.closes_chain && owns_row && tile.chain < chains.per_row) chains.store(row, tile.chain, running);
+    const OwnRow place{owns_row ? row : -1, own.max, map};
+    keep(tile, scores, place);
+    return {own, place};
   }
 
  private:

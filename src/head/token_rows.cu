@@ -32,6 +32,15 @@ struct BackwardReader {
   }
 };
 
+struct ListedReader {
+  const ListedDz::Row* rows;
+
+  ARCWELD_DEVICE Entry<TokenSlopes> operator()(int token) const {
+    const ListedDz::Row row = rows[token];
+    return {.is_live = row.is_reached, .dz_bound = row.dz_bound, .row = row.slopes};
+  }
+};
+
 }  // namespace
 
 void number_targets(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live, TokenSlopes* rows) {
@@ -39,6 +48,7 @@ void number_targets(const gpu::Stream& stream, const Forward& pass, const LiveTo
 }
 
 void number_targets(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live, TokenSlopes* rows) {
+  if (pass.listed.is_given()) return number_tokens(stream, ListedReader{pass.listed.rows}, live, rows);
   // Under one upstream gradient, every unlikely target has the same dz, whose rounding would then bias a whole sum.
   // That is worth avoiding where the sum itself stays unrounded.
   const auto is_unrounded = [&](const Gradient& gradient) {

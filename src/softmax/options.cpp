@@ -64,7 +64,8 @@ Span check_span(const Checks& check, const std::optional<VocabRange>& shard, int
   return {static_cast<int>(first), static_cast<int>(std::min(columns, vocab - first)), static_cast<int>(vocab)};
 }
 
-Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, int64_t tokens, bool gathers_twice) {
+Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, int64_t tokens, bool gathers_twice,
+                        int floats) {
   static_assert(sizeof(Summary) == VocabShard::kSummaryFloats * sizeof(float));
   if (!shard) return {};
   if (shard->own.has_value() == shard->gathered.has_value() && !(gathers_twice && shard->own)) {
@@ -76,12 +77,12 @@ Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, i
   const Dim rows(static_cast<int>(tokens));
   Exchange exchange;
   if (shard->own) {
-    check_summaries("shard.own", *shard->own, {rows, VocabShard::kSummaryFloats});
+    check_summaries("shard.own", *shard->own, {rows, floats});
     exchange.only_summarizes = true;
     exchange.own = static_cast<Summary*>(shard->own->mutable_data());
   }
   if (shard->gathered) {
-    check_summaries("shard.gathered", *shard->gathered, {"ranks", rows, VocabShard::kSummaryFloats});
+    check_summaries("shard.gathered", *shard->gathered, {"ranks", rows, floats});
     exchange.gathered = static_cast<const Summary*>(shard->gathered->data());
     exchange.ranks = static_cast<int>(shard->gathered->shape()[0]);
     if (exchange.ranks == 0) check.fail("shard.gathered must hold at least one rank, but holds none");

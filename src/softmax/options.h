@@ -26,7 +26,7 @@ Span check_span(const Checks& check, const std::optional<VocabRange>& shard, int
 
 // An op that `gathers_twice` has a call between the two that both merges and summarizes.
 Exchange check_exchange(Checks& check, const std::optional<VocabShard>& shard, int64_t tokens,
-                        bool gathers_twice = false);
+                        bool gathers_twice = false, int floats = VocabShard::kSummaryFloats);
 
 // `check` knows the tokens' shape as "...".
 Tokens check_tokens(Checks& check, const TensorView& target, const LogitOptions& options, int64_t vocab);

@@ -14,7 +14,7 @@ ROWS = 24
 LEADS = (10.0, 12.0, 18.0, 25.0)
 
 
-def _lead_in_head(call, lead):
+def lead_in_head(call, lead):
     """Feature n is token n's alone, and raises its target alone."""
     hidden, weight, target = (call.tensors[name] for name in ("hidden", "weight", "target"))
     hidden[:, :ROWS] = lead * torch.eye(ROWS, device=hidden.device)
@@ -30,7 +30,7 @@ def _lead_in_logits(call, lead):
 def _confident(make):
     def make_confident(device, dtype, lead, **sizes):
         call = make(device, dtype, rows=(ROWS,), deviation=1.0, **sizes)
-        (_lead_in_head if "hidden" in call.tensors else _lead_in_logits)(call, lead)
+        (lead_in_head if "hidden" in call.tensors else _lead_in_logits)(call, lead)
         return call
 
     return make_confident

@@ -13,7 +13,21 @@ import torch
 
 from arcweld._probe import move_bytes
 from harness.layouts import LAYOUTS, copy_in_same_layout
-from harness.ops import distill, experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import (
+    distill,
+    experts,
+    gated_delta,
+    head,
+    head_stats,
+    loss,
+    norm,
+    nvfp4,
+    pointwise,
+    policy,
+    rotary,
+    routing,
+    topk,
+)
 from harness.sweep.accuracy import assert_accurate_among_neighbours
 from harness.sweep.dice import FLOATS
 from harness.sweep.moe import with_counts
@@ -70,6 +84,19 @@ def test_distillation(device, kind):
 def test_distillation_with_chains_of_several_tiles(device):
     call = distill.linear_distill_call("cpu", FP16, kind="jsd", rows=(5,), width=8, teacher_width=8, vocab=25_700)
     check(replace(call, differentiable=()), device)
+
+
+def test_head_with_lists(device, dtype):
+    check(head_stats.lists_call("cpu", dtype, rows=(37,), width=16, vocab=700, top_k=2), device, head_stats.judge)
+    for width in (16, 21):
+        check(head_stats.support_call("cpu", dtype, rows=(70,), width=width, vocab=9), device)
+
+
+def test_head_with_long_lists(device):
+    check(head_stats.support_call("cpu", rows=(2,), width=8, vocab=67, support=1700), device)
+    overflowing = head_stats.lists_call("cpu", rows=(2,), width=8, vocab=700, ids=None, top_k=2)
+    overflowing.tensors["bias"][::23] = -50
+    check(replace(overflowing, differentiable=()), device, head_stats.judge)
 
 
 def test_losses(device):

@@ -8,7 +8,21 @@ import pytest
 import torch
 
 from harness.calls import Call, changed
-from harness.ops import distill, experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import (
+    distill,
+    experts,
+    gated_delta,
+    head,
+    head_stats,
+    loss,
+    norm,
+    nvfp4,
+    pointwise,
+    policy,
+    rotary,
+    routing,
+    topk,
+)
 
 pytestmark = pytest.mark.unsanitized
 
@@ -30,6 +44,8 @@ MAKERS = {
     "distillation, recomputed": changed(
         partial(distill.linear_distill_call, rows=(300,), vocab=26_001), Call.with_options, recompute=True
     ),
+    "head with ids and top-k": partial(head_stats.lists_call, ids=40, top_k=8, **_HEAD),
+    "head with a support": partial(head_stats.support_call, **_HEAD | {"vocab": 301}),
     "cross_entropy": partial(loss.cross_entropy_call, rows=(24,), vocab=100_003),
     "token_stats": partial(loss.stats_call, rows=(300,), vocab=4099),
     "distill_loss": partial(loss.distill_call, rows=(9,), vocab=151_937),

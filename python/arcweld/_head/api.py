@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from arcweld._arguments import TENSOR, require
+from arcweld._head.full_stats import full_token_stats
 from arcweld._head.keeping import keeping_arguments
 from arcweld._head.operands import head_operands, sharding_arguments
 from arcweld._head.ops import cross_entropy_op, token_stats_op
@@ -79,24 +80,56 @@ def linear_token_stats(
     shard: VocabShard | None = None,
     entropy: bool = True,
     argmax: bool = False,
+    ids: Tensor | None = None,
+    support: Tensor | None = None,
+    top_k: int = 0,
+    mean_logit: bool = False,
+    collision: bool = False,
 ) -> TokenStats:
-    """`linear_logp`, with each token's log-sum-exp, and as asked its entropy and its likeliest token.
+    """`linear_logp`, with each token's log-sum-exp, and more statistics as asked.
 
-    The three float results are differentiable, and `logp` has the bits that `linear_logp` gives.
+    The log-probabilities, `lse` and `entropy` are differentiable. No result's bits depend on which others are asked
+    for, and without a support `logp` has those that `linear_logp` gives.
+
+    Args:
+        ids: `[..., K]`, int32 or int64: the tokens whose log-probabilities are `ids_logp`. -1 is padding, and gives 0.
+            They may repeat, or equal the target. Any other value outside `[0, V)` acts as a bad target does.
+        support: `[..., K]`, likewise: the set that `logp`, `lse` and `ids_logp` are normalised over. A token outside it
+            gets -inf and no gradient. All other results stay the whole vocabulary's. Without them no dense product
+            runs, and none runs in backward unless one of them gets a gradient.
+        top_k: Up to 256 and V: how many of the likeliest tokens to give in `top_ids` and `top_logp`.
+        mean_logit: Whether to give the mean of z.
+        collision: Whether to give `log sum p^2`.
     """
     op = "linear_token_stats"
-    results = token_stats_op(
+    args = {
         **_head_arguments(op, hidden, weight, target, bias, recompute, shard, "several"),
         **temperature_arguments(op, temperature, target),
-        logit_scale=logit_scale,
-        softcap=softcap,
-        ignore_index=ignore_index,
-        op=op,
-        wants_lse=True,
-        wants_entropy=entropy,
-        wants_argmax=argmax,
-    )
-    return token_stats_from(results)
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "ignore_index": ignore_index,
+        "op": op,
+        "wants_lse": True,
+        "wants_entropy": entropy,
+        "wants_argmax": argmax,
+    }
+    if (
+        ids is None
+        and support is None
+        and type(top_k) is int
+        and top_k == 0
+        and mean_logit is False
+        and collision is False
+    ):
+        return token_stats_from(token_stats_op(**args))
+    more = {
+        "ids": ids,
+        "support": support,
+        "top_k": top_k,
+        "wants_mean_logit": mean_logit,
+        "wants_collision": collision,
+    }
+    return token_stats_from(full_token_stats(args | more, recompute))
 
 
 def linear_cross_entropy(

@@ -16,7 +16,7 @@ from arcweld._head.chunks import (
 )
 from arcweld._head.keeping import KEPT_ALLOCATORS, KEPT_SCHEMA, in_kept_form, with_room_to_keep
 from arcweld._library import CONSTANTS, Allocator, Args, Op, call_native
-from arcweld._softmax.collectives import check_over_shards, run_over_shards, run_summing_hidden_gradient
+from arcweld._softmax.collectives import SUMMARY_FLOATS, check_over_shards, run_over_shards, run_summing_hidden_gradient
 from arcweld._softmax.reduction import REDUCTION_SCHEMA, UNREDUCED, allocate_loss, reduction_weight
 from arcweld._softmax.shard import SHARD_SCHEMA
 from arcweld._softmax.tokens import (
@@ -72,7 +72,11 @@ class Passes:
         run_summing_hidden_gradient(run, in_kept_form(args) | {"accumulate": False})
 
     def run_forward(self, args: Args) -> None:
-        run_over_shards(self.name, args, args["hidden"])
+        run_over_shards(self.name, args, args["hidden"], floats=self.shard_floats(args))
+
+    def shard_floats(self, args: Args) -> int:
+        """What a rank tells the others of each token."""
+        return SUMMARY_FLOATS
 
     def find_live(self, args: Args) -> Tensor:
         """Also checks the tokens' values, so that an error numbers them as the whole call does."""
@@ -91,7 +95,7 @@ class Passes:
 
     def _in_chunks(self, args: Args) -> None:
         # So that an error speaks of the whole call.
-        check_over_shards(self.name, args, args["hidden"])
+        check_over_shards(self.name, args, args["hidden"], self.shard_floats(args))
         live = self.find_live(args)
         run = partial(run_in_chunks, live=live, inputs=self.token_inputs, results=(*self._results, "saved"))
         if args.get("reduction", "none") == "none":
@@ -108,14 +112,27 @@ def _target_weights(args: Args, live: Tensor) -> Tensor:
     return class_weight[args["target"].clamp(0, len(class_weight) - 1)].where(live, 0)
 
 
-def _define(name: str, *, options: str, results: str, allocators: dict[str, Allocator], backward: str) -> Op:
+def _check_targets(op: str, args: Args) -> None:
+    check_tokens(op, args, len(args["weight"]))
+
+
+def define_head_op(
+    name: str,
+    *,
+    options: str,
+    results: str,
+    allocators: dict[str, Allocator],
+    backward: str,
+    passes_type: type[Passes] = Passes,
+    check: Callable[[str, Args], None] = _check_targets,
+) -> Op:
     """`options` and `backward` are what each pass takes beside the head and its state."""
-    passes = Passes(name, tuple(allocators))
+    passes = passes_type(name, tuple(allocators))
     return Op(
         f"{name}({_HEAD}, bool keeps, {CHUNK_SCHEMA}, {options}) -> ({results}, {_STATE})",
         results=allocators | _STATE_ALLOCATORS,
         run=passes.forward,
-        check=lambda op, args: check_tokens(op, args, len(args["weight"])),
+        check=check,
         backward=Op(
             f"{name}_backward({_HEAD}, {_STATE}, {backward}, {GRADIENTS_SCHEMA}",
             run=passes.backward,
@@ -123,14 +140,14 @@ def _define(name: str, *, options: str, results: str, allocators: dict[str, Allo
     )
 
 
-token_stats_op = _define(
+token_stats_op = define_head_op(
     "linear_token_stats",
     options="str op, bool wants_lse, bool wants_entropy, bool wants_argmax",
     results=STATS_SCHEMA,
     allocators=stats_allocators("hidden"),
     backward=STATS_UPSTREAM_SCHEMA,
 )
-cross_entropy_op = _define(
+cross_entropy_op = define_head_op(
     "linear_cross_entropy",
     options=_LOSS,
     results="Tensor loss",

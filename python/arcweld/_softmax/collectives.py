@@ -12,16 +12,16 @@ from arcweld._library import CONSTANTS, Args, call_native, check_native
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_SUMMARY_FLOATS = CONSTANTS["VocabShard::kSummaryFloats"]
+SUMMARY_FLOATS = CONSTANTS["VocabShard::kSummaryFloats"]
 
 
-def run_over_shards(function: str, args: Args, rows: Tensor, gathers: int = 1) -> None:
+def run_over_shards(function: str, args: Args, rows: Tensor, gathers: int = 1, floats: int = SUMMARY_FLOATS) -> None:
     """Calls a C++ forward pass on `rows`, one for each token. With a shard that is before and after each all-gather."""
     if args["group"] is None:
         call_native(function, args)
         return
     group = _find_group(args["group"])
-    own = _allocate_summaries(rows)
+    own = _allocate_summaries(rows, floats)
     gathered = None
     for _ in range(gathers):
         call_native(function, args | {"own": own, "gathered": gathered})
@@ -31,10 +31,10 @@ def run_over_shards(function: str, args: Args, rows: Tensor, gathers: int = 1) -
     call_native(function, args | {"own": None, "gathered": gathered})
 
 
-def check_over_shards(function: str, args: Args, rows: Tensor) -> None:
+def check_over_shards(function: str, args: Args, rows: Tensor, floats: int = SUMMARY_FLOATS) -> None:
     """Raises what `run_over_shards` would for a bad argument, and runs nothing."""
     check_native(
-        function, args | {"own": None if args["group"] is None else _allocate_summaries(rows), "gathered": None}
+        function, args | {"own": None if args["group"] is None else _allocate_summaries(rows, floats), "gathered": None}
     )
 
 
@@ -52,8 +52,8 @@ def run_summing_hidden_gradient(run: Callable[[Args], None], args: Args) -> None
     grad_hidden.copy_(total)
 
 
-def _allocate_summaries(rows: Tensor) -> Tensor:
-    return rows.new_empty((rows.shape[:-1].numel(), _SUMMARY_FLOATS), dtype=torch.float32)
+def _allocate_summaries(rows: Tensor, floats: int) -> Tensor:
+    return rows.new_empty((rows.shape[:-1].numel(), floats), dtype=torch.float32)
 
 
 def _find_group(name: str) -> "ProcessGroup":

@@ -1,6 +1,6 @@
 """Each token's statistics, and the arguments that each token has of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -17,27 +17,38 @@ STATS_UPSTREAM_SCHEMA = "Tensor? grad_logp, Tensor? grad_lse, Tensor? grad_entro
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TokenStats:
-    """Each token's statistics, in the shape of `target`. An ignored token has 0 in the floats, and -1 in `argmax`.
+    """Each token's statistics, in the shape of `target`. An ignored token has 0 in the floats, and -1 in the ids.
 
     Attributes:
         logp: The target's log-probability, in float32.
         lse: The logarithm of the softmax's denominator, in float32.
         entropy: In nats, in float32. None unless it was asked for.
         argmax: The likeliest token, and the lowest on ties, in int64. None unless it was asked for.
+        ids_logp: `[..., K]`: the log-probabilities of `linear_token_stats`' `ids`, and 0 for padding.
+        top_ids: `[..., top_k]`, in int64: the likeliest tokens in descending order, and the lower id first on ties.
+        top_logp: Their log-probabilities.
+        mean_logit: The mean of z.
+        collision: `log sum p^2`. This and the four before it are the head's alone, and None unless asked for.
     """
 
     logp: Tensor
     lse: Tensor
     entropy: Tensor | None = None
     argmax: Tensor | None = None
+    ids_logp: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logp: Tensor | None = None
+    mean_logit: Tensor | None = None
+    collision: Tensor | None = None
 
 
 # So that wrappers such as FSDP find the tensors in a module's result.
 _pytree.register_dataclass(TokenStats)
+_FIELDS = tuple(field.name for field in fields(TokenStats))
 
 
 def token_stats_from(results: Args) -> TokenStats:
-    return TokenStats(logp=results["logp"], lse=results["lse"], entropy=results["entropy"], argmax=results["argmax"])
+    return TokenStats(**{name: results[name] for name in _FIELDS if name in results})
 
 
 def per_token(rows: str, *more: int, dtype: torch.dtype = torch.float32) -> Allocator:

@@ -1,9 +1,24 @@
 """The ops that go through the shared hazards."""
 
-from harness.ops import distill, experts, gated_delta, head, loss, norm, nvfp4, pointwise, policy, rotary, routing, topk
+from harness.ops import (
+    distill,
+    experts,
+    gated_delta,
+    head,
+    head_stats,
+    loss,
+    norm,
+    nvfp4,
+    pointwise,
+    policy,
+    rotary,
+    routing,
+    topk,
+)
 
 OPS = [
     *head.OPS,
+    *head_stats.OPS,
     *distill.OPS,
     *loss.OPS,
     *policy.OPS,

@@ -1,5 +1,6 @@
 from harness.ops.head import head_call, head_loss_call, head_stats_call, in_chunks, with_class_weights
-from harness.sweep import tokens
+from harness.ops.head_stats import lists_call
+from harness.sweep import head_stats, tokens
 from harness.sweep.case import Case
 
 
@@ -29,6 +30,9 @@ def _logp(dice):
 
 
 def _stats(dice):
+    if not dice.one_in(3):
+        call = head_stats.with_results(dice, _draw(dice, lists_call, **head_stats.draw_lists(dice)))
+        return Case(tokens.with_temperature(dice, call), head_stats.judge)
     call = _draw(dice, head_stats_call, through=tokens.some_stats(dice))
     return Case(tokens.with_temperature(dice, tokens.with_stats(dice, call)), tokens.judge)
 

@@ -72,13 +72,15 @@ def judge(call, results):
         torch.testing.assert_close(results[name].double(), truth[name], rtol=1e-5, atol=2e-4)
     if "argmax" in results and not torch.equal(results["argmax"], truth["argmax"]):
         _assert_ties_in_fp32(call, results["argmax"], truth["argmax"])
+    return truth
 
 
 def _assert_ties_in_fp32(call, ours, true):
     """A product's rounding, or a soft cap far into its tail, can make unequal logits equal."""
     assert "softcap" in call.options or "hidden" in call.tensors, "argmax"
     assert torch.equal(ours < 0, true < 0), "argmax"
-    forward = replace(call, differentiable=()).with_options(ignore_index=-1)
+    whole = {name: tensor for name, tensor in call.tensors.items() if name not in ("ids", "support")}
+    forward = replace(call, tensors=whole, differentiable=()).with_options(ignore_index=-1)
     torch.testing.assert_close(
         *(forward.with_tensors(target=t).truth()["logp"] for t in (ours, true)), rtol=0, atol=1e-5
     )

@@ -1,0 +1,135 @@
+// Each row's likeliest tokens, without its logits.
+//
+// The k-th best of any sample of the columns is a threshold that all of the best k reach. So a product over every
+// `stride`-th column gives one that about `stride * k` columns pass, however the scores lie, and the next product's
+// epilogue lists those. The sample's own best are found in the same way, down to one so small that all of it is listed.
+#pragma once
+
+#include <cmath>
+
+#include "head/columns.cuh"
+#include "head/live_tokens.cuh"
+#include "head/own_row.cuh"
+#include "head/stats/records.h"
+
+namespace arcweld::head {
+
+// All are by packed row.
+struct Candidates {
+  using Key = topk::Key;
+
+  Candidates(int tokens, int top_k, Arena& arena)
+      : k(top_k),
+        // Primes, so that no usual period of a vocabulary hides from the sample. The shorter saves memory.
+        stride(k <= 64 ? 23 : 11),
+        capacity(k == 0 ? 0 : stride * (k + 4 * static_cast<int>(std::ceil(std::sqrt(k))) + 6)),
+        keys(Matrix<Key>::take(arena, tokens, capacity + k)),
+        thresholds(arena.take<Key>(tokens)),
+        counts(arena.take<int>(tokens)) {}
+
+  // That of the first sample.
+  [[nodiscard]] int widest_stride(int vocab) const {
+    int widest = 1;
+    while (ceil_div(vocab, widest) > capacity) widest *= stride;
+    return widest;
+  }
+
+  // Empties the lists, with a threshold that every column passes.
+  void open(const gpu::Stream& stream, const LiveTokens& live) const;
+  // Empties them, with their k-th best as the threshold.
+  void narrow(const gpu::Stream& stream, const LiveTokens& live) const;
+  // Writes their best to the records.
+  void close(const gpu::Stream& stream, const LiveTokens& live, const Records& records) const;
+
+  // Lists the scores of a tile that pass. Its column i is the token `first_id + i * id_step`.
+  template <class Fragment>
+  ARCWELD_DEVICE void sift(const Tile& tile, Fragment& scores, int columns, int first_id, int id_step) const {
+    const int row = tile.row + Fragment::row(own_row());
+    const bool has_work = own_row() < Fragment::kOwnRows && row < tile.row_end && tile.col < columns;
+    const float own_least = has_work ? least_score(thresholds[row], first_id + tile.col * id_step) : kNaN;
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      const float least = from_owner(own_least, r);
+      sift_half<0>(tile, scores, r, least, columns, first_id, id_step);
+      sift_half<1>(tile, scores, r, least, columns, first_id, id_step);
+    }
+  }
+
+  int k;
+  int stride;
+  int capacity;      // Four deviations above what is expected to pass.
+  Matrix<Key> keys;  // The list, and then the best k of those that it had no room for.
+  Key* thresholds;
+  int* counts;  // Of all that passed.
+
+ private:
+  // Past the threshold's id, a tie no longer passes. So a row of equal scores lists no more than any other.
+  ARCWELD_DEVICE static float least_score(Key threshold, int first_id) {
+    const uint32_t level = topk::level_of(threshold);
+    return topk::to_score(level + (~static_cast<uint32_t>(first_id) < static_cast<uint32_t>(threshold) ? 1 : 0));
+  }
+
+  // Half of the thread's columns have a bit each in one register, and are half the work to pick from.
+  template <int kHalf, class Fragment>
+  ARCWELD_DEVICE void sift_half(const Tile& tile, Fragment& scores, int r, float least, int columns, int first_id,
+                                int id_step) const {
+    constexpr int kCount = Fragment::kOwnCols / 2;
+    constexpr int kFirst = kHalf * kCount;
+    static_assert(kCount < 32);
+    uint32_t passed = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (scores.at(r, kFirst + i) >= least) passed |= 1U << i;
+    }
+    const int first_col = tile.col + Fragment::col(kFirst);
+    // Columns past the end are banned, and must not pass even where banned tokens do.
+    if (const int left = columns - first_col; left < Fragment::col_step(kCount)) {
+      passed &= left > 0 ? (1U << (left / 8 * 2 + min(left % 8, 2))) - 1 : 0;
+    }
+    const int row = tile.row + Fragment::row(r);
+    // The warp stays together in every loop. Past one that holds an atomic, the compiler wouldn't count on that again,
+    // and would move the main loop's state out of its uniform registers.
+#pragma unroll 1
+    for (int place = passed != 0 ? atomicAdd(&counts[row], __popc(passed)) : 0; __any_sync(gpu::kAllLanes, passed != 0);
+         passed &= passed - 1, ++place) {
+      const int chosen = __ffs(static_cast<int>(passed)) - 1;
+      float score = 0;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) score = i == chosen ? scores.at(r, kFirst + i) : score;
+      const Key key = topk::to_key(score, first_id + (first_col + Fragment::col_step(chosen)) * id_step);
+      if (passed != 0 && place < capacity) *keys.at(row, place) = key;
+      const bool overflows = passed != 0 && place >= capacity;
+      if (__any_sync(gpu::kAllLanes, overflows)) sink(row, overflows ? key : 0);
+    }
+  }
+
+  // Past the list's end a key sinks through k sorted places, each of which keeps the greater and passes on the lesser.
+  // That is slow, and exact in any order of threads.
+  ARCWELD_DEVICE void sink(int row, Key key) const {
+    auto* best = reinterpret_cast<unsigned long long*>(keys.at(row, capacity));
+    if (key != 0 && key < __ldcg(best + k - 1)) key = 0;
+#pragma unroll 1
+    for (int i = 0; i < k && __any_sync(gpu::kAllLanes, key != 0); ++i) {
+      if (key != 0) key = gpu::Min{}(key, Key{atomicMax(best + i, key)});
+    }
+  }
+};
+
+// The epilogue of a sample's product.
+struct SiftSample {
+  static constexpr bool kStoresTile = false;
+  using Carry = gemm::NoCarry;
+
+  Columns columns;
+  int first_id;
+  int id_step;
+  Candidates candidates;
+
+  template <class Fragment>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Carry& /*carry*/) const {
+    columns.make_scores(tile, scores);
+    candidates.sift(tile, scores, columns.count, first_id, id_step);
+  }
+};
+
+}  // namespace arcweld::head
