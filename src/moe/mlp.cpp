@@ -76,6 +76,39 @@ void check_gradients(Checks& check, const MoeMlpInputs& inputs, const MoeMlpGrad
   moe::check_bias_gradient(check, "grad_down_bias", gradients.down_bias, inputs.down_bias);
 }
 
+bool reaches_gate(const MoeMlpGradients& gradients) {
+  return gradients.x || gradients.gate_up || gradients.gate_up_bias;
+}
+bool passes_down(const MoeMlpGradients& gradients) { return reaches_gate(gradients) || gradients.weights; }
+
+// Backward's workspace. Each of the first two holds several things in turn.
+struct Buffers {
+  MutableTensorView routed;
+  MutableTensorView inner;
+  MutableTensorView grad_projected;
+  float* row_weights;
+};
+
+moe::GateBackward gate_backward(const MoeMlpInputs& inputs, const moe::Slots& slots, const TensorView& projected,
+                                const MoeMlpGradients& gradients, const Buffers& buffers) {
+  const bool reads_bias = inputs.down_bias && gradients.weights;
+  return {.slots = slots,
+          .weights = Rows::of_vectors(inputs.weights),
+          .gating = gating_of(inputs.kind),
+          .interleaved = inputs.interleaved,
+          .dtype = inputs.x.dtype(),
+          .width = moe::col_count(inputs.down),
+          .projected = projected.data(),
+          .upstream = passes_down(gradients) ? buffers.inner.data() : nullptr,
+          .weighted = gradients.down ? buffers.inner.mutable_data() : nullptr,
+          .grad_projected = reaches_gate(gradients) ? buffers.grad_projected.mutable_data() : nullptr,
+          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr,
+          .row_weights = buffers.row_weights,
+          .down_bias = reads_bias ? moe::matrix_of<const void>(*inputs.down_bias) : Matrix<const void>{},
+          .down_bias_dtype = reads_bias ? inputs.down_bias->dtype() : inputs.x.dtype(),
+          .grad_out = buffers.routed.data()};
+}
+
 auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, const TensorView& grad_out,
                    const MoeMlpGradients& gradients, const Context& context) {
   Checks check(kBackward);
@@ -85,36 +118,18 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
   check_gradients(check, inputs, gradients);
   return [&, slots](Arena& arena) {
     const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
-    const bool reaches_gate = gradients.x || gradients.gate_up || gradients.gate_up_bias;
-    const bool passes_down = reaches_gate || gradients.weights;
     const moe::Products products(slots.groups, x.device(), context, arena);
     const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
-    // Each of these two holds several things in turn.
-    const MutableTensorView routed = take_rows(moe::row_count(down));
-    const MutableTensorView inner = take_rows(moe::col_count(down));
-    const MutableTensorView grad_projected = take_rows(reaches_gate ? moe::row_count(gate_up) : 0);
-    float* row_weights = gradients.down_bias ? arena.take<float>(slots.groups.rows) : nullptr;
-    if (arena.is_measuring() || !(passes_down || gradients.down || gradients.down_bias)) return;
+    const Buffers buffers{.routed = take_rows(moe::row_count(down)),
+                          .inner = take_rows(moe::col_count(down)),
+                          .grad_projected = take_rows(reaches_gate(gradients) ? moe::row_count(gate_up) : 0),
+                          .row_weights = gradients.down_bias ? arena.take<float>(slots.groups.rows) : nullptr};
+    if (arena.is_measuring() || !(passes_down(gradients) || gradients.down || gradients.down_bias)) return;
 
+    const auto& [routed, inner, grad_projected, row_weights] = buffers;
     moe_dispatch(grad_out, plan, routed, context);
-    if (passes_down) products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
-    const bool reads_bias = down_bias && gradients.weights;
-    products.site().run(
-        moe::GateBackward{.slots = slots,
-                          .weights = Rows::of_vectors(weights),
-                          .gating = gating_of(kind),
-                          .interleaved = interleaved,
-                          .dtype = x.dtype(),
-                          .width = moe::col_count(down),
-                          .projected = projected.data(),
-                          .upstream = passes_down ? inner.data() : nullptr,
-                          .weighted = gradients.down ? inner.mutable_data() : nullptr,
-                          .grad_projected = reaches_gate ? grad_projected.mutable_data() : nullptr,
-                          .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr,
-                          .row_weights = row_weights,
-                          .down_bias = reads_bias ? moe::matrix_of<const void>(*down_bias) : Matrix<const void>{},
-                          .down_bias_dtype = reads_bias ? down_bias->dtype() : x.dtype(),
-                          .grad_out = routed.data()});
+    if (passes_down(gradients)) products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
+    products.site().run(gate_backward(inputs, slots, projected, gradients, buffers));
     if (gradients.gate_up_bias) products.run(moe::RowSums{grad_projected, *gradients.gate_up_bias});
     if (gradients.down_bias) products.run(moe::RowSums{routed, *gradients.down_bias, row_weights});
     if (gradients.down) products.run(moe::OuterSums{routed, inner, *gradients.down});
