@@ -63,7 +63,9 @@ inline TokenStatsGradients token_upstream(const Call& call) {
 }
 
 inline CrossEntropyOptions cross_entropy_options(const Call& call) {
-  return {.label_smoothing = call.number("label_smoothing"), .z_loss = call.number("z_loss")};
+  return {.label_smoothing = call.number("label_smoothing"),
+          .z_loss = call.number("z_loss"),
+          .class_weight = call.optional_tensor("class_weight")};
 }
 
 inline DistillOptions::Kind distill_kind(const Call& call) {

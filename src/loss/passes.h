@@ -1,6 +1,7 @@
 // What the losses on logits hand to their back ends, once the arguments have been checked.
 #pragma once
 
+#include "arcweld/softmax.h"
 #include "core/arena.h"
 #include "core/site.h"
 #include "core/strided.h"
@@ -37,7 +38,7 @@ struct Forward {
   using Sample = Objective::Sample;
   // Between ranks, a row's summary starts the room of a softmax's.
   static_assert(sizeof(softmax::Summary) % sizeof(Summary) == 0);
-  static constexpr int kRoom = sizeof(softmax::Summary) / sizeof(Summary);
+  static constexpr int kRoom = VocabShard::kSummaryFloats * sizeof(float) / sizeof(Summary);
 
   Inputs inputs;
   Objective objective;

@@ -58,17 +58,20 @@ struct Objective {
   [[nodiscard]] ARCWELD_INLINE Term surrogate(float log_ratio, float logp, const Sample& sample) const {
     const float ratio = exponential(log_ratio);
     const float gain = -sample.weight * sample.advantage;
-    const float lowest = sample.advantage < 0 ? lowest_ratio : (is_cispo ? lowest_ratio : 0);
+    const float lowest_if_rewarded = is_cispo ? lowest_ratio : 0;
+    const float lowest = sample.advantage < 0 ? lowest_ratio : lowest_if_rewarded;
     const float highest = sample.advantage < 0 ? dual_ratio : highest_ratio;
     const float raised = ratio < lowest ? lowest : ratio;
     const float held = ratio > highest ? highest : raised;
-    const float beyond = ratio < lowest ? 1.0F : (ratio > highest ? 1.0F : 0.0F);
+    const float above = ratio > highest ? 1 : 0;
+    const float beyond = ratio < lowest ? 1 : above;
+    const float at_stake = is_cispo ? 1 : sample.advantage;
     const float slope = gain * held;
     const float of_logp = slope == 0 ? 0 : slope * logp;
     const float unless_clipped = beyond != 0 ? 0 : slope;
     return {.value = is_cispo ? of_logp : slope,
             .slope = is_cispo ? slope : unless_clipped,
-            .is_clipped = (beyond != 0 ? (is_cispo ? 1 : sample.advantage) : 0) != 0};
+            .is_clipped = (beyond != 0 ? at_stake : 0) != 0};
   }
 
   // exp(d) - d - 1, before `kl_coef`. Infinite, not NaN, for a banned target.

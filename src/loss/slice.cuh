@@ -8,7 +8,7 @@ namespace arcweld::loss {
 
 // The `Lanes` of a fold: every lane gets the same result.
 struct WarpLanes {
-  ARCWELD_DEVICE static bool any(bool value) { return __any_sync(gpu::kAllLanes, value) != 0; }
+  ARCWELD_DEVICE static bool any(bool value) { return __any_sync(gpu::kAllLanes, value ? 1 : 0) != 0; }
   ARCWELD_DEVICE static float max(float value) { return gpu::warp_max(value); }
   ARCWELD_DEVICE static int min(int value) { return gpu::warp_min(value); }
   ARCWELD_DEVICE static auto sum(auto value) { return gpu::warp_sum(value); }
