@@ -7,9 +7,7 @@ namespace arcweld::binding {
 namespace {
 
 LinearCrossEntropyOptions loss_options(const Call& call) {
-  CrossEntropyOptions loss = cross_entropy_options(call);
-  loss.class_weight = call.optional_tensor("class_weight");
-  return {.logits = logit_options(call), .loss = loss, .reduction = reduction(call)};
+  return {.logits = logit_options(call), .loss = cross_entropy_options(call), .reduction = reduction(call)};
 }
 
 void stats_forward(Call& call) {

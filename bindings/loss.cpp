@@ -37,10 +37,8 @@ void stats_forward(Call& call) {
 }
 
 void cross_entropy_forward(Call& call) {
-  CrossEntropyOptions terms = cross_entropy_options(call);
-  terms.class_weight = call.optional_tensor("class_weight");
-  call.run_in_workspace(cross_entropy_workspace_bytes, cross_entropy, targeted_logits(call), logit_options(call), terms,
-                        reduction(call), loss_outputs(call));
+  call.run_in_workspace(cross_entropy_workspace_bytes, cross_entropy, targeted_logits(call), logit_options(call),
+                        cross_entropy_options(call), reduction(call), loss_outputs(call));
 }
 
 void z_loss_forward(Call& call) {
