@@ -65,8 +65,10 @@ class Grid {
   int64_t count_;
 };
 
-template <class Kind, Activation... kKinds>
-constexpr bool kIsAnyOf = (std::is_same_v<Kind, ActivationTag<kKinds>> || ...);
+template <class Kind>
+constexpr bool kIsLight = std::is_same_v<Kind, ActivationTag<Activation::kIdentity>> ||
+                          std::is_same_v<Kind, ActivationTag<Activation::kRelu>> ||
+                          std::is_same_v<Kind, ActivationTag<Activation::kSquaredRelu>>;
 
 template <Operation kOperation, class Kind>
 ARCWELD_INLINE void compute_row(Kind kind, const Tile& tile, int64_t row) {
@@ -82,11 +84,10 @@ ARCWELD_INLINE void compute_row(Kind kind, const Tile& tile, int64_t row) {
     for (int j = 0; j < output_count(kOperation); ++j) floats[kInputs + j][i] = outputs[j];
   };
   // An output is apart from each input, or is that input. With little to compute, half vectors move memory faster.
-  constexpr bool kIsLight = kIsAnyOf<Kind, Activation::kIdentity, Activation::kRelu, Activation::kSquaredRelu>;
   const int64_t columns = tile.columns / kLanes * kLanes;
   for (int64_t first = 0; first < columns; first += kLanes) {
     for (const float* operand : floats) cpu::prefetch_ahead(operand + first);
-#pragma omp simd simdlen(kIsLight ? kLanes / 2 : kLanes)
+#pragma omp simd simdlen(kIsLight<Kind> ? kLanes / 2 : kLanes)
     for (int i = 0; i < kLanes; ++i) compute_element(first + i);
   }
 }
