@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness.models import tiny_model
+from harness.models import batch, tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.unsanitized])]
@@ -60,6 +61,30 @@ def test_a_grpo_step_favours_the_rewarded_answer(family):
     optimizer, rewards = torch.optim.SGD(model.parameters(), 0.01), torch.tensor([[0.0, 1.0]])
     assert train_step(model, optimizer, tokens, tokens[:, 2:], rewards) == pytest.approx(entropy, abs=1e-4)
     assert (answer_logps() - before).sign().tolist() == [-1, 1]
+
+
+@pytest.mark.download
+def test_distill(run, tmp_path):
+    """A real model's first layers, into fewer of them."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for folder, layers in ("teacher", 2), ("student", 1):
+        AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=layers).save_pretrained(tmp_path / folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "teacher")
+    models = f"--teacher {tmp_path}/teacher --student {tmp_path}/student"
+    output = run("distill.py", f"{models} --device cpu --steps 2 --questions 2 --answer-tokens 4")
+    before, after = figures(output, "held-out")
+    assert 0 < after < before
+
+
+def test_distillation_counts_the_positions_that_predict_an_answer():
+    student, teacher, inputs = tiny_model("llama"), tiny_model("phi", hidden_size=64), batch()
+    tokens, is_real, is_answer = inputs["input_ids"], inputs["attention_mask"], inputs["labels"] != -100
+    log_p, log_q = (
+        each(tokens, is_real).logits[:, :-1][is_answer[:, 1:]].log_softmax(-1) for each in (student, teacher)
+    )
+    divergence = runpy.run_path(str(EXAMPLES / "distill.py"))["divergence"]
+    loss = divergence(student, teacher, tokens, is_real, is_answer, "forward_kl")
+    torch.testing.assert_close(loss, (log_q.exp() * (log_q - log_p)).sum(-1).mean())
 
 
 @pytest.mark.parametrize("device", DEVICES)

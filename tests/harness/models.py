@@ -2,12 +2,14 @@
 
 import copy
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import arcweld
 from arcweld.integrations.transformers import apply
 
 VOCAB = 131
@@ -203,6 +205,10 @@ def assert_bf16_is_as_close_to_fp32(model, inputs, autocast):
         patched = flat_gradient()
     assert patched.dtype == plain.dtype
     assert relative_error(patched, truth) < 1.5 * relative_error(plain, truth)
+
+
+def spy_on(op):
+    return mock.patch.object(arcweld, op, wraps=getattr(arcweld, op))
 
 
 class OpCounter(TorchDispatchMode):

@@ -4,9 +4,20 @@ import pytest
 import torch
 from accelerate.utils import convert_outputs_to_fp32
 
+import arcweld
 from arcweld.integrations._transformers.guards import forget_warnings
 from arcweld.integrations.transformers import apply, token_logps
-from harness.models import VOCAB, OpCounter, assert_same, batch, gradients, relative_error, tiny_model, with_lora
+from harness.models import (
+    VOCAB,
+    OpCounter,
+    assert_same,
+    batch,
+    gradients,
+    relative_error,
+    spy_on,
+    tiny_model,
+    with_lora,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 
@@ -125,6 +136,37 @@ def test_a_hook_on_the_head_gets_logits():
         assert relative_error(token_logps(model, **inputs).logp, from_logits(model, **inputs)[0]) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:Arcweld leaves the logits")
+@pytest.mark.parametrize("needs_logits", [False, True])
+@pytest.mark.parametrize("has_support", [False, True])
+def test_the_heads_other_statistics(needs_logits, has_support, device):
+    model, inputs = tiny_model("gemma2", device).eval(), batch(device)
+    ids = (inputs["input_ids"][..., None] + torch.tensor([3, 0, 8, 5], device=device)) % VOCAB
+    ids[0, ::2, 2] = -1
+    options = {"temperature": torch.tensor([[0.7], [1.0], [1.3]], device=device), "top_k": 3, "argmax": True}
+    options |= {"mean_logit": True, "collision": True, "support": ids[:, 1:, :3] if has_support else None}
+
+    def results(stats):
+        finite = (each.nan_to_num(neginf=0) for each in (stats.logp, stats.lse, stats.ids_logp, stats.top_logp))
+        return vars(stats) | {"gradients": torch.autograd.grad(sum(map(torch.sum, finite)), list(model.parameters()))}
+
+    hidden = model.model(inputs["input_ids"], inputs["attention_mask"]).last_hidden_state[:, :-1]
+    head = hidden, model.lm_head.weight, inputs["labels"][:, 1:]
+    expected = results(arcweld.reference.linear_token_stats(*head, softcap=2.0, ids=ids[:, 1:], **options))
+    if needs_logits:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(
+        results(token_logps(model, **inputs, ids=ids, **options)), expected, atol=1e-3, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True}])
+def test_recompute_is_none_by_default(options):
+    with spy_on("linear_token_stats") as op:
+        token_logps(tiny_model("llama"), batch()["input_ids"], **options)
+    assert op.call_args.kwargs["recompute"] is options.get("recompute")
+
+
 def test_no_document_predicts_the_next():
     model, tokens = tiny_model("llama"), batch()["input_ids"][:1]
     packed = token_logps(model, tokens, position_ids=torch.cat([torch.arange(5), torch.arange(7)])[None]).logp
@@ -148,10 +190,12 @@ def test_hooks_that_look_only_in_tuples_find_every_result():
     """As those of DeepSpeed's ZeRO-3 do, which put their own tensors in the place of what they find."""
     model, seen = tiny_model("llama"), []
     model.register_forward_hook(
-        lambda _module, _args, output: seen.extend(each.clone() for each in output) or tuple(seen)
+        lambda _module, _args, output: (
+            seen.extend(each if each is None else each.clone() for each in output) or tuple(seen)
+        )
     )
     stats = token_logps(model, batch()["input_ids"], argmax=True)
-    assert list(map(id, seen)) == list(map(id, (stats.logp, stats.lse, stats.entropy, stats.argmax)))
+    assert list(map(id, seen)) == list(map(id, vars(stats).values()))
 
 
 def test_bad_arguments():
@@ -160,6 +204,8 @@ def test_bad_arguments():
         token_logps(model, tokens[0])
     with pytest.raises(ValueError, match=r"labels must have shape \[3, 12\] like input_ids, but has shape \[3, 11\]"):
         token_logps(model, tokens, labels=tokens[:, 1:])
+    with pytest.raises(ValueError, match=r"ids must have shape \[3, 11, K\] or \[3, 12, K\], but has shape \[3, 12\]"):
+        token_logps(model, tokens, ids=tokens)
     with pytest.raises(ValueError, match=r"gives logits for \[3, 2\] tokens, not \[3, 12\]"):
         token_logps(model, tokens, logits_to_keep=2)
     with pytest.raises(ValueError, match="must be a causal LM with a head, but is a LlamaModel"):

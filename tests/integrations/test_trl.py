@@ -1,52 +1,41 @@
-"""`arcweld.integrations.trl`, against the installed TRL."""
+"""The heads and losses that `arcweld.integrations.trl` replaces, against the installed TRL's."""
 
-import math
+import functools
 import re
+import weakref
+from contextlib import contextmanager
 from importlib import import_module, metadata
 from importlib.util import find_spec
-from unittest import mock
+from pkgutil import resolve_name
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
-import arcweld
 from arcweld import integrations
 from harness.calls import relative_error
-from harness.models import VOCAB, OpCounter, assert_same, tiny_model
+from harness.models import VOCAB, assert_same, spy_on, tiny_model
+from harness.trl import restoring_hooks
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Their heads have a bias, a logit scale and a soft cap.
 FAMILIES = ["phi", "cohere", "gemma2"]
 
-pytestmark = pytest.mark.skipif(find_spec("trl") is None, reason="needs TRL")
+pytestmark = [
+    pytest.mark.skipif(find_spec("trl") is None, reason="needs TRL"),
+    pytest.mark.filterwarnings("error:Arcweld leaves"),
+]
 
 
 @pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+def utils():
+    """The module that holds TRL's hook for log-probs."""
+    with restoring_hooks():
+        yield import_module("trl.trainer.utils")
 
 
 @pytest.fixture
-def utils(monkeypatch):
-    """The module that holds TRL's hook, which is put back after the test."""
-    module = import_module("trl.trainer.utils")
-    monkeypatch.setattr(module, "_ChunkedLogProbFunction", module._ChunkedLogProbFunction)
-    return module
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The hidden states of each call to Arcweld's op."""
-    seen, op = [], integrations.trl.linear_token_stats
-
-    def spy(hidden, *arguments, **options):
-        seen.append(hidden)
-        return op(hidden, *arguments, **options)
-
-    monkeypatch.setattr(integrations.trl, "linear_token_stats", spy)
-    return seen
+def calls():
+    with spy_on("linear_token_stats") as op:
+        yield op.call_args_list
 
 
 def fused_model(utils, model, outputs=("log_probs", "entropy"), **options):
@@ -62,7 +51,7 @@ def fused_model(utils, model, outputs=("log_probs", "entropy"), **options):
 
 def results_of(model, inputs):
     output = model(**inputs, fused_lm_head=True)
-    loss = output.loss if output.entropy is None else output.loss - 0.1 * output.entropy.mean()
+    loss = output.loss - 0.1 * sum(output[name].mean() for name in ("entropy", "score_log_probs") if name in output)
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     results = {**output, "gradients": torch.cat([gradient.flatten() for gradient in gradients])}
     return {name: value.detach() for name, value in results.items()}
@@ -80,7 +69,9 @@ def assert_apply_changes_nothing(model, inputs, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("outputs", [("log_probs",), ("log_probs", "entropy", "is_top1", "mean_logits")])
+@pytest.mark.parametrize(
+    "outputs", [("log_probs",), ("log_probs", "entropy", "is_top1", "mean_logits", "log_sum_sq_probs")]
+)
 def test_agrees_with_trls_own_head(device, utils, calls, family, outputs):
     results = assert_apply_changes_nothing(*fused_model(utils, tiny_model(family, device), outputs))
     assert len(calls) == 1
@@ -113,20 +104,149 @@ def test_no_rows_give_a_differentiable_zero(device, utils, calls, monkeypatch):
     inputs["labels"].fill_(-100)
     integrations.trl.apply()
     results = results_of(model, inputs)
-    assert [hidden.shape for hidden in calls] == [(0, 32)]
+    assert [call.args[0].shape for call in calls] == [(0, 32)]
     assert not any(value.any() for value in results.values())
 
 
-@pytest.mark.parametrize("need", ["support_ids", "score_ids", "DeepSpeed ZeRO-3"])
-def test_what_the_op_lacks_goes_to_trl_with_a_warning(utils, calls, need):
-    model, inputs = fused_model(utils, tiny_model("phi"), ("log_probs",))
-    if need.endswith("ids"):
-        inputs[need] = torch.stack([inputs["labels"], (inputs["labels"] + 1) % VOCAB], -1).clamp(min=0)
-    if need == "DeepSpeed ZeRO-3":
-        model.lm_head.weight.ds_status = None
-    with pytest.warns(UserWarning, match=f"TRL's own kernel, because of {need}$"):
-        assert_apply_changes_nothing(model, inputs, tolerance=0)
+@pytest.mark.parametrize("is_compact", [False, True])
+@pytest.mark.parametrize("names", ["support_ids", "score_ids", "support_ids score_ids"])
+def test_sets_of_ids(device, utils, calls, monkeypatch, names, is_compact):
+    monkeypatch.setattr(utils, "_use_triton", lambda _: is_compact)
+    model, inputs = fused_model(utils, tiny_model("gemma2", device))
+    ids = (inputs["labels"][..., None] + torch.tensor([5, 0, 9, 2], device=device)) % VOCAB
+    ids[0, ::2, 2:] = -1
+    assert_apply_changes_nothing(model, inputs | dict.fromkeys(names.split(), ids))
+    assert len(calls) == 1
+
+
+def test_a_support_that_lacks_its_target_or_is_empty(utils):
+    model, inputs = fused_model(utils, tiny_model("phi"))
+    support = (inputs["labels"][..., None] + torch.tensor([1, 2])) % VOCAB
+    support[1, -1] = -1
+    own = model(**inputs, support_ids=support, fused_lm_head=True).log_probs
+    integrations.trl.apply()
+    torch.testing.assert_close(model(**inputs, support_ids=support, fused_lm_head=True).log_probs, own)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "output", "cause"), [(torch.float64, "entropy", "float64"), (None, "new", "for new")]
+)
+def test_what_the_op_lacks_goes_to_trl_with_a_warning(utils, calls, dtype, output, cause):
+    model, inputs = fused_model(utils, tiny_model("phi").to(dtype).requires_grad_(False), ("log_probs", output))
+    own = model(**inputs, fused_lm_head=True).log_probs
+    integrations.trl.apply()
+    with pytest.warns(UserWarning, match=f"leaves a loss to TRL: .*{cause}"):
+        assert torch.equal(model(**inputs, fused_lm_head=True).log_probs, own)
     assert not calls
+
+
+def two_heads(device="cpu"):
+    """The arguments of `_chunked_divergence_loss`, for a teacher that is wider than its student."""
+    torch.manual_seed(0)
+    arguments = {"completion_mask": torch.randint(2, (3, 5), device=device), "temperature": 1.5}
+    for owner, width, scale, cap in ("student", 16, 0.7, 3.0), ("teacher", 24, 0.4, 5.0):
+        shapes = {"hidden_states": (3, 5, width), "lm_head_weight": (VOCAB, width), "lm_head_bias": (VOCAB,)}
+        for name, shape in shapes.items():
+            arguments[f"{owner}_{name}"] = torch.randn(shape, device=device, requires_grad=True)
+        arguments |= {f"{owner}_logit_scale": scale, f"{owner}_final_logit_softcapping": cap}
+    return arguments
+
+
+def distillation_results(arguments, between=lambda: None):
+    loss, entropy, count = resolve_name("trl.trainer.distillation_trainer:_chunked_divergence_loss")(**arguments)
+    between()
+    leaves = {name: arguments[f"student_{name}"] for name in ("hidden_states", "lm_head_weight", "lm_head_bias")}
+    gradients = torch.autograd.grad(loss, list(leaves.values()))
+    return {"loss": loss, "entropy": entropy, "count": count} | dict(zip(leaves, gradients, strict=True))
+
+
+@pytest.mark.parametrize(("beta", "count"), [(0.0, None), (0.3, 40), (1.0, torch.tensor(12.5))])
+def test_the_distillation_head(device, beta, count):
+    arguments = two_heads(device) | {"beta": beta, "num_items_in_batch": count}
+    own = distillation_results(arguments)
+    integrations.trl.apply()
+    with spy_on("linear_distill_loss") as op:
+        assert_same(distillation_results(arguments), own, 1e-5)
+    assert op.call_count == 1
+    arguments["completion_mask"].zero_()
+    assert not any(each.any() for each in distillation_results(arguments).values())
+
+
+def test_what_zero3_frees_after_forward_is_gathered_again(utils, monkeypatch):
+    """A stand-in. The tests with DeepSpeed itself run where it is installed."""
+    arguments = two_heads() | {"beta": 0.5}
+    own = distillation_results(arguments)
+    whole = {each: each.data for name, each in arguments.items() if "lm_head" in name}
+
+    @contextmanager
+    def gather(*parameters):
+        for parameter in parameters:
+            parameter.data = whole[parameter].clone()
+        yield
+        for parameter in parameters:
+            memories.append(weakref.ref(parameter.untyped_storage()))
+            parameter.data = torch.empty(0)
+
+    def assert_freed():
+        assert [memory() for memory in memories] == [None] * 4
+
+    memories = []
+    for parameter in whole:
+        parameter.data, parameter.ds_status = torch.empty(0), None
+    monkeypatch.setattr(utils, "maybe_gather_lm_head_ctx", gather)
+    integrations.trl.apply()
+    assert_same(distillation_results(arguments, assert_freed), own, 1e-5)
+
+
+@pytest.mark.parametrize("trainer", ["gkd:GKDTrainer", "gold:GOLDTrainer"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beta": 0.2, "temperature": 2.0},
+        {"beta": 0, "labels": None},
+        {"beta": 1, "reduction": "sum"},
+        {"reduction": "mean", "num_items_in_batch": torch.tensor(50)},
+    ],
+    ids="+".join,
+)
+def test_the_loss_on_logits(device, trainer, options):
+    trainer = resolve_name(f"trl.experimental.{trainer}")
+    logits, teacher = torch.randn(2, 3, 5, VOCAB, device=device)
+    labels = torch.randint(2, (3, 5), device=device) * -100
+
+    def results():
+        loss = trainer.generalized_jsd_loss(logits.requires_grad_(), teacher, **{"labels": labels} | options)
+        return {"loss": loss, "gradient": torch.autograd.grad(loss, logits)[0]}
+
+    own = results()
+    integrations.trl.apply()
+    with spy_on("distill_loss") as op:
+        assert_same(results(), own, 1e-5)
+    assert op.call_count == 1
+
+
+@pytest.mark.parametrize("options", [{"logits_are_probs": True}, {"reduction": "none"}, {"reduction": "mean"}, {}])
+def test_a_loss_on_logits_that_the_op_lacks_goes_to_trl(options):
+    trainer, (logits, teacher) = resolve_name("trl.experimental.gold:GOLDTrainer"), torch.rand(2, 3, VOCAB)
+    teacher.requires_grad_(not options)
+    own = trainer.generalized_jsd_loss(logits, teacher, **options)
+    integrations.trl.apply()
+    with pytest.warns(UserWarning, match="leaves a loss to TRL"):
+        assert torch.equal(trainer.generalized_jsd_loss(logits, teacher, **options), own)
+
+
+@pytest.mark.parametrize("cause", ["has removed or replaced", "has other parameters"])
+def test_a_distillation_loss_that_has_changed_is_left_alone(cause):
+    module = import_module("trl.trainer.distillation_trainer")
+    function = module._chunked_divergence_loss
+    if cause == "has other parameters":
+        other = eval("lambda student, teacher: 0", vars(module))
+    else:
+        other = functools.wraps(function)(lambda *args: 2 * function(*args))
+    module._chunked_divergence_loss = other
+    with pytest.warns(UserWarning, match=cause):
+        integrations.trl.apply()
+    assert module._chunked_divergence_loss is other
 
 
 def test_applying_twice_is_applying_once(utils):
@@ -136,80 +256,14 @@ def test_applying_twice_is_applying_once(utils):
     assert utils._ChunkedLogProbFunction.original is original
 
 
-def test_recompute_reaches_the_op(utils):
-    integrations.trl.apply(recompute=False)
-    with mock.patch.object(integrations.trl, "linear_token_stats", wraps=arcweld.linear_token_stats) as op:
-        results_of(*fused_model(utils, tiny_model("phi")))
-    assert op.call_args.kwargs["recompute"] is False
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_sum_of_squared_probabilities(device, utils, family):
-    assert_apply_changes_nothing(*fused_model(utils, tiny_model(family, device), ("log_probs", "log_sum_sq_probs")))
-
-
-def word_tokenizer():
-    words = Tokenizer(models.WordLevel({str(index): index for index in range(VOCAB)}, "2"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
-
-
-def first_step(method, order, folder):
-    """The first log of a trainer that loads its own reference, in bf16. `order` says when each call is made."""
-    import trl
-    from datasets import Dataset
-
-    tiny_model("qwen3").save_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    options = {"output_dir": folder, "use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1}
-    options |= {"per_device_train_batch_size": 2, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    rows, arguments = {"prompt": ["3 4 5 ", "6 7 8 "]}, {}
-    if method == "DPO":
-        rows |= {"chosen": ["9 10 11 12 "] * 2, "rejected": ["13 14 15 "] * 2}
-    else:
-        options |= {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
-        arguments = {"reward_funcs": lambda completions, **_: [float(len(each)) for each in completions]}
-    arguments |= {"args": getattr(trl, f"{method}Config")(**options), "train_dataset": Dataset.from_dict(rows)}
-
-    for step in order.split():
-        if step == "trainer":
-            trainer = getattr(trl, f"{method}Trainer")(model, processing_class=word_tokenizer(), **arguments)
-        elif step == "trl":
-            integrations.trl.apply()
-        else:
-            getattr(integrations.transformers, step)(model)
-    with OpCounter() as counter:
-        trainer.train()
-    assert (counter.calls["linear_token_stats"] > 0) == ("trl" in order)
-    assert (counter.calls["rotary"] > 0) == ("apply" in order and "remove" not in order)
-    return trainer.state.log_history[0]
-
-
-@pytest.mark.parametrize(
-    "order", ["trl trainer", "apply trainer", "trl apply trainer", "trainer apply trl", "apply trainer trl remove"]
-)
-def test_dpo_starts_with_a_policy_that_equals_its_reference(utils, order, tmp_path):
-    log = first_step("DPO", order, tmp_path)
-    assert (log["rewards/chosen"], log["rewards/rejected"]) == (0, 0)
-    assert log["loss"] == pytest.approx(math.log(2), abs=1e-6)
-
-
-def test_grpo_starts_with_no_divergence(utils, tmp_path):
-    assert first_step("GRPO", "apply trl trainer", tmp_path)["kl"] == 0
-
-
-def test_a_trainer_that_loaded_its_own_model(tmp_path):
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
-
-    tiny_model("qwen3").save_pretrained(tmp_path)
-    config = SFTConfig(
-        tmp_path, use_cpu=True, bf16=False, report_to="none", dataset_kwargs={"skip_prepare_dataset": True}
-    )
-    rows = Dataset.from_dict({"input_ids": [[3, 4, 5]], "labels": [[3, 4, 5]]})
-    trainer = SFTTrainer(str(tmp_path), config, train_dataset=rows, processing_class=word_tokenizer())
-    assert integrations.transformers.apply(trainer.model).skipped == {"": "something has replaced its forward"}
-    assert "norm" in integrations.transformers.apply(trainer).replaced
+@pytest.mark.parametrize("recompute", [None, False, True])
+def test_the_last_recompute_reaches_the_ops(utils, calls, recompute):
+    integrations.trl.apply(recompute=not recompute)
+    integrations.trl.apply(**{} if recompute is None else {"recompute": recompute})
+    results_of(*fused_model(utils, tiny_model("phi")))
+    with spy_on("linear_distill_loss") as op:
+        distillation_results(two_heads() | {"beta": 0.5})
+    assert calls[0].kwargs["recompute"] is op.call_args.kwargs["recompute"] is recompute
 
 
 class OtherFunction:
@@ -223,51 +277,3 @@ def test_an_unknown_hook_is_refused_with_the_version(utils, monkeypatch, hook, c
     with pytest.raises(RuntimeError, match=f"trl {re.escape(metadata.version('trl'))}: .*{re.escape(cause)}"):
         integrations.trl.apply()
     assert utils._ChunkedLogProbFunction is hook
-
-
-def train_with_grpo(folder):
-    """The log of each step. Each batch gets two updates, so the second one's ratios aren't 1."""
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    def length_reward(completions, **_):
-        return [float(len(completion)) for completion in completions]
-
-    config = GRPOConfig(
-        output_dir=folder,
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": torch.float32},
-        max_steps=4,
-        num_iterations=2,
-        per_device_train_batch_size=4,
-        num_generations=4,
-        max_completion_length=6,
-        temperature=0.8,
-        beta=0.04,
-        optim="sgd",
-        learning_rate=1e-2,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    prompts = Dataset.from_dict({"prompt": ["An arc welder is", "To join two steel plates,"]})
-    trainer = GRPOTrainer(MODEL, length_reward, config, prompts)
-    trainer.train()
-    return [entry for entry in trainer.state.log_history if "loss" in entry]
-
-
-@pytest.mark.download
-def test_grpo_trainer_trains_as_it_did(utils, calls, monkeypatch, tmp_path):
-    own = train_with_grpo(tmp_path)
-    assert not calls
-    monkeypatch.setattr(utils._ChunkedLogProbFunction, "apply", lambda *_: pytest.fail("TRL's kernel was called"))
-    integrations.trl.apply()
-    ours = train_with_grpo(tmp_path)
-
-    assert sum(hidden.requires_grad for hidden in calls) == len(ours) == 4
-    for name in ("loss", "grad_norm", "entropy", "kl"):
-        assert [step[name] for step in ours] == pytest.approx([step[name] for step in own], rel=1e-4, abs=1e-5), name
-    assert all(step["grad_norm"] > 0.1 for step in ours)
-    assert all(abs(step["loss"]) > 1e-3 for step in ours[1::2])

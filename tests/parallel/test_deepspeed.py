@@ -1,6 +1,7 @@
 """Each way to a head, under DeepSpeed's ZeRO-3, which leaves a parameter empty except while something needs it."""
 
 import contextlib
+import functools
 import os
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,8 +11,10 @@ import pytest
 import torch
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
+from arcweld import integrations
 from arcweld.integrations.transformers import apply, token_logps
 from harness.models import OpCounter, assert_same, batch, gradients, tiny_model
+from harness.trl import restoring_hooks
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]
 
@@ -81,3 +84,45 @@ def test_a_patched_model(rank, family, op):
     assert counter.calls[op] == 1
     assert counter.calls["rotary"] == 4
     assert counter.calls["gated_activation"] == (2 if family == "qwen3" else 0)
+
+
+def without_labels_on_the_second_rank(inputs):
+    """Every rank must gather as often as the others, whatever its batch."""
+    is_first = torch.equal(inputs["input_ids"].cpu(), batch()["input_ids"])
+    return inputs if is_first else inputs | {"labels": torch.full_like(inputs["labels"], -100)}
+
+
+@pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
+@pytest.mark.parametrize("family", ["qwen3", "phi"])
+@pytest.mark.parametrize("op", ["linear_token_stats", "linear_distill_loss"])
+def test_trls_heads(rank, family, op):
+    utils, distillation = map(import_module, ("trl.trainer.utils", "trl.trainer.distillation_trainer"))
+    teacher = tiny_model("phi", rank.device, hidden_size=64)
+
+    def new_model():
+        model = tiny_model(family, rank.device)
+        if op == "linear_token_stats":
+            utils.add_fused_lm_head(model)
+        else:
+            model.forward = functools.partial(distil, model)
+        return model
+
+    def distil(model, input_ids, labels, **_):
+        hidden, head, teacher_head = model.model(input_ids).last_hidden_state, model.lm_head, teacher.lm_head
+        with torch.no_grad():
+            teacher_hidden = teacher.model(input_ids).last_hidden_state
+        heads = hidden, teacher_hidden, head.weight, teacher_head.weight
+        return distillation._chunked_divergence_loss(*heads, labels != -100, 0.5, None, head.bias, teacher_head.bias)
+
+    def loss_of(model, inputs):
+        return model(**without_labels_on_the_second_rank(inputs), fused_lm_head=True)[0]
+
+    expected, model = mean_gradients(new_model(), loss_of, rank), new_model()
+    with restoring_hooks(), zero3(rank) as shard, mock.patch.object(utils, "_use_triton", return_value=True):
+        integrations.trl.apply()
+        shard(teacher)
+        engine = shard(model)
+        with OpCounter() as counter:
+            loss = loss_of(engine, batch(rank.device, rank.index))
+        assert_same(sharded_gradients(engine, loss), expected)
+    assert counter.calls[op] == 1

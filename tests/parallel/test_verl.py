@@ -7,6 +7,7 @@ import sys
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -70,6 +71,12 @@ def assert_agree(ours, own):
 def test_agrees_with_verls_pytorch_head(device, module, rows, reduction):
     inputs = make_inputs(device, *rows)
     assert_agree(results_of(patched_function(), *inputs, reduction), results_of(verls_function, *inputs, reduction))
+
+
+def test_the_op_chooses_whether_to_recompute(module):
+    with mock.patch.object(integrations.verl, "linear_token_stats", wraps=integrations.verl.linear_token_stats) as op:
+        patched_function()(*make_inputs("cpu"))
+    assert op.call_args.kwargs["recompute"] is None
 
 
 def test_no_rows(device, module):
@@ -173,7 +180,7 @@ def test_megatron_is_refused_a_head_that_it_would_get_wrong(module, monkeypatch,
 
 def test_a_module_that_bound_the_name_already_follows(module, monkeypatch):
     # The real one needs Megatron.
-    early = ModuleType("verl.models.mcore.model_forward_fused")
+    early = ModuleType("verl.models.mcore.model_forward_1f1b_overlap")
     early.linear_cross_entropy = original = module.linear_cross_entropy
     monkeypatch.setitem(sys.modules, early.__name__, early)
     for _ in range(2):

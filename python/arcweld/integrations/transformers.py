@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, require
+from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, optional, require
 from arcweld._softmax.tokens import TokenStats
 from arcweld.integrations._hosts import import_host
 
@@ -49,14 +49,14 @@ def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None
         model: Any transformers model, a wrapper around one, or a trainer, which stands for all its models.
         keep_logits: Whether a call with `labels` computes and returns logits. By default it does in evaluation mode,
             and in training mode `logits` is None. A call without `labels` always does.
-        recompute: As for `arcweld.linear_cross_entropy`, whose default None stands for.
+        recompute: As for `arcweld.linear_cross_entropy`.
 
     Raises:
         ValueError: Nothing could be replaced.
     """
-    require("apply", ("a bool or None", (bool, type(None))), keep_logits=keep_logits, recompute=recompute)
+    require("apply", optional(BOOL), keep_logits=keep_logits, recompute=recompute)
     import_host("transformers")
-    from arcweld.integrations._transformers import guards, select, trainers
+    from arcweld.integrations._transformers import guards, references, select, trainers
 
     replaced: dict[str, tuple[str, ...]] = {}
     skipped, obstacle = {}, trainers.loss_obstacle(model) if keep_logits is None else None
@@ -73,7 +73,7 @@ def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None
     if not replaced:
         raise ValueError(f"apply: this {type(model).__name__} has no part that Arcweld can run\n{report}")
     guards.forget_warnings()
-    trainers.keep_references_in_step()
+    references.keep_references_in_step()
     return report
 
 
@@ -88,9 +88,9 @@ def remove(model: Any) -> None:
 
 def restore_module(host: type[nn.Module]) -> nn.Module:
     """What the pickle of a patched module calls: an empty `host`, which is patched anew once it has its state."""
-    from arcweld.integrations._transformers import select, trainers
+    from arcweld.integrations._transformers import references, select
 
-    trainers.keep_references_in_step()
+    references.keep_references_in_step()
     return select.restore_module(host)
 
 
@@ -104,7 +104,12 @@ def token_logps(
     temperature: float | Tensor = 1.0,
     entropy: bool = True,
     argmax: bool = False,
-    recompute: bool = True,
+    ids: Tensor | None = None,
+    support: Tensor | None = None,
+    top_k: int = 0,
+    mean_logit: bool = False,
+    collision: bool = False,
+    recompute: bool | None = None,
     **model_inputs: Any,
 ) -> TokenStats:
     """Each next token's statistics under any causal LM, without its logits. The model needn't have had `apply`.
@@ -117,6 +122,8 @@ def token_logps(
         attention_mask: `[B, S]`. A token is ignored if it, or the one before it, has a 0 here.
         labels: `[B, S]`, not shifted: the tokens to score, with -100 for those to ignore. By default `input_ids`.
         shift_labels: `[B, S]`, in place of `labels`: the token that follows each position. Every one is scored.
+        ids: `[B, S - 1, K]` like the results, or `[B, S, K]` like the labels, and then shifted with them.
+        support: Likewise.
         model_inputs: Passed to the model. Where `position_ids` restart, a document's first token is ignored.
 
     Returns:
@@ -124,8 +131,8 @@ def token_logps(
     """
     require("token_logps", TENSOR, input_ids=input_ids)
     per_token = {"attention_mask": attention_mask, "labels": labels, "shift_labels": shift_labels}
-    require("token_logps", OPTIONAL_TENSOR, **per_token)
-    require("token_logps", BOOL, recompute=recompute)
+    require("token_logps", OPTIONAL_TENSOR, **per_token, ids=ids, support=support)
+    require("token_logps", optional(BOOL), recompute=recompute)
     if input_ids.ndim != 2:
         raise ValueError(f"token_logps: input_ids must have shape [B, S], but has shape {list(input_ids.shape)}")
     for name, tensor in per_token.items():
@@ -143,4 +150,8 @@ def token_logps(
     if (target := shift_labels) is None:
         tokens = input_ids if labels is None else labels
         target = logps.next_tokens(tokens, attention_mask, model_inputs.get("position_ids"))
-    return logps.score(model, inner, inputs, target, recompute, temperature=temperature, entropy=entropy, argmax=argmax)
+    options: dict[str, Any] = {"temperature": temperature, "entropy": entropy, "argmax": argmax, "top_k": top_k}
+    options |= {"mean_logit": mean_logit, "collision": collision}
+    for name, lists in {"ids": ids, "support": support}.items():
+        options[name] = None if lists is None else logps.lists_for(name, lists, target, input_ids.shape)
+    return logps.score(model, inner, inputs, target, recompute, **options)

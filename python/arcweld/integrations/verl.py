@@ -145,7 +145,7 @@ def _linear_cross_entropy(
     is_whole = dist_process_group is None or dist_process_group.size() == 1
     shard = None if is_whole else _equal_shard(dist_process_group, len(weight))
     # Megatron's hidden states are [tokens, 1, H], and its labels [1, tokens].
-    options = {"temperature": temperature, "shard": shard, **(_head_options.get() or {})}
+    options = {"temperature": temperature, "shard": shard, "recompute": None, **(_head_options.get() or {})}
     stats = linear_token_stats(hidden.flatten(0, -2), weight, labels.flatten(), **options)
     return reduce(stats.logp), stats.entropy
 

@@ -78,13 +78,13 @@ def _call_head(function: Any, model: Any, labels: Any, module: nn.Module, /, *ar
     keep_logits, recompute = model._arcweld_keep_logits, model._arcweld_recompute
     if labels is None or (not model.training if keep_logits is None else keep_logits):
         return module(*args, **kwargs)
-    head, settings = model.get_output_embeddings(), {} if recompute is None else {"recompute": recompute}
+    head = model.get_output_embeddings()
     cause = _loss_obstacle(model, function) or _logits_obstacle(model, module)
     if cause is None and module is not head:
-        with DeferringHead(head, **settings).inside(module):
+        with DeferringHead(head, recompute).inside(module):
             return module(*args, **kwargs)
     if cause is None and len(args) == 1 and not kwargs and is_served(args[0]):
-        return defer(head, args[0], **settings)
+        return defer(head, args[0], recompute)
     warn_of_fallback("the logits", cause or UNSERVED)
     return module(*args, **kwargs)
 

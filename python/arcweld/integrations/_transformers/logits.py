@@ -26,12 +26,12 @@ class DeferredLogits:
     Attributes:
         head: None if `hidden` is logits that exist already, which a loss then reads without a copy in fp32.
         compute: Makes the tensor in the host's way.
-        settings: More keywords for the head's op.
+        recompute: For the head's op.
         is_recorded: Whether autograd was on when the host would have made the tensor.
     """
 
-    def __init__(self, head: Any, hidden: Tensor, compute: Callable[[], Tensor], **settings: Any) -> None:
-        self.head, self.hidden, self.compute, self.settings = head, hidden, compute, settings
+    def __init__(self, head: Any, hidden: Tensor, compute: Callable[[], Tensor], recompute: bool | None = None) -> None:
+        self.head, self.hidden, self.compute, self.recompute = head, hidden, compute, recompute
         self.shape = hidden.shape if head is None else torch.Size((*hidden.shape[:-1], head.out_features))
         self.device, self.dtype = hidden.device, hidden.dtype
         self.is_recorded = torch.is_grad_enabled()
@@ -59,7 +59,7 @@ class DeferredLogits:
     def _then(self, step: Callable[[Tensor], Tensor], **changes: Any) -> Any:
         if self.value is not None or self.is_recorded != torch.is_grad_enabled():
             return step(self.tensor("another mode of autograd"))
-        new = DeferredLogits(self.head, self.hidden, lambda: step(self.tensor()), **self.settings)
+        new = DeferredLogits(self.head, self.hidden, lambda: step(self.tensor()), self.recompute)
         state = {"shape": self.shape, "dtype": self.dtype, "scale": self.scale, "cap": self.cap}
         for name, value in (state | changes).items():
             setattr(new, name, value)
@@ -115,7 +115,7 @@ class DeferredLogits:
 
         def op(head: Operands) -> Results:
             labels = target.to(head.hidden.device).reshape(head.hidden.shape[:-1])
-            settings = used | self.options() | self.settings
+            settings: dict[str, Any] = used | self.options() | {"recompute": self.recompute}
             return (arcweld.linear_cross_entropy(head.hidden, head.weight, labels, head.bias, **settings),)
 
         if self.head is None:
@@ -158,22 +158,22 @@ for _name in _OPERATORS.split():
     setattr(DeferredLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))
 
 
-def defer(head: Any, hidden: Tensor, **settings: Any) -> DeferredLogits:
-    return DeferredLogits(head, hidden, lambda: head(hidden), **settings)
+def defer(head: Any, hidden: Tensor, recompute: bool | None) -> DeferredLogits:
+    return DeferredLogits(head, hidden, lambda: head(hidden), recompute)
 
 
 class DeferringHead:
     """Stands in for a head while code that Arcweld hasn't rewritten runs."""
 
-    def __init__(self, head: nn.Module, **settings: Any) -> None:
-        self._head, self._settings = head, settings
+    def __init__(self, head: nn.Module, recompute: bool | None = None) -> None:
+        self._head, self._recompute = head, recompute
         self.autocast_dtype: torch.dtype | None = None
 
     def __call__(self, hidden: Tensor) -> DeferredLogits:
         # Accelerate's autocast ends with the model's `forward`, which may be before the head's op runs.
         device = hidden.device.type
         self.autocast_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        return defer(self._head, hidden, **self._settings)
+        return defer(self._head, hidden, self._recompute)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)

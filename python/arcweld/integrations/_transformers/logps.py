@@ -1,6 +1,7 @@
 """Next-token statistics of any causal LM, patched or not."""
 
 import contextlib
+import dataclasses
 import difflib
 import inspect
 from collections.abc import Iterable
@@ -14,9 +15,11 @@ import arcweld
 from arcweld.integrations._hosts import stop_at_bad_labels
 from arcweld.integrations._transformers.guards import warn_of_fallback
 from arcweld.integrations._transformers.head import Operands, Results, call_with_forward, head_obstacle, run_in_head
+from arcweld.integrations._transformers.logit_stats import stats_of_logits
 from arcweld.integrations._transformers.logits import DeferredLogits, DeferringHead
 
 _IGNORED = -100
+_FIELDS = tuple(field.name for field in dataclasses.fields(arcweld.TokenStats))
 
 
 def next_tokens(labels: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
@@ -33,6 +36,14 @@ def next_tokens(labels: Tensor, attention_mask: Tensor | None, position_ids: Ten
     return target
 
 
+def lists_for(name: str, lists: Tensor, target: Tensor, tokens: torch.Size) -> Tensor:
+    """A list of ids for each target, from one for each target or for each of the `tokens`."""
+    if lists.shape[:-1] not in (target.shape, tokens):
+        shapes = " or ".join(dict.fromkeys(f"[{rows}, {columns}, K]" for rows, columns in (target.shape, tokens)))
+        raise ValueError(f"token_logps: {name} must have shape {shapes}, but has shape {list(lists.shape)}")
+    return lists[:, lists.shape[1] - target.shape[1] :]
+
+
 def require_spelling(model: nn.Module, keywords: Iterable[str], own: Iterable[str]) -> None:
     """A model passes any keyword on, for its attention function to take or ignore, so only a near miss is refused."""
     known = {*own, *TransformersKwargs.__annotations__, *inspect.signature(type(model).forward).parameters}
@@ -42,7 +53,7 @@ def require_spelling(model: nn.Module, keywords: Iterable[str], own: Iterable[st
 
 
 def score(
-    wrapped: nn.Module, model: Any, inputs: dict[str, Any], target: Tensor, recompute: bool, **options: Any
+    wrapped: nn.Module, model: Any, inputs: dict[str, Any], target: Tensor, recompute: bool | None, **options: Any
 ) -> arcweld.TokenStats:
     """Calls `wrapped`, while the `model` in it returns the statistics. So the wrappers' hooks see all of the work."""
     head = model.get_output_embeddings()
@@ -52,7 +63,10 @@ def score(
 
     def checked_fields(stats: arcweld.TokenStats, vocab: int) -> Results:
         stop_at_bad_labels(target, vocab, _IGNORED)
-        return stats.logp, stats.lse, stats.entropy, stats.argmax
+        return tuple(getattr(stats, name) for name in _FIELDS)
+
+    def options_on(device: torch.device) -> dict[str, Any]:
+        return {name: each.to(device) if isinstance(each, Tensor) else each for name, each in options.items()}
 
     def forward(*args: Any, **kwargs: Any) -> Results:
         if cause := head_obstacle(head):
@@ -64,7 +78,7 @@ def score(
 
         def op(operands: Operands) -> Results:
             hidden, weight, bias = operands
-            settings = logits.options() | options | {"recompute": recompute}
+            settings = logits.options() | options_on(hidden.device) | {"recompute": recompute}
             labels = target.to(hidden.device)
             stats = arcweld.linear_token_stats(hidden[:, :columns], weight, labels, bias, **settings)
             return checked_fields(stats, len(weight))
@@ -73,9 +87,9 @@ def score(
             dtype = stand_in.autocast_dtype
             with torch.autocast(logits.device.type, dtype, enabled=dtype is not None):
                 return run_in_head(head, logits.hidden, op)
-        stats = arcweld.token_stats(logits[:, :columns, :], target.to(logits.device), **options)
+        stats = stats_of_logits(logits[:, :columns, :], target.to(logits.device), **options_on(logits.device))
         return checked_fields(stats, logits.shape[-1])
 
     inputs = {"use_cache": False, **inputs, "return_dict": True}
-    logp, lse, entropy, argmax = call_with_forward(lambda: wrapped(**inputs), model, "forward", forward)
-    return arcweld.TokenStats(logp=logp, lse=lse, entropy=entropy, argmax=argmax)
+    results = call_with_forward(lambda: wrapped(**inputs), model, "forward", forward)
+    return arcweld.TokenStats(**dict(zip(_FIELDS, results, strict=True)))

@@ -1,0 +1,1 @@
+"""What `arcweld.integrations.trl` puts in the place of TRL's heads and losses."""
