@@ -84,8 +84,8 @@ def forward_case(size, *, dtype, device):
 
 def measure(clock, *variants, size=64, case=make_case, reference=square, dtype=torch.float32, **settings):
     """Each pass's rows, by variant."""
-    floor = {name: settings.pop(name) for name in settings.keys() & {"floor", "floor_runs_backward"}}
-    suite = Suite("planted", dims=["n"], shapes=[(size,)], case=case, reference=reference, variants=variants, **floor)
+    own = {name: settings.pop(name) for name in settings.keys() & {"floor", "floor_runs_backward", "context"}}
+    suite = Suite("planted", dims=["n"], shapes=[(size,)], case=case, reference=reference, variants=variants, **own)
     chosen = Settings(**{"budget_seconds": 0.02, "least_repetitions": 4, "turn_seconds": 0.004} | settings)
     result = Runner(clock, dtype, chosen, CEILINGS).run_case(suite, [size], variants, announce=lambda step: None)
     return [{row.variant: row for row in each.rows} for each in result.passes]

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -172,6 +174,21 @@ def test_floor_runs_backward_only_if_asked(clock, floor_runs_backward, ratios):
     variant = Variant("v", clock.costing(MS, square), backward=clock.costing(2 * MS, Variant.backward))
     passes = measure(clock, variant, floor=variant, floor_runs_backward=floor_runs_backward)
     assert [rows["v"].timing.floor_ratio.median for rows in passes] == pytest.approx(ratios)
+
+
+def test_a_suites_context_holds_for_the_variants_and_the_floor_and_then_ends(clock):
+    settings, seen = {}, set()
+
+    def noting(name):
+        def forward(x):
+            seen.add((name, settings.get("mode")))
+            return square(x)
+
+        return Variant(name, clock.costing(MS, forward))
+
+    measure(clock, noting("v"), floor=noting("floor"), context=lambda: mock.patch.dict(settings, mode="fast"))
+    assert seen == {("v", "fast"), ("floor", "fast")}
+    assert not settings
 
 
 def test_failing_floor_leaves_the_times(clock):

@@ -12,15 +12,15 @@ from arcweld.bench._cuda import CudaClock
 from arcweld.bench._errors import UsageError
 from arcweld.bench._results import Datasheet, Hardware
 
-# GB/s, dense 16-bit TFLOP/s and float32 TFLOP/s, by the name that the driver gives.
+# GB/s and dense 16-bit TFLOP/s, by the name that the driver gives.
 _DATASHEETS = {
-    "NVIDIA A100-SXM4-40GB": (1555, 312, 19.5),
-    "NVIDIA A100-SXM4-80GB": (2039, 312, 19.5),
-    "NVIDIA A100 80GB PCIe": (1935, 312, 19.5),
-    "NVIDIA H100 80GB HBM3": (3350, 989, 67),
-    "NVIDIA H100 PCIe": (2000, 756, 51),
-    "NVIDIA H100 NVL": (3900, 835, 60),
-    "NVIDIA H200": (4800, 989, 67),
+    "NVIDIA A100-SXM4-40GB": (1555, 312),
+    "NVIDIA A100-SXM4-80GB": (2039, 312),
+    "NVIDIA A100 80GB PCIe": (1935, 312),
+    "NVIDIA H100 80GB HBM3": (3350, 989),
+    "NVIDIA H100 PCIe": (2000, 756),
+    "NVIDIA H100 NVL": (3900, 835),
+    "NVIDIA H200": (4800, 989),
 }
 
 
@@ -46,8 +46,8 @@ def clock_for(device: torch.device) -> Clock:
 def datasheet(name: str, dtype: torch.dtype) -> Datasheet | None:
     if name not in _DATASHEETS:
         return None
-    gigabytes, half_teraflops, single_teraflops = _DATASHEETS[name]
-    teraflops = single_teraflops if dtype == torch.float32 else half_teraflops
+    gigabytes, half_teraflops = _DATASHEETS[name]
+    teraflops = half_teraflops / 2 if dtype == torch.float32 else half_teraflops  # In TF32, on the tensor cores.
     return Datasheet(bandwidth=gigabytes * 1e9, flops=teraflops * 1e12)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -87,19 +87,21 @@ class Runner:
         # Past its limit of recompilations, torch.compile would silently run eagerly.
         torch.compiler.reset()
         torch.manual_seed(SEED)
-        try:
-            case = suite.case(*shape, dtype=self.dtype, device=self.clock.device)
-            label = case.label or label
-        except Exception as error:
-            rows = [failed_row(variant, error, "making the case: ") for variant in variants]
-            passes = [PassResult(name="forward", work=Work(), rows=rows)]
-        else:
-            variants = [self._compiled(variant) for variant in variants]
-            passes = [PassResult(name="forward", work=case.forward, rows=[])]
-            if case.forward_backward and any(variant.backward for variant in variants):
-                passes.append(PassResult(name="forward + backward", work=case.forward_backward, rows=[]))
-            for result in passes:
-                _Pass(self, suite, case, result).run(variants, announce)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(suite.context())
+                case = suite.case(*shape, dtype=self.dtype, device=self.clock.device)
+                label = case.label or label
+            except Exception as error:
+                rows = [failed_row(variant, error, "making the case: ") for variant in variants]
+                passes = [PassResult(name="forward", work=Work(), rows=rows)]
+            else:
+                variants = [self._compiled(variant) for variant in variants]
+                passes = [PassResult(name="forward", work=case.forward, rows=[])]
+                if case.forward_backward and any(variant.backward for variant in variants):
+                    passes.append(PassResult(name="forward + backward", work=case.forward_backward, rows=[]))
+                for result in passes:
+                    _Pass(self, suite, case, result).run(variants, announce)
         return CaseResult(suite=suite.name, dims=list(suite.dims), shape=list(shape), label=label, passes=passes)
 
     def _compiled(self, variant: Variant) -> Variant:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral
 from typing import Annotated, Any, SupportsFloat
@@ -143,6 +144,7 @@ class Suite:
         floor: What each variant is timed beside and divided by. Its results aren't checked. For a case that is bound
             by memory, the default is a trivial kernel that moves the same bytes.
         floor_runs_backward: Beside forward + backward, `floor` runs its backward pass too.
+        context: Each case is made and run in a `with context():`, for a global setting that all variants share.
     """
 
     name: str
@@ -156,6 +158,7 @@ class Suite:
     outputs: Sequence[str] = ("output",)
     floor: Variant | None = None
     floor_runs_backward: bool = False
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def __post_init__(self) -> None:
         _check_text("a suite's name", self.name)
