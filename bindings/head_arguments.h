@@ -9,7 +9,8 @@ inline HeadInputs head_inputs(const Call& call) {
   return {.hidden = call.tensor("hidden"),
           .weight = call.tensor("weight"),
           .target = call.tensor("target"),
-          .bias = call.optional_tensor("bias")};
+          .bias = call.optional_tensor("bias"),
+          .allow_tf32 = call.flag("allow_tf32")};
 }
 
 inline HeadState head_state(const Call& call, const std::optional<VocabShard>& shard) {

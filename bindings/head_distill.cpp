@@ -8,7 +8,8 @@ LinearDistillInputs inputs(const Call& call) {
   return {
       .student = {call.tensor("hidden"), call.tensor("weight"), call.optional_tensor("bias")},
       .teacher = {call.tensor("teacher_hidden"), call.tensor("teacher_weight"), call.optional_tensor("teacher_bias")},
-      .mask = call.optional_tensor("mask")};
+      .mask = call.optional_tensor("mask"),
+      .allow_tf32 = call.flag("allow_tf32")};
 }
 
 LinearDistillOptions options(const Call& call) {

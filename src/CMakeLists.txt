@@ -158,6 +158,8 @@ if(ARCWELD_HAS_HOPPER)
     head/stats/inspection_sm90.cu
     loss/logit_losses_sm90.cu
     moe/products_sm90.cu)
-  set_target_properties(arcweld_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  # These keep their long sums' totals in local memory.
+  arcweld_add_objects(arcweld_sm90_fp32 head/fp32_sm90.cu)
+  set_target_properties(arcweld_sm90 arcweld_sm90_fp32 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_compile_options(arcweld_sm90 PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 endif()

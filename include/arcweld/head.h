@@ -25,6 +25,8 @@ struct HeadInputs {
   TensorView weight;                 ///< [V, H], of hidden's type.
   TensorView target;                 ///< [...]: int32 or int64.
   std::optional<TensorView> bias{};  ///< [V], of any of the three float types. -inf bans a token.
+  /// Lets a GPU round the operands of float32 products to TF32, for speed. Backward must be given what forward was.
+  bool allow_tf32 = false;
 };
 
 /// Each gradient has its input's shape, and its type or float32. One that is left out costs nothing.

@@ -47,3 +47,13 @@ def autocast_operand(tensor: Tensor) -> Tensor:
     if is_eligible and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def allows_tf32() -> bool:
+    """Whether PyTorch's own fp32 products on a GPU are TF32. Its older getters raise once a newer setter was used."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+# Dynamo can't trace the getter, but guards every graph on the setting. This is `assume_constant_result`, without the
+# seconds that its import of Dynamo takes.
+allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]

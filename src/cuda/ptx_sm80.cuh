@@ -51,4 +51,13 @@ ARCWELD_DEVICE void mma_16x8x16(float* sums, const uint32_t* a, const uint32_t* 
 
 #undef ARCWELD_MMA
 
+// sums[16x8] += a[16x8] * b[8x8], across a warp, of floats whose last 13 bits are ignored.
+ARCWELD_DEVICE void mma_tf32_16x8x8(float& sum0, float& sum1, float& sum2, float& sum3, const uint32_t* a,
+                                    const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum0), "+f"(sum1), "+f"(sum2), "+f"(sum3)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 }  // namespace arcweld::gpu

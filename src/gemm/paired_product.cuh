@@ -34,12 +34,13 @@ struct PairedProduct {
   struct Side {
     AnyMatrix a;
     AnyMatrix b;
+    bool allows_tf32 = false;
 
     [[nodiscard]] ARCWELD_INLINE int depth() const { return a.untyped.cols; }
 
     template <class T>
     [[nodiscard]] ARCWELD_INLINE Product<T, Major::kDepth, Major::kDepth> as() const {
-      return {a.as<const T>(), b.as<const T>()};
+      return {a.as<const T>(), b.as<const T>(), {}, allows_tf32};
     }
   };
 

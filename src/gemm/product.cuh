@@ -1,7 +1,7 @@
 // The vocabulary of a matrix product on the GPU. A product kernel is put together from three parts:
 //
-// - A main loop (sm90_mainloop.cuh, sm90_streaming_loop.cuh, portable_mainloop.cuh) moves operands and sums one tile
-//   into a Fragment.
+// - A main loop (sm90_mainloop.cuh, sm90_streaming_loop.cuh, sm90_float_loop.cuh, portable_mainloop.cuh) moves operands
+//   and sums one tile into a Fragment.
 // - A scheduler (dense_scheduler.cuh and its neighbours) numbers the jobs, which workers take in order. It has
 //     most_jobs()                                         on the host, a bound on their number
 //     resolve()                                           on the device, reads the sizes and gives an object with
@@ -37,6 +37,7 @@ struct Product {
   Matrix<const T> a;
   Matrix<const T> b;
   Matrix<Out> out{};
+  bool allows_tf32 = false;  // Whether floats may be rounded to TF32. The other kinds of product never are.
 };
 
 // Each group's rows of `b` times the transpose of its weight in `a`. It is computed as its own transpose, with a

@@ -9,7 +9,8 @@ namespace arcweld::head {
 namespace {
 
 Problem check_problem(Checks& check, const HeadInputs& inputs, const LogitOptions& options, const HeadState& state) {
-  const auto [operands, span] = check_operands(check, inputs.hidden, inputs.weight, inputs.bias, state.shard);
+  auto [operands, span] = check_operands(check, inputs.hidden, inputs.weight, inputs.bias, state.shard);
+  operands.allows_tf32 = inputs.allow_tf32;
   return {operands, softmax::check_tokens(check, inputs.target, options, span.vocab)};
 }
 

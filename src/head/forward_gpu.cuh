@@ -66,8 +66,8 @@ class ScorePass {
   void multiply(const gpu::Stream& stream, gemm::Extent rows, const Epilogue& epilogue) const {
     using gemm::Major;
     Loop::launch(stream, live_.job_claims,
-                 gemm::Product<T, Major::kDepth, Major::kDepth, Stored>{hidden(), weight_matrix<T>(pass_.problem),
-                                                                        pass_.kept.logits<Stored>()},
+                 gemm::Product<T, Major::kDepth, Major::kDepth, Stored>{
+                     hidden(), weight_matrix<T>(pass_.problem), pass_.kept.logits<Stored>(), pass_.problem.allows_tf32},
                  tiles(rows), epilogue);
   }
 

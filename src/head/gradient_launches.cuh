@@ -18,7 +18,7 @@ void GradientProducts<Kernels>::multiply(const gpu::Stream& stream, const Slab& 
     if (gradients_.hidden.is_wanted()) {
       const Matrix<const T> weight = weight_matrix<T>(head_).row_range(slab.first, slab.cols);
       Loop::launch(
-          stream, live_.job_claims, gemm::Product<T, Major::kDepth, Major::kOuter>{dz, weight},
+          stream, live_.job_claims, gemm::Product<T, Major::kDepth, Major::kOuter>{dz, weight, {}, head_.allows_tf32},
           gemm::SplitScheduler<Loop>{live_.hidden_split, live_.extent(), &live_.summary->cut, width, slab.cols},
           gemm::Accumulate{.totals = hidden_totals_, .overwrite = slab.first == 0});
     }
@@ -28,7 +28,7 @@ void GradientProducts<Kernels>::multiply(const gpu::Stream& stream, const Slab& 
       return Matrix<Out>{static_cast<Out*>(gradients_.weight.data) + int64_t{slab.first} * width, slab.cols, width,
                          width};
     };
-    gemm::Product<T, Major::kOuter, Major::kOuter> product{dz, hidden.matrix<T>()};
+    gemm::Product<T, Major::kOuter, Major::kOuter> product{dz, hidden.matrix<T>(), {}, head_.allows_tf32};
     const gemm::DenseScheduler<Loop> tiles({slab.cols}, width, live_.extent());
     if (gradients_.weight.dtype == DType::kFloat32) {
       Loop::launch(stream, live_.job_claims, product, tiles,

@@ -99,11 +99,15 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site);
 void run_hopper(const Forward& pass, Arena& arena, const Site& site);
 void run_hopper(const Backward& pass, Arena& arena, const Site& site);
 
+void run_hopper_fp32(const Forward& pass, Arena& arena, const Site& site);
+void run_hopper_fp32(const Backward& pass, Arena& arena, const Site& site);
+
 // On the back end that suits it.
 template <class Pass>
 void run_pass(const Pass& pass, Arena& arena, const Site& site) {
   if constexpr (kHasHopper) {
     if (site.is_hopper() && pass.suits_hopper()) return run_hopper(pass, arena, site);
+    if (site.is_hopper() && pass.problem.hidden.dtype == DType::kFloat32) return run_hopper_fp32(pass, arena, site);
   }
   site.run(pass, arena);
 }

@@ -17,6 +17,7 @@ struct Operands {
   Rows hidden;
   Rows weight;
   Rows bias;  // A scalar for each row of the weight. Its data is null if there is no bias.
+  bool allows_tf32 = false;
 
   // The weight's row for a token of the whole vocabulary, or -1 if another rank has it.
   [[nodiscard]] ARCWELD_INLINE int column_of(int token) const {

@@ -51,6 +51,11 @@ def test_head(device, dtype):
     check(head.head_loss_call("cpu", dtype, rows=(9,), width=21, vocab=67), device)
 
 
+def test_head_in_tf32(gpu):
+    for maker in (head.head_call, head.head_loss_call):
+        check(head.in_tf32(maker("cpu", FP32, rows=(150,))), gpu, head.assert_within_tf32)
+
+
 def test_head_with_chains_of_several_tiles(device):
     check(replace(head.head_call("cpu", rows=(160,), width=8, vocab=53_700), differentiable=()), device)
 

@@ -23,6 +23,7 @@ struct LinearDistillInputs {
   Side student;
   Side teacher;
   std::optional<TensorView> mask{};  ///< [...], of any type. A token with 0 gives 0, and costs no product work.
+  bool allow_tf32 = false;           ///< As in `HeadInputs`, for both sides.
 };
 
 /// Every number is positive.

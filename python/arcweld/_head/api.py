@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from arcweld._arguments import TENSOR, require
+from arcweld._arguments import TENSOR, allows_tf32, require
 from arcweld._head.full_stats import full_token_stats
 from arcweld._head.keeping import keeping_arguments
 from arcweld._head.operands import head_operands, sharding_arguments
@@ -190,4 +190,4 @@ def _head_arguments(
     head = head_operands(op, hidden, weight, bias, shard)
     sharding, vocab = sharding_arguments(op, head["weight"], shard)
     keeping = keeping_arguments(op, recompute, **head, vocab=vocab, upstream=upstream)
-    return {**head, "target": target, **sharding, **keeping}
+    return {**head, "target": target, "allow_tf32": allows_tf32(), **sharding, **keeping}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from arcweld._arguments import BOOL, require
+from arcweld._arguments import BOOL, allows_tf32, require
 from arcweld._head.chunks import CHUNK_SCHEMA, UNIT_ALLOCATORS, UNIT_SCHEMA
 from arcweld._head.keeping import KEPT_ALLOCATORS, KEPT_SCHEMA, keeping_arguments
 from arcweld._head.operands import head_operands, sharding_arguments
@@ -107,6 +107,7 @@ def linear_distill_loss(
         teacher_logit_scale=teacher_logit_scale,
         teacher_softcap=teacher_softcap,
         **reduction_arguments(op, reduction, divisor),
+        allow_tf32=allows_tf32(),
         **sharding,
         **keeping | {"foresees": False},  # Two softmaxes' logits can't be kept as their own gradient.
         wants_entropy=entropy,
@@ -129,7 +130,7 @@ _ARGUMENTS = (
     "Tensor hidden, Tensor weight, Tensor? bias, Tensor teacher_hidden, Tensor teacher_weight, Tensor? teacher_bias,"
     " Tensor? mask, str kind, Scalar beta, Scalar temperature, Scalar? teacher_temperature, Scalar logit_scale,"
     " Scalar? softcap, Scalar teacher_logit_scale, Scalar? teacher_softcap,"
-    f" {REDUCTION_SCHEMA}, {SHARD_SCHEMA}, bool sums_hidden_grad, bool foresees"
+    f" {REDUCTION_SCHEMA}, {SHARD_SCHEMA}, bool sums_hidden_grad, bool foresees, bool allow_tf32"
 )
 _STATE = f"Tensor saved, {KEPT_SCHEMA}, {UNIT_SCHEMA}"
 _passes = _DistillPasses("linear_distill_loss", ("loss", "entropy"))

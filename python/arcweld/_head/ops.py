@@ -30,7 +30,7 @@ from arcweld._softmax.tokens import (
 
 _HEAD = (
     f"Tensor hidden, Tensor weight, Tensor target, Tensor? bias, {LOGIT_SCHEMA}, {SHARD_SCHEMA}, bool sums_hidden_grad,"
-    " bool foresees"
+    " bool foresees, bool allow_tf32"
 )
 _LOSS = f"Scalar label_smoothing, Scalar z_loss, Tensor? class_weight, {REDUCTION_SCHEMA}"
 _STATE = f"Tensor saved, {KEPT_SCHEMA}, {UNIT_SCHEMA}"

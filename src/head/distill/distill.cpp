@@ -49,7 +49,8 @@ Objective check_objective(const Checks& check, const LinearDistillOptions& optio
 Problem check_problem(Checks& check, const LinearDistillInputs& inputs, const LinearDistillOptions& options,
                       const LinearDistillState& state) {
   const auto& [hidden, weight, bias] = inputs.student;
-  const head::Operands student = head::check_operands(check, hidden, weight, bias, state.shard).operands;
+  head::Operands student = head::check_operands(check, hidden, weight, bias, state.shard).operands;
+  student.allows_tf32 = inputs.allow_tf32;
   return {.student = student,
           .teacher = check_teacher(check, inputs.teacher, student),
           .objective = check_objective(check, options),

@@ -21,7 +21,7 @@ struct Side {
   [[nodiscard]] gemm::PairedProduct::Side operands(int first, int count) const {
     gemm::PairedProduct::Side side;
     gpu::with_float_type(head.hidden.dtype, [&, dtype = head.hidden.dtype]<class T>(T) {
-      side = {{hidden.matrix<T>(), dtype}, {weight_matrix<T>(head).row_range(first, count), dtype}};
+      side = {{hidden.matrix<T>(), dtype}, {weight_matrix<T>(head).row_range(first, count), dtype}, head.allows_tf32};
     });
     return side;
   }

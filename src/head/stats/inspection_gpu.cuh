@@ -112,7 +112,8 @@ class Inspection {
       sample.row_stride *= step;
       Columns columns = Columns::of(problem, problem.asked.map, 0, sample.rows);
       columns.bias_stride *= step;
-      Loop::launch(stream, live.job_claims, gemm::Product<T, Major::kDepth, Major::kDepth>{scores_.hidden(), sample},
+      Loop::launch(stream, live.job_claims,
+                   gemm::Product<T, Major::kDepth, Major::kDepth>{scores_.hidden(), sample, {}, problem.allows_tf32},
                    Scheduler(live.extent(), sample.rows, {problem.width}),
                    SiftSample{columns, problem.first_token, step, candidates_});
       candidates_.narrow(stream, live);

@@ -6,7 +6,8 @@ import torch
 
 import arcweld
 from arcweld._head import keeping
-from harness.calls import Call, Op, changed
+from arcweld.bench._suites.head_fp32 import matmul_precision
+from harness.calls import Call, Op, changed, relative_error
 from harness.tokens import STATS, Draw, with_temperatures
 
 
@@ -66,6 +67,16 @@ def short_of_memory(budget=100_000):
 
 def in_chunks(call, **budget):
     return replace(call, function=short_of_memory(**budget)(call.function)).with_options(recompute=None)
+
+
+def in_tf32(call):
+    return replace(call, function=matmul_precision("tf32")(call.function))
+
+
+def assert_within_tf32(call, results):
+    """For calls so small that PyTorch's own products might not be TF32, and so can't set the bound."""
+    for name, truth in call.truth().items():
+        assert relative_error(results[name], truth) <= 3e-3, name
 
 
 def head_with_logits(device, dtype, *terms):
