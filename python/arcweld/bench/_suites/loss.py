@@ -122,7 +122,8 @@ def liger_grpo(logits: Tensor, target: Tensor, advantages: Tensor, old_logp: Ten
 def quack_cross_entropy(logits: Tensor, target: Tensor, in_place: bool = False) -> Any:
     import quack
 
-    return quack.cross_entropy(logits, target, inplace_backward=in_place)
+    # In place it returns the logits as their own gradient, which PyTorch refuses of a leaf.
+    return quack.cross_entropy(logits.view_as(logits), target, inplace_backward=in_place)
 
 
 def loss_of(grpo_loss: Callable[..., Any]) -> Callable[..., Any]:
