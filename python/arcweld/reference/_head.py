@@ -52,7 +52,7 @@ def linear_token_stats(
     z = _scale(_logits(hidden, weight, bias, ignored), ignored, temperature, logit_scale, softcap)
     stats = token_stats(z, target, ignore_index=ignore_index, entropy=entropy, argmax=argmax)
     unlisted = ignored.unsqueeze(-1)
-    more = {}
+    more: dict[str, Tensor] = {}
     if top_k > 0 or collision or (ids is not None and support is None):
         log_p, _ = _normalize(z)
     if top_k > 0:
