@@ -123,6 +123,7 @@ if(ARCWELD_HAS_CUDA)
     head/scale_gradient_cuda.cu
     head/stats/candidates.cu
     head/stats/inspection_cuda.cu
+    head/stats/pick_ids.cu
     head/stats/stats_cuda.cu
     head/stats/support_gradients.cu
     head/stats/support_scores.cu

@@ -6,11 +6,11 @@ namespace {
 
 using topk::Key;
 
-ARCWELD_DEVICE void reset(const Candidates& candidates, int row, Key threshold) {
+ARCWELD_DEVICE void reset(const Candidates& candidates, int row, Key threshold, int size = 0) {
   team::for_each(candidates.k, [&](int index) { *candidates.keys.at(row, candidates.capacity + index) = 0; });
   if (gpu::lane_index() > 0) return;
   candidates.thresholds[row] = threshold;
-  candidates.counts[row] = 0;
+  candidates.counts[row] = size;
 }
 
 ARCWELD_DEVICE Key lowest_threshold() { return Key{topk::to_level(-kInfinity)} << 32U; }
@@ -80,9 +80,9 @@ class List {
   Key most_ = 0;
 };
 
-__global__ void __launch_bounds__(gpu::kWarpSize) open_lists(Candidates candidates) {
+__global__ void __launch_bounds__(gpu::kWarpSize) open_lists(Candidates candidates, int size) {
   gpu::await_previous_kernel();
-  reset(candidates, gpu::block_index(), lowest_threshold());
+  reset(candidates, gpu::block_index(), lowest_threshold(), size);
 }
 
 __global__ void __launch_bounds__(gpu::kWarpSize) narrow_lists(Candidates candidates, LiveTokens live) {
@@ -105,8 +105,8 @@ gpu::Grid grid_with_lists(const Candidates& candidates) {
 
 }  // namespace
 
-void Candidates::open(const gpu::Stream& stream, const LiveTokens& live) const {
-  stream.launch(open_lists, {live.capacity, gpu::kWarpSize}, *this);
+void Candidates::open(const gpu::Stream& stream, const LiveTokens& live, int size) const {
+  stream.launch(open_lists, {live.capacity, gpu::kWarpSize}, *this, size);
 }
 
 void Candidates::narrow(const gpu::Stream& stream, const LiveTokens& live) const {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 
 #include "head/columns.cuh"
 #include "head/live_tokens.cuh"
@@ -34,8 +35,8 @@ struct Candidates {
     return widest;
   }
 
-  // Empties the lists, with a threshold that every column passes.
-  void open(const gpu::Stream& stream, const LiveTokens& live) const;
+  // Starts each list with room for a first sample of `size` columns, and with a threshold that every column passes.
+  void open(const gpu::Stream& stream, const LiveTokens& live, int size) const;
   // Empties them, with their k-th best as the threshold.
   void narrow(const gpu::Stream& stream, const LiveTokens& live) const;
   // Writes their best to the records.
@@ -47,11 +48,22 @@ struct Candidates {
     const int row = tile.row + Fragment::row(own_row());
     const bool has_work = own_row() < Fragment::kOwnRows && row < tile.row_end && tile.col < columns;
     const float own_least = has_work ? least_score(thresholds[row], first_id + tile.col * id_step) : kNaN;
+    uint32_t passed[Fragment::kOwnRows][2];
+    int own_count = 0;
 #pragma unroll
     for (int r = 0; r < Fragment::kOwnRows; ++r) {
       const float least = from_owner(own_least, r);
-      sift_half<0>(tile, scores, r, least, columns, first_id, id_step);
-      sift_half<1>(tile, scores, r, least, columns, first_id, id_step);
+      passed[r][0] = at_least<0>(tile, scores, r, least, columns);
+      passed[r][1] = at_least<1>(tile, scores, r, least, columns);
+      deliver(__popc(passed[r][0]) + __popc(passed[r][1]), r, std::plus{}, own_count);
+    }
+    // All rows make room at once. Behind the products' loads, a few more trips to memory would outlast the next tile.
+    const int own_place = own_count > 0 ? atomicAdd(&counts[row], own_count) : 0;
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      int place = from_owner(own_place, r) + sum_of_earlier_lanes(__popc(passed[r][0]) + __popc(passed[r][1]));
+      list<0>(tile, scores, r, passed[r][0], place, first_id, id_step);
+      list<1>(tile, scores, r, passed[r][1], place, first_id, id_step);
     }
   }
 
@@ -69,37 +81,48 @@ struct Candidates {
     return topk::to_score(level + (~static_cast<uint32_t>(first_id) < static_cast<uint32_t>(threshold) ? 1 : 0));
   }
 
-  // Half of the thread's columns have a bit each in one register, and are half the work to pick from.
+  // Of the lanes that share a row.
+  ARCWELD_DEVICE static int sum_of_earlier_lanes(int count) {
+    const int in_pair = gpu::Peer{1}(count);
+    const int in_other_pair = gpu::Peer{2}(count + in_pair);
+    return (own_row() % 2 == 1 ? in_pair : 0) + (own_row() >= 2 ? in_other_pair : 0);
+  }
+
+  // A bit for each of half of the thread's columns. They fit one register, and are half the work to pick from.
   template <int kHalf, class Fragment>
-  ARCWELD_DEVICE void sift_half(const Tile& tile, Fragment& scores, int r, float least, int columns, int first_id,
-                                int id_step) const {
+  ARCWELD_DEVICE static uint32_t at_least(const Tile& tile, Fragment& scores, int r, float least, int columns) {
     constexpr int kCount = Fragment::kOwnCols / 2;
-    constexpr int kFirst = kHalf * kCount;
     static_assert(kCount < 32);
     uint32_t passed = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (scores.at(r, kFirst + i) >= least) passed |= 1U << i;
+      if (scores.at(r, kHalf * kCount + i) >= least) passed |= 1U << i;
     }
-    const int first_col = tile.col + Fragment::col(kFirst);
+    if (tile.col + Fragment::kCols <= columns) return passed;
     // Columns past the end are banned, and must not pass even where banned tokens do.
-    if (const int left = columns - first_col; left < Fragment::col_step(kCount)) {
-      passed &= left > 0 ? (1U << (left / 8 * 2 + min(left % 8, 2))) - 1 : 0;
-    }
+    const int left = min(max(columns - tile.col - Fragment::col(kHalf * kCount), 0), Fragment::col_step(kCount));
+    return passed & ((1U << (left / 8 * 2 + min(left % 8, 2))) - 1);
+  }
+
+  // The warp stays together in every loop. Past one that holds an atomic, the compiler wouldn't count on that again,
+  // and would move the main loop's state out of its uniform registers.
+  template <int kHalf, class Fragment>
+  ARCWELD_DEVICE void list(const Tile& tile, Fragment& scores, int r, uint32_t passed, int& place, int first_id,
+                           int id_step) const {
+    constexpr int kCount = Fragment::kOwnCols / 2;
     const int row = tile.row + Fragment::row(r);
-    // The warp stays together in every loop. Past one that holds an atomic, the compiler wouldn't count on that again,
-    // and would move the main loop's state out of its uniform registers.
 #pragma unroll 1
-    for (int place = passed != 0 ? atomicAdd(&counts[row], __popc(passed)) : 0; __any_sync(gpu::kAllLanes, passed != 0);
-         passed &= passed - 1, ++place) {
+    for (; __any_sync(gpu::kAllLanes, passed != 0); passed &= passed - 1) {
       const int chosen = __ffs(static_cast<int>(passed)) - 1;
       float score = 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) score = i == chosen ? scores.at(r, kFirst + i) : score;
-      const Key key = topk::to_key(score, first_id + (first_col + Fragment::col_step(chosen)) * id_step);
-      if (passed != 0 && place < capacity) *keys.at(row, place) = key;
+      for (int i = 0; i < kCount; ++i) score = i == chosen ? scores.at(r, kHalf * kCount + i) : score;
+      const int col = tile.col + Fragment::col(kHalf * kCount) + Fragment::col_step(chosen);
+      const Key key = topk::to_key(score, first_id + col * id_step);
+      if (passed != 0 && place < capacity) keys.at(row)[place] = key;
       const bool overflows = passed != 0 && place >= capacity;
       if (__any_sync(gpu::kAllLanes, overflows)) sink(row, overflows ? key : 0);
+      place += passed != 0 ? 1 : 0;
     }
   }
 
@@ -124,11 +147,25 @@ struct SiftSample {
   int first_id;
   int id_step;
   Candidates candidates;
+  bool is_first;  // Then a column is its own place in the list.
 
   template <class Fragment>
   ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Carry& /*carry*/) const {
     columns.make_scores(tile, scores);
-    candidates.sift(tile, scores, columns.count, first_id, id_step);
+    if (!is_first) return candidates.sift(tile, scores, columns.count, first_id, id_step);
+#pragma unroll
+    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      __syncwarp();  // Keeps the compiler to one row at a time.
+      const int row = tile.row + Fragment::row(r);
+      const int first_col = tile.col + Fragment::first_col();
+      const int left = row < tile.row_end ? columns.count - first_col : 0;
+      topk::Key* keys = candidates.keys.at(row) + first_col;
+#pragma unroll
+      for (int c = 0; c < Fragment::kOwnCols; ++c) {
+        const int step = Fragment::col_step(c);
+        if (step < left) keys[step] = topk::to_key(scores.at(r, c), first_id + (first_col + step) * id_step);
+      }
+    }
   }
 };
 

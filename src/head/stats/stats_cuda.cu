@@ -22,6 +22,7 @@ struct Sorting {
 
 // A block owns a token.
 __global__ void __launch_bounds__(kThreads) sort_lists(const __grid_constant__ Sorting job) {
+  constexpr int kLoadsInFlight = 4;
   constexpr int kRoom = 1024;
   __shared__ Listed room[kRoom];
   __shared__ int size;
@@ -36,10 +37,17 @@ __global__ void __launch_bounds__(kThreads) sort_lists(const __grid_constant__ S
   __syncthreads();
 
   bool is_bad = false;
-  for (int slot = gpu::thread_index(); slot < checked_slots; slot += kThreads) {
-    const int64_t id = job.lists.id(token, target, slot);
-    is_bad |= id < kPadding || id >= job.asked.vocab;
-    if (id >= 0 && slot < sorted_slots) entries[atomicAdd(&size, 1)] = {slot, static_cast<int>(id)};
+  for (int first = gpu::thread_index(); first < checked_slots; first += kLoadsInFlight * kThreads) {
+    int64_t ids[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0, slot = first; i < kLoadsInFlight; ++i, slot += kThreads) {
+      ids[i] = slot < checked_slots ? job.lists.id(token, target, slot) : kPadding;
+    }
+#pragma unroll
+    for (int i = 0, slot = first; i < kLoadsInFlight; ++i, slot += kThreads) {
+      is_bad |= ids[i] < kPadding || ids[i] >= job.asked.vocab;
+      if (ids[i] >= 0 && slot < sorted_slots) entries[atomicAdd(&size, 1)] = {slot, static_cast<int>(ids[i])};
+    }
   }
   is_bad = __syncthreads_or(is_bad) != 0;
 
