@@ -36,7 +36,7 @@ struct ListedReader {
   const ListedDz::Row* rows;
 
   ARCWELD_DEVICE Entry<TokenSlopes> operator()(int token) const {
-    const ListedDz::Row row = rows[token];
+    const ListedDz::Row& row = rows[token];
     return {.is_live = row.is_reached, .dz_bound = row.dz_bound, .row = row.slopes};
   }
 };

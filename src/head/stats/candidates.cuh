@@ -112,7 +112,7 @@ struct Candidates {
     constexpr int kCount = Fragment::kOwnCols / 2;
     const int row = tile.row + Fragment::row(r);
 #pragma unroll 1
-    for (; __any_sync(gpu::kAllLanes, passed != 0); passed &= passed - 1) {
+    for (; team::any(passed != 0); passed &= passed - 1) {
       const int chosen = __ffs(static_cast<int>(passed)) - 1;
       float score = 0;
 #pragma unroll
@@ -121,7 +121,7 @@ struct Candidates {
       const Key key = topk::to_key(score, first_id + col * id_step);
       if (passed != 0 && place < capacity) keys.at(row)[place] = key;
       const bool overflows = passed != 0 && place >= capacity;
-      if (__any_sync(gpu::kAllLanes, overflows)) sink(row, overflows ? key : 0);
+      if (team::any(overflows)) sink(row, overflows ? key : 0);
       place += passed != 0 ? 1 : 0;
     }
   }
@@ -132,7 +132,7 @@ struct Candidates {
     auto* best = reinterpret_cast<unsigned long long*>(keys.at(row, capacity));
     if (key != 0 && key < __ldcg(best + k - 1)) key = 0;
 #pragma unroll 1
-    for (int i = 0; i < k && __any_sync(gpu::kAllLanes, key != 0); ++i) {
+    for (int i = 0; i < k && team::any(key != 0); ++i) {
       if (key != 0) key = gpu::Min{}(key, Key{atomicMax(best + i, key)});
     }
   }

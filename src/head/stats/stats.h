@@ -73,7 +73,7 @@ struct FullBackward {
 void run_cpu(const FullForward& pass, Arena& arena, const Context& context);
 void run_cpu(const FullBackward& pass, Arena& arena, const Context& context);
 
-void run_cuda(const FullForward& pass, Arena& arena, const Site& site);
-void run_cuda(const FullBackward& pass, Arena& arena, const Site& site);
+void run_cuda(const FullForward& checked, Arena& arena, const Site& site);
+void run_cuda(const FullBackward& checked, Arena& arena, const Site& site);
 
 }  // namespace arcweld::head

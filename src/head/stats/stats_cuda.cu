@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) sort_lists(const __grid_constant__ S
       if (ids[i] >= 0 && slot < sorted_slots) entries[atomicAdd(&size, 1)] = {slot, static_cast<int>(ids[i])};
     }
   }
-  is_bad = __syncthreads_or(is_bad) != 0;
+  is_bad = __syncthreads_or(is_bad ? 1 : 0) != 0;
 
   if (gpu::thread_index() == 0) {
     const int64_t bad_target = job.asked.ignore_index == -1 ? -2 : -1;

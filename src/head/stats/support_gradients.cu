@@ -37,7 +37,8 @@ ARCWELD_DEVICE void sum_rows(const Rows& source, const Term* terms, int count, i
 #pragma unroll
       for (int j = 0; j < Pieces::kSize; ++j) sums[j] = fmaf(dz[i], loaded[i][j], sums[j]);
     }
-    if ((chain += kLoadsInFlight) % kLongestChain != 0) continue;
+    chain += kLoadsInFlight;
+    if (chain % kLongestChain != 0) continue;
 #pragma unroll
     for (int j = 0; j < Pieces::kSize; ++j) carry_over(sums[j], totals[j]);
   }

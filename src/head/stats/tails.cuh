@@ -33,7 +33,7 @@ struct ChainTails {
     float rest = 0;
 #pragma unroll
     for (int r = 0; r < Fragment::kOwnRows; ++r) {
-      if (!__any_sync(gpu::kAllLanes, is_lost && own_row() == r)) continue;
+      if (!team::any(is_lost && own_row() == r)) continue;
       float part = 0;
 #pragma unroll
       for (int c = 0; c < Fragment::kOwnCols; ++c) part += fast_exp2(logs.at(r, c) < 0 ? logs.at(r, c) : -kInfinity);

@@ -153,7 +153,7 @@ def _suite(name: str, case: Callable[..., Case], names: Sequence[str], floor: Va
     return Suite(
         name,
         dims=["N", "H", "V"],
-        shapes=[(4096, 2048, 151936), (16384, 4096, 151936)],
+        shapes=[(4096, 2048, 151936), (8192, 4096, 151936)],
         cpu_shapes=[(256, 256, 8192)],
         case=case,
         reference=partial(chunked_reference, names),
