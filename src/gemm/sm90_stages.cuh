@@ -26,7 +26,8 @@ struct alignas(1024) OperandStage {
   static constexpr int kRowBytes = 128;
   static constexpr int kPanelBytes = kStepDepth * kRowBytes;
   static constexpr int kOuterPerBox = kTransposed ? gpu::kBoxCols : kMostPerBox;
-  static_assert(kOuter % (kSharers * kOuterPerBox) == 0 && kOuterPerBox % 8 == 0);
+  static_assert(kOuter % kOuterPerBox == 0 && kOuterPerBox % 8 == 0);
+  static constexpr bool kHasEqualShares = kOuter % (kSharers * kOuterPerBox) == 0;
 
   unsigned char bytes[kOuter * kRowBytes];
 
@@ -41,7 +42,7 @@ struct alignas(1024) OperandStage {
 #pragma unroll
     for (int offset = 0; offset < kOuter / kSharers; offset += kOuterPerBox) {
       const int first = sharer * share + offset;
-      if (count < kOuter && (offset >= share || first >= count)) break;
+      if ((count < kOuter || !kHasEqualShares) && (offset >= share || first >= count)) break;
       const auto box = box_at<kTransposed>(operand, group, outer + first, depth);
       if constexpr (kSharers == 1) {
         gpu::tma_load(bytes + first * kRowBytes, box, landed);

@@ -29,13 +29,16 @@ void GradientProducts<Kernels>::multiply(const gpu::Stream& stream, const Slab& 
                          width};
     };
     gemm::Product<T, Major::kOuter, Major::kOuter> product{dz, hidden.matrix<T>(), {}, head_.allows_tf32};
-    const gemm::DenseScheduler<Loop> tiles({slab.cols}, width, live_.extent());
     if (gradients_.weight.dtype == DType::kFloat32) {
-      Loop::launch(stream, live_.job_claims, product, tiles,
-                   gemm::Accumulate{.totals = rows_of(float{}), .overwrite = !gradients_.accumulate, .factor = factor});
+      // A chunk of tokens makes shallow tiles, beside which adding to memory is a heavy epilogue.
+      using HeavyLoop = Kernels::ScoreLoop;
+      HeavyLoop::launch(
+          stream, live_.job_claims, product, gemm::DenseScheduler<HeavyLoop>({slab.cols}, width, live_.extent()),
+          gemm::Accumulate{.totals = rows_of(float{}), .overwrite = !gradients_.accumulate, .factor = factor});
     } else if constexpr (sizeof(T) == 2) {
       product.out = rows_of(T{});
-      Loop::launch(stream, live_.job_claims, product, tiles, gemm::ScaleAndStore{factor});
+      Loop::launch(stream, live_.job_claims, product, gemm::DenseScheduler<Loop>({slab.cols}, width, live_.extent()),
+                   gemm::ScaleAndStore{factor});
     }
   });
 }
