@@ -141,14 +141,13 @@ class Block {
   JobQueue<1 + kConsumers * kWarpsPerConsumer> queue_;
 };
 
-template <class Loop, class Product, class Scheduler, class Epilogue>
-__global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
-    product_kernel(const __grid_constant__ TensorMaps<Product> maps, const __grid_constant__ Scheduler scheduler,
-                   const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
-  auto& block = gpu::dynamic_shared<Block<Loop, Product>>();
+// Gives each warp its role in `Storage`, which is the block's shared memory.
+template <class Storage, class Maps, class Scheduler, class Epilogue>
+ARCWELD_DEVICE void run_block(const Maps& maps, const Scheduler& scheduler, const Epilogue& epilogue,
+                              unsigned* job_claims) {
+  auto& block = gpu::dynamic_shared<Storage>();
   if (gpu::thread_index() == 0) {
-    maps.a.prefetch();
-    maps.b.prefetch();
+    maps.prefetch_operands();
     block.init_barriers();
   }
   gpu::publish_barriers_to_cluster();
@@ -163,6 +162,13 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
     gpu::grow_registers<kConsumerRegisters>();
     block.consume(warp / kWarpsPerConsumer - 1, maps, scheduler, epilogue);
   }
+}
+
+template <class Loop, class Product, class Scheduler, class Epilogue>
+__global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
+    product_kernel(const __grid_constant__ TensorMaps<Product> maps, const __grid_constant__ Scheduler scheduler,
+                   const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
+  run_block<Block<Loop, Product>>(maps, scheduler, epilogue, job_claims);
 }
 
 template <int kColCount, int kStageCount, int kInterleaveCount>

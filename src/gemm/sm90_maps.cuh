@@ -94,6 +94,11 @@ struct TensorMaps {
   Mapped<decltype(Product::a)> a;
   Mapped<decltype(Product::b)> b;
   Mapped<decltype(Product::out)> out;
+
+  ARCWELD_DEVICE void prefetch_operands() const {
+    a.prefetch();
+    b.prefetch();
+  }
 };
 
 }  // namespace arcweld::gemm::sm90

@@ -20,6 +20,10 @@ struct PairedMaps {
   TensorMaps<Side> sides[2];  // The second has the result's.
   int depths[2];
 
+  ARCWELD_DEVICE void prefetch_operands() const {
+    for (const auto& side : sides) side.prefetch_operands();
+  }
+
   [[nodiscard]] ARCWELD_DEVICE Tile tile_of(int side, Tile tile) const {
     tile.row += gpu::rank_in_cluster() * kBlockRows;
     tile.depth = depths[side];
@@ -89,26 +93,7 @@ template <class T, class Scheduler, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks)
     paired_product_kernel(const __grid_constant__ PairedMaps<T> maps, const __grid_constant__ Scheduler scheduler,
                           const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
-  auto& block = gpu::dynamic_shared<PairedBlock<T>>();
-  if (gpu::thread_index() == 0) {
-    for (const auto& side : maps.sides) {
-      side.a.prefetch();
-      side.b.prefetch();
-    }
-    block.init_barriers();
-  }
-  gpu::publish_barriers_to_cluster();
-  gpu::await_previous_kernel();
-
-  const int warp = gpu::uniform_warp_index();
-  if (warp < kWarpsPerConsumer) {
-    gpu::shrink_registers<kProducerRegisters>();
-    if (warp == 0 && gpu::elect_one()) block.produce(maps, scheduler);
-    if (warp == 1 && gpu::elect_one()) block.dispatch(scheduler, job_claims);
-  } else {
-    gpu::grow_registers<kConsumerRegisters>();
-    block.consume(warp / kWarpsPerConsumer - 1, maps, scheduler, epilogue);
-  }
+  run_block<PairedBlock<T>>(maps, scheduler, epilogue, job_claims);
 }
 
 }  // namespace sm90

@@ -7,8 +7,21 @@
 namespace arcweld::head {
 
 // Eight lanes hold terms of the same eight columns. In each exchange a lane gives away half of the columns that it
-// has left, so that it ends with the whole sum of one.
-//
+// has left, so that it ends with the whole sum of one, in `sums[0]`.
+template <int kStride, int kPeers>
+ARCWELD_DEVICE void exchange_halves(float (&sums)[kPeers], int peer) {
+#pragma unroll
+  for (int half = kPeers / 2; half > 0; half /= 2) {
+    const bool keeps_upper = (peer & half) != 0;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float kept = keeps_upper ? sums[half + i] : sums[i];
+      const float given = keeps_upper ? sums[i] : sums[half + i];
+      sums[i] = kept + gpu::Peer{half * kStride}(given);
+    }
+  }
+}
+
 // If a fragment is one strip, `terms` start as zeros, and two warps add to each. Their order can't change its bits.
 template <class Fragment>
 ARCWELD_DEVICE void store_bias_terms(const gemm::Tile& tile, Fragment& dz, const Matrix<float>& terms, int cols) {
@@ -29,16 +42,7 @@ ARCWELD_DEVICE void store_bias_terms(const gemm::Tile& tile, Fragment& dz, const
         sums[i] += tile.row + Fragment::kStripRows < tile.row_end ? dz.at(2, c + i) + dz.at(3, c + i) : 0;
       }
     }
-#pragma unroll
-    for (int half = kPeers / 2; half > 0; half /= 2) {
-      const bool keeps_upper = (peer & half) != 0;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        const float kept = keeps_upper ? sums[half + i] : sums[i];
-        const float given = keeps_upper ? sums[i] : sums[half + i];
-        sums[i] = kept + gpu::Peer{half * Fragment::kLanesPerRow}(given);
-      }
-    }
+    exchange_halves<Fragment::kLanesPerRow>(sums, peer);
     if (own_col + Fragment::col_step(c) >= cols) continue;
     if constexpr (Fragment::kStrips == 2) {
       out[Fragment::col_step(c)] = sums[0];

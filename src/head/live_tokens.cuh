@@ -11,7 +11,7 @@ namespace arcweld::head {
 struct LiveSummary {
   int count;
   gemm::DepthCut cut;  // `hidden_split`'s, for that many rows.
-  // dz is stored times a power of two that brings its bound near the top of fp16's range.
+  // dz is stored times a number that brings its bound near the top of fp16's range.
   // Without it, the gradient of a mean over a large batch would underflow.
   float dz_scale;
   float gradient_factor;  // Its reciprocal.
