@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -68,7 +69,15 @@ def test_the_teacher_has_its_own_dtype(make, dtype, teacher_dtype):
 @each_kind
 @pytest.mark.parametrize("deviation", [0.05, 40.0])
 def test_flat_and_peaked_logits(make, kind, deviation):
-    assert_accurate(make(kind=kind, deviation=deviation))
+    for dtype, bias in product((BF16, FP16), (True, False)):
+        assert_accurate(make(dtype, kind=kind, deviation=deviation, bias=bias))
+
+
+@each_kind
+def test_float16_gradients_keep_their_digits_where_a_cap_saturates(make, kind):
+    assert_accurate(
+        make(FP16, kind=kind, deviation=8.0).with_options(logit_scale=1.5, softcap=5.0, teacher_softcap=5.0)
+    )
 
 
 @pytest.mark.parametrize("beta", [1e-6, 1 - 1e-6])
@@ -83,18 +92,19 @@ def test_an_equal_teacher_gives_exactly_0(make, dtype, kind):
     call = self_taught(make(dtype, kind=kind, vocab=2500)).with_options(beta=0.3)
     call.tensors["bias"][100:400] = call.tensors["teacher_bias"][100:400] = -math.inf
     scaled = call.with_options(**SCALING, **{f"teacher_{name}": value for name, value in SCALING.items()})
-    assert not any(result.any() for each in (call, scaled) for result in each.run().values())
+    unbiased = self_taught(make(dtype, kind=kind, bias=False))
+    assert not any(result.any() for each in (call, scaled, unbiased) for result in each.run().values())
 
 
 @each_divergence
 @pytest.mark.parametrize("deviation", [0.1, 3.0, 12.0])
 @pytest.mark.parametrize("distance", [1e-2, 1e-3])
 def test_a_near_teacher_is_right_to_a_percent(make, kind, deviation, distance):
-    call = unmasked(self_taught(make(kind=kind, deviation=deviation, vocab=2500)))
-    bias = call.tensors["bias"].float()
+    call = unmasked(self_taught(make(kind=kind, deviation=deviation, vocab=2500, bias=False)))
     # Evenly spread, and in no order. Two likely tokens with one offset would leave nothing to measure.
-    offsets = (torch.arange(2500, device=bias.device) * 0.618034 % 1 * 2 - 1) * distance
-    call = call.with_tensors(teacher_bias=bias + offsets)
+    offsets = (torch.arange(2500) * 0.618034 % 1 * 2 - 1) * distance
+    call.tensors["hidden"][..., 0] = call.tensors["teacher_hidden"][..., 0] = 1
+    call.tensors["weight"][:, 0], call.tensors["teacher_weight"][:, 0] = 0, offsets
     results, truth = call.run(), call.truth()
     # A float32 logit's last bit is 4e-6 at 40.
     is_resolved = truth["loss"] > distance**2 * (1e-3 if deviation > 3 else 0)
@@ -119,7 +129,7 @@ def test_a_teacher_that_differs_by_rounding_alone_is_never_negative(make, kind):
 def test_a_nearly_certain_student(make, kind, teacher_lead):
     for dtype in (FP32, BF16):
         for lead in LEADS:
-            call = unmasked(make(dtype, kind=kind, rows=(ROWS,), deviation=1.0)).with_options(entropy=True)
+            call = unmasked(make(dtype, kind=kind, rows=(ROWS,), deviation=1.4, bias=False)).with_options(entropy=True)
             sides = {"": lead} if teacher_lead is None else {"": lead, "teacher_": lead + teacher_lead}
             for prefix, own_lead in sides.items():
                 # Feature n is token n's alone, and raises one logit.
@@ -133,7 +143,7 @@ def test_a_nearly_certain_student(make, kind, teacher_lead):
 @pytest.mark.parametrize("sides", [("bias",), ("teacher_bias",), ("bias", "teacher_bias")], ids="+".join)
 @pytest.mark.parametrize("banned", [slice(3, None, 7), slice(0, 400), slice(None)], ids=["some", "tiles", "all"])
 def test_banned_tokens(make, kind, sides, banned):
-    call = make(FP16, kind=kind).with_options(entropy=True)
+    call = make(kind=kind).with_options(entropy=True)
     for name in sides:
         call.tensors[name][banned] = -math.inf
     assert_accurate(call)
@@ -162,7 +172,9 @@ def test_a_nan_spoils_its_own_token_unless_its_upstream_gradient_is_0(make, kind
 
 @each_kind
 def test_a_token_has_the_same_bits_in_any_batch_and_mode(gpu, dtype, kind):
-    call = unmasked(linear_distill_call(gpu, dtype, kind=kind, reduction="none", rows=(700,), vocab=53_700))
+    call = unmasked(
+        linear_distill_call(gpu, dtype, kind=kind, reduction="none", rows=(700,), vocab=53_700, bias=dtype != BF16)
+    )
     whole = outputs_by_name(call.with_options(entropy=True).forward())
     for rows in (slice(0, 1), slice(77, 206), slice(0, 700)):
         part = call.with_tensors(**{name: call.tensors[name][rows] for name in ("hidden", "teacher_hidden")})

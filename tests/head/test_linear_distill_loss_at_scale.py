@@ -16,7 +16,7 @@ MIB = 2**20
 
 @pytest.mark.parametrize(("tokens", "width", "vocab"), [(2100, 896, 40_001), (33, 2048, 151_936)])
 def test_is_accurate_and_repeatable(gpu, kind, tokens, width, vocab):
-    sizes = {"rows": (tokens,), "width": width, "teacher_width": 1536, "vocab": vocab}
+    sizes = {"rows": (tokens,), "width": width, "teacher_width": 1536, "vocab": vocab, "bias": tokens > 100}
     call = linear_distill_call(gpu, kind=kind, reduction="none", **sizes).with_options(entropy=True)
     for mode in (call.with_options(recompute=True), call):
         results = mode.run()
@@ -46,7 +46,7 @@ def test_memory_stays_within_its_bounds(gpu, kind, tokens):
 
 @pytest.mark.huge
 def test_a_kept_buffer_of_more_than_2_to_the_31_pairs(gpu, kind):
-    call = linear_distill_call(gpu, kind=kind, reduction="none", rows=(20_000,), width=64, vocab=131_072)
+    call = linear_distill_call(gpu, kind=kind, reduction="none", rows=(20_000,), width=64, vocab=131_072, bias=False)
     call.upstream["loss"][:-300] = 0
     results = call.with_options(recompute=False).run()
     by_token = ("hidden", "teacher_hidden", "mask", "upstream_loss")

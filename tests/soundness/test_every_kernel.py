@@ -81,8 +81,8 @@ def test_head_in_three_products(device, dtype, width):
 
 @pytest.mark.parametrize("kind", distill.DIVERGENCES)
 def test_distillation(device, kind):
-    for dtype, recompute in [(BF16, True), (FP16, False), (FP32, False)]:
-        call = distill.linear_distill_call("cpu", dtype, kind=kind, rows=(83,), teacher_width=24, vocab=217)
+    for dtype, recompute in [(BF16, False), (FP16, True), (FP32, False)]:
+        call = distill.linear_distill_call("cpu", dtype, kind=kind, rows=(83,), vocab=217, bias=dtype != BF16)
         check(call.with_options(recompute=recompute, entropy=recompute), device)
 
 

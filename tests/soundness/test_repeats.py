@@ -42,7 +42,7 @@ MAKERS = {
     "head in fp32": partial(head.head_call, dtype=torch.float32, **_HEAD),
     "head in TF32": changed(partial(head.head_loss_call, dtype=torch.float32, **_HEAD), head.in_tf32),
     "head in two slabs": partial(head.head_call, rows=(2100,), width=8, vocab=40_001, bias=False),
-    "distillation": partial(distill.linear_distill_call, kind="jsd", teacher_width=328, **_HEAD),
+    "distillation": partial(distill.linear_distill_call, kind="jsd", teacher_width=328, bias=False, **_HEAD),
     "distillation, recomputed": changed(
         partial(distill.linear_distill_call, rows=(300,), vocab=26_001), Call.with_options, recompute=True
     ),

@@ -44,8 +44,9 @@ struct LinearDistillState {
   static constexpr int kSavedFloats = 8;
 
   MutableTensorView saved;  ///< [..., kSavedFloats], float32, aligned to 16 bytes. Its meaning is private.
-  /// Room for both sides' logits, so with twice the G, aligned to 64 bytes, and never bfloat16. It saves two products
-  /// in backward, and with kJsd two in forward.
+  /// Room for both sides' logits, so with twice the G, and aligned to 64 bytes. It saves two products in backward, and
+  /// with kJsd two in forward. They are float32, or float16 for a bfloat16 student on a GPU. With kJsd that also takes
+  /// a bfloat16 teacher, and no bias on either side.
   std::optional<KeptLogits> kept{};
   /// Of both weights. With kJsd, forward is three calls, as in `distill_loss`. Backward uses only its range, and gives
   /// this rank's term of the hidden states' gradient.

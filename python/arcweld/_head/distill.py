@@ -91,8 +91,18 @@ def linear_distill_loss(
     teacher = head_operands(op, teacher_hidden, teacher_weight, teacher_bias, shard, "teacher_")
     sharding, vocab = sharding_arguments(op, student["weight"], shard)
     upstream = "token" if reduction == "none" else "scalar"
+    teacher_hidden = teacher["teacher_hidden"]
+    # As `LinearDistillState::kept` asks.
+    jsd_may_round = teacher_hidden.dtype == torch.bfloat16 and bias is None and teacher_bias is None
+    keeps_float32 = student["hidden"].dtype != torch.bfloat16 or (kind == "jsd" and not jsd_may_round)
     keeping = keeping_arguments(
-        op, recompute, **student, vocab=vocab, upstream=upstream, teacher_hidden=teacher["teacher_hidden"]
+        op,
+        recompute,
+        **student,
+        vocab=vocab,
+        upstream=upstream,
+        teacher_hidden=teacher_hidden,
+        keeps_float32=keeps_float32,
     )
     results = _distill_op(
         **student,
@@ -110,6 +120,7 @@ def linear_distill_loss(
         allow_tf32=allows_tf32(),
         **sharding,
         **keeping | {"foresees": False},  # Two softmaxes' logits can't be kept as their own gradient.
+        keeps_float32=keeps_float32,
         wants_entropy=entropy,
     )
     return DistillLoss(loss=results["loss"], entropy=results["entropy"])
@@ -135,7 +146,7 @@ _ARGUMENTS = (
 _STATE = f"Tensor saved, {KEPT_SCHEMA}, {UNIT_SCHEMA}"
 _passes = _DistillPasses("linear_distill_loss", ("loss", "entropy"))
 _distill_op = Op(
-    f"linear_distill_loss({_ARGUMENTS}, bool keeps, {CHUNK_SCHEMA}, bool wants_entropy)"
+    f"linear_distill_loss({_ARGUMENTS}, bool keeps, bool keeps_float32, {CHUNK_SCHEMA}, bool wants_entropy)"
     f" -> (Tensor loss, Tensor? entropy, {_STATE})",
     results={
         "loss": lambda args: allocate_loss(args, args["hidden"], args["hidden"].shape[:-1]),

@@ -25,6 +25,7 @@ def keeping_arguments(
     vocab: int,
     upstream: str,
     teacher_hidden: Tensor | None = None,
+    keeps_float32: bool = False,
 ) -> Args:
     """The fewest products that `recompute` allows.
 
@@ -32,18 +33,20 @@ def keeping_arguments(
         vocab: The weight's rows or, under a shard, the most that any rank has, so that all ranks choose alike.
         upstream: What may arrive: "scalar" for a reduced loss, "token" for one number a token, or "several".
         teacher_hidden: Says that a teacher's logits are kept beside the head's own.
+        keeps_float32: Says that they aren't rounded, whatever the inputs are.
     """
     require(op, optional(BOOL), recompute=recompute)
     nothing = NO_CHUNKS | {"keeps": False, "foresees": False}
     if recompute or not needs_gradient(hidden, weight, bias) or hidden.ndim == 0:
         return nothing
-    is_rounded = _kept_dtype(hidden) == torch.float16
+    dtype = _kept_dtype(hidden, keeps_float32)
+    is_rounded = dtype == torch.float16
     trains_bias = bias is not None and bias.requires_grad
     if recompute is None and is_rounded and bias is not None and trains_bias and bias.dtype == torch.float32:
         return nothing  # Its gradient would show the kept logits' rounding.
 
     width = hidden.shape[-1]
-    token_bytes = _groups(vocab, teacher_hidden) * (_GROUP * _kept_dtype(hidden).itemsize + 4) + 4 * _EXTRA_NOTES
+    token_bytes = _groups(vocab, teacher_hidden) * (_GROUP * dtype.itemsize + 4) + 4 * _EXTRA_NOTES
     may_keep = (recompute is False and is_rounded) or fits(math.prod(hidden.shape[:-1]) * token_bytes, vocab, width)
     if weight.requires_grad or trains_bias:
         in_chunks = upstream == "scalar" and not may_keep
@@ -54,9 +57,12 @@ def keeping_arguments(
         return nothing | {"keeps": bool(may_keep), "foresees": upstream == "scalar" and not trains_bias}
     # A chunk also has its hidden states twice, and their gradient twice in float32.
     token_bytes += 2 * (hidden.element_size() + 4) * width
+    budget = BUDGET
     if teacher_hidden is not None:
         token_bytes += 2 * teacher_hidden.element_size() * math.prod(teacher_hidden.shape[-1:])
-    return nothing | chunk_arguments(BUDGET // token_bytes, hidden, weight, bias) | {"foresees": not trains_bias}
+        # These chunks are half as long, and each adds to the totals. So they borrow the room of the rounded gradient.
+        budget += weight.element_size() * vocab * width if weight.requires_grad else 0
+    return nothing | chunk_arguments(budget // token_bytes, hidden, weight, bias) | {"foresees": not trains_bias}
 
 
 def fits(kept_bytes: int, vocab: int, width: int) -> bool:
@@ -68,8 +74,8 @@ def _groups(vocab: int, teacher_hidden: Tensor | None) -> int:
     return (vocab + _GROUP - 1) // _GROUP * (1 if teacher_hidden is None else 2)
 
 
-def _kept_dtype(hidden: Tensor) -> torch.dtype:
-    return torch.float16 if hidden.is_cuda and hidden.element_size() == 2 else torch.float32
+def _kept_dtype(hidden: Tensor, keeps_float32: bool) -> torch.dtype:
+    return torch.float16 if hidden.is_cuda and hidden.element_size() == 2 and not keeps_float32 else torch.float32
 
 
 def _allocate(args: Args, per_group: int, extra: int, dtype: torch.dtype) -> Tensor | None:
@@ -81,7 +87,9 @@ def _allocate(args: Args, per_group: int, extra: int, dtype: torch.dtype) -> Ten
 
 
 KEPT_ALLOCATORS: dict[str, Allocator] = {
-    "kept_logits": lambda args: _allocate(args, _GROUP, 0, _kept_dtype(args["hidden"])),
+    "kept_logits": lambda args: _allocate(
+        args, _GROUP, 0, _kept_dtype(args["hidden"], args.get("keeps_float32", False))
+    ),
     "kept_notes": lambda args: _allocate(args, 1, _EXTRA_NOTES, torch.float32),
 }
 

@@ -46,6 +46,15 @@ Objective check_objective(const Checks& check, const LinearDistillOptions& optio
           .teacher = softmax::check_logit_options(Checks("linear_distill_loss, of the teacher"), teacher)};
 }
 
+// Packing has float16's precision, which is lost only beside bfloat16's. JSD is itself summed from what is kept, so
+// for it both sides' logits must be that coarse: products of bfloat16, with no bias that might outweigh them.
+bool packs_logits(const LinearDistillInputs& inputs, Kind kind) {
+  const LinearDistillInputs::Side& student = inputs.student;
+  const LinearDistillInputs::Side& teacher = inputs.teacher;
+  if (!student.hidden.device().is_cuda() || student.hidden.dtype() != DType::kBFloat16) return false;
+  return kind != Kind::kJsd || (teacher.hidden.dtype() == DType::kBFloat16 && !student.bias && !teacher.bias);
+}
+
 Problem check_problem(Checks& check, const LinearDistillInputs& inputs, const LinearDistillOptions& options,
                       const LinearDistillState& state) {
   const auto& [hidden, weight, bias] = inputs.student;
@@ -55,7 +64,8 @@ Problem check_problem(Checks& check, const LinearDistillInputs& inputs, const Li
           .teacher = check_teacher(check, inputs.teacher, student),
           .objective = check_objective(check, options),
           .reducer = softmax::check_reduction(check, options.reduction,
-                                              softmax::check_mask(check, inputs.mask, student.tokens))};
+                                              softmax::check_mask(check, inputs.mask, student.tokens)),
+          .packs_logits = packs_logits(inputs, options.kind)};
 }
 
 Row* check_saved(Checks& check, const MutableTensorView& saved) {
@@ -67,13 +77,13 @@ Row* check_saved(Checks& check, const MutableTensorView& saved) {
   return static_cast<Row*>(saved.mutable_data());
 }
 
-KeptBuffers check_kept(Checks& check, const std::optional<KeptLogits>& kept, const head::Operands& student) {
+KeptBuffers check_kept(Checks& check, const std::optional<KeptLogits>& kept, const Problem& problem) {
   if (!kept) return {};
+  const head::Operands& student = problem.student;
   const auto groups = static_cast<int>(ceil_div(student.weight.count, KeptLogits::kGroup));
   check.at_most("the vocabulary V of kept logits", student.weight.count, head::kMaxSize / 2);
-  const bool is_packed = student.device.is_cuda() && student.hidden.dtype != DType::kFloat32;
   check.tensor("state.kept.logits", kept->logits)
-      .dtype({is_packed ? DType::kFloat16 : DType::kFloat32})
+      .dtype({problem.packs_logits ? DType::kFloat16 : DType::kFloat32})
       .shape({student.tokens, 2 * groups * KeptLogits::kGroup})
       .contiguous()
       .aligned(64);
@@ -92,7 +102,7 @@ Forward check_pass(Checks check, const LinearDistillInputs& inputs, const Linear
   if (outputs.entropy) check.tensor("entropy", *outputs.entropy).dtype({DType::kFloat32}).shape({"..."}).contiguous();
   auto* const loss = static_cast<float*>(outputs.loss.mutable_data());
   return {.problem = problem,
-          .kept = check_kept(check, state.kept, problem.student),
+          .kept = check_kept(check, state.kept, problem),
           .results = {.objective = problem.objective,
                       .live = problem.reducer.live,
                       .exchange = softmax::check_exchange(check, state.shard, problem.student.tokens,
@@ -107,7 +117,7 @@ Backward check_pass(Checks check, const LinearDistillInputs& inputs, const Linea
                     const HeadGradients& gradients) {
   const Problem problem = check_problem(check, inputs, options, state);
   Backward pass{.problem = problem,
-                .kept = check_kept(check, state.kept, problem.student),
+                .kept = check_kept(check, state.kept, problem),
                 .upstream = {.objective = problem.objective, .saved = check_saved(check, state.saved)},
                 .gradients = head::check_gradients(check, inputs.student.weight, inputs.student.bias, gradients)};
   if (upstream.loss) {

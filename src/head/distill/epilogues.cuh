@@ -1,5 +1,5 @@
 // Distillation's epilogues, on a tile of both heads' products. A thread has columns of two rows, and four lanes share
-// each row. They take one row at a time, since the sums leave few registers.
+// each row.
 #pragma once
 
 #include <array>
@@ -12,14 +12,16 @@
 namespace arcweld::head::distill {
 
 // With a predicate, where the compiler would branch. What is stored is too large for L2 to be of use.
-template <class Pair>
-ARCWELD_DEVICE void store_if(bool is_wanted, gpu::Vector<Pair, 2>* out, gpu::Vector<Pair, 2> pairs) {
-  const auto words = std::bit_cast<std::array<uint2, sizeof(pairs) / sizeof(uint2)>>(pairs);
-#pragma unroll
-  for (int i = 0; i < static_cast<int>(words.size()); ++i) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v2.b32 [%1], {%2, %3}; }" ::"r"(int{is_wanted}),
-                 "l"(reinterpret_cast<uint2*>(out) + i), "r"(words[i].x), "r"(words[i].y));
-  }
+template <bool kAnyRange>
+ARCWELD_DEVICE void store_if(bool is_wanted, void* out, PackedPair<kAnyRange> left, PackedPair<kAnyRange> right) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v2.b32 [%1], {%2, %3}; }" ::"r"(int{is_wanted}),
+               "l"(out), "r"(std::bit_cast<uint32_t>(left)), "r"(std::bit_cast<uint32_t>(right)));
+}
+
+ARCWELD_DEVICE void store_if(bool is_wanted, void* out, LogPair left, LogPair right) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{is_wanted}),
+      "l"(out), "f"(left.first), "f"(left.second), "f"(right.first), "f"(right.second));
 }
 
 // Restates a row's scores in bits below their maximum, which it returns.
@@ -118,8 +120,8 @@ struct Compare {
       for (int c = 0; c < Fragment::kOwnCols; c += 2) {
         const LogPair left{first.at(r, c), second.at(r, c)};
         const LogPair right{first.at(r, c + 1), second.at(r, c + 1)};
-        store_if(Fragment::col_step(c) / Kept::kGroup < groups, out + Fragment::col_step(c) / 2,
-                 {Pair(left), Pair(right)});
+        store_if(Fragment::col_step(c) / Kept::kGroup < groups, out + Fragment::col_step(c) / 2, Pair(left),
+                 Pair(right));
         visit(r, left);
         visit(r, right);
       }

@@ -123,7 +123,7 @@ auto* restore_kernel(bool is_packed) {
 void mix_kept(const gpu::Stream& stream, const Forward& pass, const LiveTokens& live, int chain_cols,
               const Matrix<MixtureSums>& chains) {
   const Operands& student = pass.problem.student;
-  const Kept kept(student, pass.kept);
+  const Kept kept(pass.problem, pass.kept);
   const int64_t blocks = ceil_div(int64_t{chains.rows} * chains.cols * kLanesPerRow, kThreads);
   stream.launch(kept.is_packed ? mix_chains<PackedPair<false>> : mix_chains<LogPair>, {blocks, kThreads},
                 pass.problem.objective, pass.results.saved, live, kept, student.vocab, chain_cols, chains);
@@ -132,7 +132,7 @@ void mix_kept(const gpu::Stream& stream, const Forward& pass, const LiveTokens& 
 void restore_dz(const gpu::Stream& stream, const Backward& pass, const LiveTokens& live, const Slopes* slopes,
                 const Slab& slab) {
   const Operands& student = pass.problem.student;
-  const Kept kept(student, pass.kept);
+  const Kept kept(pass.problem, pass.kept);
   const int64_t blocks = int64_t{LiveTokens::bias_term_rows(live.capacity)} * ceil_div(slab.cols, kBlockCols);
   const Objective& objective = pass.problem.objective;
   auto* kernel = restore_kernel<Kind::kForwardKl>(kept.is_packed);  // Cross-entropy has its gradient.

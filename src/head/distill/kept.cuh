@@ -9,7 +9,7 @@
 
 namespace arcweld::head::distill {
 
-// One column's, in a `Summary`'s order. An fp32 student's are kept like this.
+// One column's, in a `Summary`'s order. Unless they are packed, they are kept like this.
 struct LogPair {
   float first;
   float second;
@@ -17,7 +17,7 @@ struct LogPair {
   [[nodiscard]] ARCWELD_DEVICE LogPair unpack() const { return *this; }
 };
 
-// For a 16-bit student: the higher of the two and their difference, in fp16. So a likely token is nearly exact on
+// The higher of the two and their difference, in fp16. So a likely token is nearly exact on
 // either side, and a student near its teacher keeps the digits of the difference.
 //
 // `kAnyRange` is for reverse KL, whose gradient has the difference itself. One that fp16 can't hold is in bf16, and the
@@ -54,11 +54,11 @@ class PackedPair {
 struct Kept {
   static constexpr int kGroup = KeptBuffers::kGroup;  // Columns for each pair of maxima. It divides a tile's width.
 
-  Kept(const Operands& student, const KeptBuffers& buffers)
-      : is_packed(student.hidden.dtype != DType::kFloat32),
+  Kept(const Problem& problem, const KeptBuffers& buffers)
+      : is_packed(problem.packs_logits),
         pairs(buffers.logits),
-        maxima{reinterpret_cast<float2*>(buffers.notes), student.tokens, buffers.groups, buffers.groups},
-        row_of_token(buffers.exist() ? reinterpret_cast<int*>(maxima.at(student.tokens)) : nullptr) {}
+        maxima{reinterpret_cast<float2*>(buffers.notes), problem.student.tokens, buffers.groups, buffers.groups},
+        row_of_token(buffers.exist() ? reinterpret_cast<int*>(maxima.at(maxima.rows)) : nullptr) {}
 
   [[nodiscard]] ARCWELD_INLINE bool exists() const { return row_of_token != nullptr; }
 

@@ -51,7 +51,7 @@ void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
   const Objective& objective = problem.objective;
   const int vocab = problem.student.vocab;
   const bool sweeps = pass.compares() || pass.mixes();
-  const Kept kept(problem.student, pass.kept);
+  const Kept kept(problem, pass.kept);
   LiveTokens live(sweeps ? problem.student.tokens : 0, arena);
   auto* const unused = arena.take<std::byte>(live.capacity);
   const Side student(problem.student, objective.student, arena, pass.multiplies());

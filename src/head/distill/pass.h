@@ -16,6 +16,7 @@ struct Problem {
   Operands teacher;
   Objective objective;
   softmax::Reducer reducer;  // It has the mask.
+  bool packs_logits;         // Whether those that are kept have 16 bits a side.
 
   [[nodiscard]] bool suits_hopper() const {
     return student.suit_hopper() && teacher.suit_hopper() && student.weight.dtype == teacher.weight.dtype;
