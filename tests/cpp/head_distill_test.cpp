@@ -23,7 +23,8 @@ class Side {
 
   [[nodiscard]] LinearDistillInputs::Side inputs(int first = 0, int count = kVocab) const {
     const MutableTensorView hidden = hidden_.view(DType::kBFloat16, {kTokens, width_});
-    return {hidden, TensorView(&weight_.span()[first * width_], DType::kBFloat16, {count, width_}, hidden.device())};
+    return {hidden, TensorView(&weight_.span()[std::int64_t{first} * width_], DType::kBFloat16, {count, width_},
+                               hidden.device())};
   }
 
   [[nodiscard]] std::vector<double> probabilities(int token) const {
@@ -58,8 +59,8 @@ class LinearDistill : public OnBackend {
   void SetUp() override {
     OnBackend::SetUp();
     if (IsSkipped()) return;
-    student_.emplace(device(), 16);
-    teacher_.emplace(device(), 24);
+    student_ = std::make_unique<Side>(device(), 16);
+    teacher_ = std::make_unique<Side>(device(), 24);
   }
 
   static Buffer<float> floats(int count, float value = NAN) { return {device(), std::vector<float>(count, value)}; }
@@ -76,8 +77,8 @@ class LinearDistill : public OnBackend {
   }
 
  private:
-  std::optional<Side> student_;
-  std::optional<Side> teacher_;
+  std::unique_ptr<Side> student_;
+  std::unique_ptr<Side> teacher_;
 };
 
 TEST_P(LinearDistill, GivesTheMeanKlAndTheGradientOfABias) {
@@ -117,7 +118,7 @@ TEST_P(LinearDistill, AShardedJsdIsThreeCalls) {
       VocabShard shard{{kEdges[rank], kVocab}};
       if (stage > 0) shard.gathered = exchanged[stage - 1].view(DType::kFloat32, {kRanks, kTokens, kFloats});
       if (stage < 2) {
-        float* own = &exchanged[stage].span()[rank * kTokens * kFloats];
+        float* own = &exchanged[stage].span()[std::int64_t{rank} * kTokens * kFloats];
         shard.own = MutableTensorView(own, DType::kFloat32, {kTokens, kFloats}, device());
       }
       const LinearDistillState state{.saved = saved.view(DType::kFloat32, {kTokens, LinearDistillState::kSavedFloats}),

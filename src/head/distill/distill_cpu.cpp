@@ -75,7 +75,8 @@ class PairedWalk {
         kept_(kept),
         student_(problem.student, problem.objective.student, arena, context),
         teacher_(problem.teacher, problem.objective.teacher, arena, context),
-        scratch_{BlockScratch(arena, student_.threads()), BlockScratch(arena, student_.threads())} {}
+        student_scratch_(arena, student_.threads()),
+        teacher_scratch_(arena, student_.threads()) {}
 
   [[nodiscard]] SlabWalk& student() { return student_; }
 
@@ -93,7 +94,7 @@ class PairedWalk {
     const bool reads_kept = may_read_kept && kept_.exist();
     if (!reads_kept) teacher_.load_slab(first_col);
     student_.for_each_block(student_.live(), student_.weight().rows, [&](const Block& block, int thread) {
-      const Matrix<float> scores[] = {scratch_[0].of(block, thread), scratch_[1].of(block, thread)};
+      const Matrix<float> scores[] = {student_scratch_.of(block, thread), teacher_scratch_.of(block, thread)};
       if (!reads_kept) {
         student_.compute_scores(block, scores[0]);
         teacher_.compute_scores(block, scores[1]);
@@ -118,7 +119,8 @@ class PairedWalk {
   KeptBuffers kept_;
   SlabWalk student_;
   SlabWalk teacher_;
-  BlockScratch scratch_[2];
+  BlockScratch student_scratch_;
+  BlockScratch teacher_scratch_;
 };
 
 // One for each block across a slab, so that tasks share none.

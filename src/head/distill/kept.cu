@@ -46,6 +46,21 @@ constexpr int kRows = LiveTokens::kRowsPerBiasTerm;
 constexpr int kOwnCols = 8;
 constexpr int kBlockCols = kThreads * kOwnCols;
 
+// A thread's columns of one row.
+template <class Pairs>
+ARCWELD_DEVICE void differentiate(const Objective& objective, const Slopes slopes, const Pairs& pairs, float2 maxima,
+                                  float (&dz)[kOwnCols]) {
+  const bool is_swapped = objective.teacher_weighs();
+  const Unshift unshift(objective, slopes.row, is_swapped ? float2{maxima.y, maxima.x} : maxima);
+  objective.differentiate(slopes, slopes.on_entropy != 0, [&](const auto& change) {
+#pragma unroll
+    for (int c = 0; c < kOwnCols; ++c) {
+      const LogPair logs = pairs.values[c].unpack();
+      dz[c] = change(unshift(is_swapped ? LogPair{logs.second, logs.first} : logs), dz[c]);
+    }
+  });
+}
+
 // A block owns 32 of backward's packed rows by 1,024 columns, and a thread eight of those columns.
 template <class Pair, Kind kKind>
 __global__ void __launch_bounds__(kThreads, 5)
@@ -73,7 +88,6 @@ __global__ void __launch_bounds__(kThreads, 5)
   if (col >= slab.cols) return;
 
   const int kept_col = slab.first + col;
-  const bool is_swapped = objective.teacher_weighs();
   float sums[kOwnCols] = {};
 #pragma unroll 1
   for (int batch = 0; batch < kRows; batch += kLoadsInFlight) {
@@ -88,16 +102,8 @@ __global__ void __launch_bounds__(kThreads, 5)
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const Slopes own = own_slopes[batch + i];
-      const Unshift unshift(objective, own.row, is_swapped ? float2{maxima[i].y, maxima[i].x} : maxima[i]);
       float dz[kOwnCols] = {};
-      objective.differentiate(own, own.on_entropy != 0, [&](const auto& change) {
-#pragma unroll
-        for (int c = 0; c < kOwnCols; ++c) {
-          const LogPair logs = loaded[i].values[c].unpack();
-          dz[c] = change(unshift(is_swapped ? LogPair{logs.second, logs.first} : logs), dz[c]);
-        }
-      });
+      differentiate(objective, own_slopes[batch + i], loaded[i], maxima[i], dz);
 #pragma unroll
       for (int c = 0; c < kOwnCols; ++c) sums[c] += dz[c];
       if (const int64_t row = first_row + batch + i; row < live.capacity) {

@@ -88,7 +88,9 @@ struct alignas(16) Summary {
  private:
   // One side of two parts.
   struct Joined {
-    ARCWELD_INLINE Joined(const Softmax& a, const Softmax& b, float factor) : sums{a.sum(), b.sum()} {
+    ARCWELD_INLINE Joined(const Softmax& a, const Softmax& b, float factor) {
+      sums[0] = a.sum();
+      sums[1] = b.sum();
       const bool is_beaten = b.max > a.max;
       whole.max = is_beaten ? b.max : a.max;
       shifts[0] = finite_log((a.max - whole.max) * factor);
