@@ -4,6 +4,10 @@ from arcweld import integrations, nn, reference
 from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
+from arcweld._dense.attention import attention_inputs
+from arcweld._dense.layers import Linear, Lora, Norm
+from arcweld._dense.linear import linear
+from arcweld._dense.mlp import mlp
 from arcweld._head.api import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld._head.distill import DistillLoss, linear_distill_loss
 from arcweld._info import BuildInfo, backend, build_info
@@ -25,7 +29,10 @@ __version__ = build_info().version
 __all__ = [
     "BuildInfo",
     "DistillLoss",
+    "Linear",
+    "Lora",
     "MoePlan",
+    "Norm",
     "PolicyLoss",
     "Swiglu",
     "TokenStats",
@@ -33,6 +40,7 @@ __all__ = [
     "activation",
     "add",
     "add_rms_norm",
+    "attention_inputs",
     "backend",
     "block_topk",
     "block_topk_pages",
@@ -50,10 +58,12 @@ __all__ = [
     "grpo_loss",
     "integrations",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
     "linear_distill_loss",
     "linear_logp",
     "linear_token_stats",
+    "mlp",
     "moe_combine",
     "moe_dispatch",
     "moe_mlp",

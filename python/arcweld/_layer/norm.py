@@ -97,7 +97,7 @@ def _keep_the_sum(args: Args) -> Args:
     return {"x": args["summed"], "x_dtype": args["x"].dtype}
 
 
-def _differentiate_sum(args: Args) -> Args:
+def differentiate_sum(args: Args) -> Args:
     if args["grad_out"] is None:
         return {"grad_x": args["grad_summed"], "grad_weight": None, "grad_residual": args["grad_summed"]}
     if args["wants_grad_x"] and args["wants_grad_residual"] and args["x_dtype"] == args["x"].dtype:
@@ -125,7 +125,7 @@ _add_rms_norm = Op(
     results={"out": _allocate_out, "summed": like("residual")},
     backward=_add_rms_backward,
     keep=_keep_the_sum,
-    differentiate=_differentiate_sum,
+    differentiate=differentiate_sum,
 )
 _layer_norm = Op(
     f"layer_norm({_NORM}, Tensor? bias, ScalarType? out_dtype) -> Tensor out",

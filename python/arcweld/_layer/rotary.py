@@ -41,7 +41,7 @@ def rotary_(
     return x
 
 
-def _check_positions(op: str, args: Args) -> None:
+def check_positions(op: str, args: Args) -> None:
     cos, positions = args["cos"], args["positions"]
     if positions is not None and cos.ndim == 2:  # The op itself refuses any other.
         call_native("check_positions", {"positions": positions.cpu(), "table_rows": len(cos), "op": op})
@@ -50,6 +50,6 @@ def _check_positions(op: str, args: Args) -> None:
 _ANGLES = "Tensor cos, Tensor sin, Tensor? positions, bool interleaved"
 _backward = Op(f"rotary_backward(Tensor grad_out, {_ANGLES}) -> Tensor grad_x", results={"grad_x": like("grad_out")})
 _forward = Op(
-    f"rotary(Tensor x, {_ANGLES}) -> Tensor out", results={"out": like("x")}, check=_check_positions, backward=_backward
+    f"rotary(Tensor x, {_ANGLES}) -> Tensor out", results={"out": like("x")}, check=check_positions, backward=_backward
 )
-_in_place = define_writing_op(f"rotary_(Tensor(a!) x, {_ANGLES}) -> ()", check=_check_positions, backward=_backward)
+_in_place = define_writing_op(f"rotary_(Tensor(a!) x, {_ANGLES}) -> ()", check=check_positions, backward=_backward)

@@ -2,7 +2,18 @@
 
 from arcweld._library.binding import CONSTANTS, call_native, check_native
 from arcweld._library.declaration import Args
+from arcweld._library.eager import is_plain_call
 from arcweld._library.op import Allocator, Op, like
 from arcweld._library.writing import define_writing_op
 
-__all__ = ["CONSTANTS", "Allocator", "Args", "Op", "call_native", "check_native", "define_writing_op", "like"]
+__all__ = [
+    "CONSTANTS",
+    "Allocator",
+    "Args",
+    "Op",
+    "call_native",
+    "check_native",
+    "define_writing_op",
+    "is_plain_call",
+    "like",
+]

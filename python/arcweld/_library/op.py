@@ -28,6 +28,15 @@ def like(name: str) -> Allocator:
     return allocate
 
 
+def _run_instead(ctx: Any, _: Tensor, run: Callable[[], Tensor]) -> Tensor:
+    ctx.set_materialize_grads(False)
+    return run()
+
+
+# Gives what its second argument computes, and hands that tensor's gradient to its first.
+_stand_in_for = define_function("stand_in", _run_instead, lambda _, gradient: (gradient, None))
+
+
 class Op:
     """Is called with every argument by keyword. Returns its one result, or several by name.
 
@@ -41,6 +50,8 @@ class Op:
         backward: Its `Derivative`. Without one, differentiating the op raises.
         keep: Gives what backward gets under some names, in place of forward's own.
         differentiate: Stands between autograd and `backward.by_name`.
+        saves_first: For an op with one result, which backward doesn't take: saves before it runs, as PyTorch's own ops
+            do. Checkpointing stops a recomputation at the last save, and so may skip the op.
         in_cuda_graphs: For an op that is tagged `cudagraph_unsafe`: the same op without that need, which takes its
             place when the compiler makes CUDA graphs.
     """
@@ -56,6 +67,7 @@ class Op:
         backward: "Op | None" = None,
         keep: Callable[[Args], Args] | None = None,
         differentiate: Callable[[Args], Args] | None = None,
+        saves_first: bool = False,
         in_cuda_graphs: "Op | None" = None,
         tags: tuple[torch.Tag, ...] = (),
     ) -> None:
@@ -66,6 +78,7 @@ class Op:
         ]
         self._run = run or partial(call_native, name)
         self._compute, self._check, self._in_cuda_graphs = compute, check, in_cuda_graphs
+        self._saves_first = saves_first
         self._derivative = (
             Derivative(names, backward.declared, differentiate or backward.by_name, keep) if backward else None
         )
@@ -138,7 +151,9 @@ class Op:
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             inputs = [args[name] for name in self._inputs]
             if torch._C._any_requires_grad(*inputs):
-                return self._record((args, below_autograd), *inputs)
+                if not self._saves_first:
+                    return self._record((args, below_autograd), *inputs)
+                return _stand_in_for(self._record((args, partial(self._fake, dict(args))), *inputs), below_autograd)
         return below_autograd()
 
     def _forward(self, ctx: Any, call: tuple[Args, Callable[[], Any]], *_: Tensor | None) -> Any:

@@ -1,0 +1,1 @@
+"""Dense layers, with their adapters, activations, norms and rotation inside the products."""

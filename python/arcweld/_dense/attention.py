@@ -1,0 +1,153 @@
+"""A block's work ahead of attention: the projections, the heads' norms and the rotation."""
+
+import torch
+from torch import Tensor
+
+from arcweld._arguments import BOOL, INTEGER, needs_gradient, require
+from arcweld._dense.adapters import with_adapters
+from arcweld._dense.gradients import backward_schema, differentiate_layers, keep_input
+from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
+from arcweld._dense.layers import Checks, Linear, Norm
+from arcweld._dense.normalize import normalize
+from arcweld._dense.products import Product
+from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, parameter_names
+from arcweld._layer.rotary import check_positions
+from arcweld._library import Allocator, Args, Op
+
+
+def attention_inputs(
+    x: Tensor,
+    q: Tensor | Linear,
+    k: Tensor | Linear,
+    v: Tensor | Linear,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    head_dim: int,
+    norm: Norm | None = None,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+    return_residual: bool = False,
+) -> tuple[Tensor, ...]:
+    """Queries, keys and values of `norm(x)`, each `[B, S, heads, head_dim]`. Dtypes are as in `linear`.
+
+    Args:
+        x: `[B, S, K]`, or `[S, K]` for results without B.
+        q: A weight `[heads * head_dim, K]`, or a `Linear`. So are `k` and `v`, each with its own number of heads.
+        cos: With `sin`, `positions` and `interleaved`, as for `rotary`, which turns the queries and the keys.
+        norm: An RMS norm over K.
+        q_norm: An RMS norm over each head, ahead of the rotation. So is `k_norm`.
+        return_residual: Also returns `x`, for the block's residual sum. The norm's backward then adds up the two
+            gradients of `x`, which saves autograd a pass.
+    """
+    op = "attention_inputs"
+    check = Checks(op, x)
+    require(op, INTEGER, head_dim=head_dim)
+    require(op, BOOL, interleaved=interleaved, return_residual=return_residual)
+    if x.ndim not in (2, 3):
+        raise ValueError(f"{op}: x must have shape [B, S, K] or [S, K], but has shape {list(x.shape)}")
+    if head_dim <= 0:
+        raise ValueError(f"{op}: head_dim must be positive, but is {head_dim}")
+    layers = [_check_layer(check, name, layer, head_dim) for name, layer in (("q", q), ("k", k), ("v", v))]
+    _check_angles(check, cos, sin, positions, head_dim)
+    check.norm("norm", norm, x.shape[-1])
+    check.norm("q_norm", q_norm, head_dim)
+    check.norm("k_norm", k_norm, head_dim)
+
+    x, residual = normalize(x, norm, check.dtype, passes_on=return_residual)
+    args = {"x": x, **with_adapters(x, layers), "head_dim": head_dim}
+    args |= {"cos": cos, "sin": sin, "positions": positions, "interleaved": interleaved}
+    for names, each in zip(NORMED, (q_norm, k_norm), strict=True):
+        args[names.weight], args[names.eps], args[names.zero_centered] = (None, None, False) if each is None else each
+    is_recorded = needs_gradient(*(args[name] for name in _INPUTS))
+    args |= {f"wants_{names.unnormed}": is_recorded and args[names.eps] is not None for names in NORMED}
+    results = _forward.by_name(args)
+    heads = results["q"], results["k"], results["v"]
+    return (*heads, residual) if return_residual else heads
+
+
+def _check_layer(check: Checks, name: str, layer: Tensor | Linear, head_dim: int) -> Linear:
+    layer = check.layer(name, layer, check.x.shape[-1])
+    if layer.weight.shape[0] % head_dim:
+        raise ValueError(
+            f"{check.op}: {name}.weight must have whole heads of head_dim = {head_dim} rows, "
+            f"but has shape {list(layer.weight.shape)}"
+        )
+    return layer
+
+
+def _check_angles(check: Checks, cos: Tensor, sin: Tensor, positions: Tensor | None, head_dim: int) -> None:
+    check.tensor("cos", cos)
+    check.tensor("sin", sin, (cos.dtype,))
+    check.shape("sin", sin, "of cos", *cos.shape)
+    if positions is None:
+        name, tokens, form = "cos", cos.shape[:-1], "[S, R/2] or [B, S, R/2]"
+    else:
+        check.tensor("positions", positions, (torch.int32, torch.int64))
+        check.shape("cos", cos, "[P, R/2]", None, None)
+        name, tokens, form = "positions", positions.shape, "[S] or [B, S]"
+    batch, length = (1, *check.x.shape[:-1])[-2:]
+    if not (len(tokens) in (1, 2) and tokens[-1] == length and (len(tokens) == 1 or tokens[0] in (1, batch))):
+        shape = list(cos.shape if positions is None else tokens)
+        raise ValueError(
+            f"{check.op}: {name} must have shape {form} with B = {batch} and S = {length} as in x, "
+            f"but has shape {shape}"
+        )
+    if cos.shape[-1] > head_dim // 2:
+        raise ValueError(
+            f"{check.op}: cos must have one column for each pair, so at most {head_dim // 2} "
+            f"for head_dim = {head_dim}, but has shape {list(cos.shape)}"
+        )
+
+
+def _allocate_heads(weight: str) -> Allocator:
+    def allocate(args: Args) -> Tensor:
+        x: Tensor = args["x"]
+        return x.new_empty((*x.shape[:-1], args[weight].shape[0] // args["head_dim"], args["head_dim"]))
+
+    return allocate
+
+
+def _allocate_grad_x(args: Args) -> Tensor:
+    grad_q: Tensor = args["grad_q"]
+    return grad_q.new_empty((*grad_q.shape[:-2], args["weight0"].shape[1]))
+
+
+def _differentiate(args: Args) -> Args:
+    """A result that nobody used has a gradient of zero."""
+    arrived = next(args[name] for name in _UPSTREAM if args[name] is not None)
+    for index, name in enumerate(_UPSTREAM):
+        if args[name] is None:
+            heads = args[f"weight{index}"].shape[0] // args["head_dim"]
+            args[name] = arrived.new_zeros((*arrived.shape[:-2], heads, args["head_dim"]))
+    return _backward.by_name(args)
+
+
+_UPSTREAM = ("grad_q", "grad_k", "grad_v")
+_INPUTS = ("x", *parameter_names(3), "q_weight", "k_weight")
+_UNNORMED = "Tensor? q_unnormed, Tensor? k_unnormed"
+_backward = Op(
+    backward_schema(
+        "attention_inputs",
+        3,
+        f"Tensor grad_q, Tensor grad_k, Tensor grad_v, {HEADS_SCHEMA}, {_UNNORMED}",
+        "q_weight",
+        "k_weight",
+    ),
+    results={"grad_x": _allocate_grad_x},
+    run=lambda args: differentiate_layers(Heads(args).backward(), args),
+)
+_forward = Op(
+    f"attention_inputs(Tensor x, {layers_schema(3)}, {PACKED_SCHEMA}, {HEADS_SCHEMA}, bool wants_q_unnormed,"
+    f" bool wants_k_unnormed) -> (Tensor q, Tensor k, Tensor v, {_UNNORMED})",
+    results={
+        name: _allocate_heads(f"weight{'qkv'.index(name[0])}") for name in ("q", "k", "v", "q_unnormed", "k_unnormed")
+    },
+    run=lambda args: Heads(args).forward(Product.of(args["x"], args)),
+    check=check_positions,
+    backward=_backward,
+    keep=keep_input,
+    differentiate=_differentiate,
+)

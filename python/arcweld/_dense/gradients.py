@@ -1,0 +1,104 @@
+"""The backward products of layers that share an input, on either tier."""
+
+import torch
+from torch import Tensor
+
+from arcweld._dense.products import cast_weights
+from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
+from arcweld._dense.tiers import aligned, as_rows, is_fused, optional_rows
+from arcweld._library import Args, call_native
+
+
+def backward_schema(name: str, count: int, arguments: str, *others: str) -> str:
+    """Of an op with `count` layers, that also differentiates `x` and `others`. `dtype` is the products'."""
+    inputs = ("x", *parameter_names(count), *others)
+    wants = ", ".join(f"bool wants_grad_{each}" for each in inputs)
+    gradients = ", ".join(f"Tensor? grad_{each}" for each in inputs)
+    layers = f"{layers_schema(count)}, {PACKED_SCHEMA}"
+    return f"{name}_backward({arguments}, Tensor? x, ScalarType dtype, {layers}, {wants}) -> ({gradients})"
+
+
+def keep_input(args: Args) -> Args:
+    """Only a weight or an adapter's `a` needs it, and only if it is trained."""
+    parameters = (args.get(name) for slot in SLOTS for name in (slot.weight, slot.a))
+    is_needed = any(each is not None and each.requires_grad for each in parameters)
+    return {"x": args["x"] if is_needed else None, "dtype": args["x"].dtype}
+
+
+def allocate_grad_x(args: Args) -> Tensor:
+    grad_out: Tensor = args["grad_out"]
+    return grad_out.new_empty((*grad_out.shape[:-1], args["weight0"].shape[1]), dtype=args["dtype"])
+
+
+class Upstream:
+    """The gradient of the layers' results, side by side, and what follows from it."""
+
+    def __init__(self, grad_out: Tensor, args: Args) -> None:
+        self._args = args
+        self._rows = as_rows(grad_out).to(args["dtype"])
+        wants_a = any(args.get(f"grad_{slot.a}") is not None for slot in SLOTS)
+        self._grad_xa: Tensor | None = None
+        if args["lora_b"] is not None and (wants_a or args["grad_x"] is not None):
+            self._grad_xa = _product(self._rows, args["lora_b"], self._rows.dtype)
+        self._wants_a = wants_a
+        self._weights = cast_weights(args, self._rows.dtype) if args["grad_x"] is not None else []
+
+    def is_fused(self) -> bool:
+        return is_fused(self._rows, *self._weights)
+
+    def run_fused(self, function: str, args: Args) -> None:
+        """The input's gradient, for the epilogue that takes `args`."""
+        operands = {"grad_out": aligned(self._rows), "grad_xa": self._grad_xa, "lora_a": aligned(self._args["lora_a"])}
+        weights = NO_WEIGHTS | dict(zip(NO_WEIGHTS, self._weights, strict=False))
+        call_native(function, operands | weights | args)
+
+    def input_gradient(self, out: Tensor) -> None:
+        """A single term has nothing to fuse, and stays on cuBLAS."""
+        if (len(self._weights) > 1 or self._grad_xa is not None) and self.is_fused():
+            return self.run_fused("linear_backward", {"grad_x": out})
+        terms = list(zip(self._rows.split([len(each) for each in self._weights], 1), self._weights, strict=True))
+        if self._grad_xa is not None:
+            terms.append((self._grad_xa, self._args["lora_a"]))
+        torch.mm(*terms[0], out=out)
+        for term in terms[1:]:
+            out.addmm_(*term)
+        return None
+
+    def parameter_gradients(self, x: Tensor | None) -> None:
+        """Fills those that the arguments hold. The adapters share one pass over `x`, and one over the upstream."""
+        args, grad_lora_a, grad_lora_b = self._args, None, None
+        if self._wants_a and self._grad_xa is not None and x is not None:
+            grad_lora_a = _product(self._grad_xa.T, x, torch.float32)
+        for slot, rows, ranks in blocks(args):
+            if (out := args[f"grad_{slot.weight}"]) is not None and x is not None:
+                _multiply(self._rows[:, rows].T, x, out)
+            if (out := args[f"grad_{slot.bias}"]) is not None:
+                torch.sum(self._rows[:, rows], 0, dtype=out.dtype, out=out)
+            if (out := args[f"grad_{slot.a}"]) is not None and grad_lora_a is not None:
+                out.copy_(grad_lora_a[ranks])
+            if (out := args[f"grad_{slot.b}"]) is not None:
+                if grad_lora_b is None:
+                    grad_lora_b = _product(self._rows.T, as_rows(args["xa"]), torch.float32)
+                torch.mul(grad_lora_b[rows, ranks], args[slot.scale], out=out)
+
+
+def differentiate_layers(grad_out: Tensor, args: Args) -> None:
+    upstream = Upstream(grad_out, args)
+    if args["grad_x"] is not None:
+        upstream.input_gradient(as_rows(args["grad_x"]))
+    upstream.parameter_gradients(optional_rows(args["x"]))
+
+
+def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    return _multiply(left, right, left.new_empty((left.shape[0], right.shape[1]), dtype=dtype))
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """Rounds once, to the dtype of `out`. Autocast leaves a product with `out` alone."""
+    if out.dtype == left.dtype:
+        return torch.mm(left, right, out=out)
+    if out.dtype != torch.float32:
+        return out.copy_(_product(left, right, torch.float32))
+    if left.is_cuda and left.numel():
+        return torch.mm(left, right, torch.float32, out=out)
+    return torch.mm(left.float(), right.float(), out=out)

@@ -1,0 +1,73 @@
+"""One dense layer."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from arcweld._dense.adapters import with_adapters
+from arcweld._dense.gradients import allocate_grad_x, backward_schema, differentiate_layers, keep_input
+from arcweld._dense.layers import Checks, Linear, Lora
+from arcweld._dense.products import Product
+from arcweld._dense.slots import PACKED_SCHEMA, layers_schema
+from arcweld._dense.tiers import as_rows, optional_rows
+from arcweld._library import Args, Op
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, lora: Lora | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """`residual + x @ weight.T + bias`, with an adapter's term inside the same product. It follows autocast.
+
+    Args:
+        x: `[..., K]`, in bfloat16, float16 or float32.
+        weight: `[N, K]`. Outside autocast, it has the dtype of `x`, and so has `bias`.
+        bias: `[N]`.
+        lora: In any float dtype.
+        residual: `[..., N]`, in the product's dtype or float32. The result has its dtype.
+    """
+    check = Checks("linear", x)
+    layer = check.layer("", Linear(weight, bias, lora), x.shape[-1])
+    check.residual(residual, weight.shape[0])
+    return apply_layer(x.to(check.dtype), layer, residual)
+
+
+def apply_layer(x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+    """`linear`, on checked arguments."""
+    return _linear.by_name({"x": x, **with_adapters(x, [layer]), "residual": residual})["out"]  # type: ignore[no-any-return]
+
+
+def declare_layer(
+    name: str, source: str, backward: Op, keep: Callable[[Args], Args], arguments: str = "Tensor x"
+) -> Op:
+    """An op that applies one layer to its argument `source`, and adds a residual."""
+
+    def allocate(args: Args) -> Tensor:
+        x: Tensor = args[source]
+        dtype = x.dtype if args["residual"] is None else args["residual"].dtype
+        return x.new_empty((*x.shape[:-1], args["weight0"].shape[0]), dtype=dtype)
+
+    def run(args: Args) -> None:
+        Product.of(args[source], args).linear(as_rows(args["out"]), optional_rows(args["residual"]))
+
+    def differentiate(args: Args) -> Args:
+        """As with any sum, the residual gets the very tensor that arrived."""
+        passed_on = args["grad_out"] if args["wants_grad_residual"] else None
+        return backward.by_name(args | {"wants_grad_residual": False}) | {"grad_residual": passed_on}
+
+    return Op(
+        f"{name}({arguments}, {layers_schema(1)}, {PACKED_SCHEMA}, Tensor? residual) -> Tensor out",
+        results={"out": allocate},
+        run=run,
+        backward=backward,
+        keep=keep,
+        differentiate=differentiate,
+        saves_first=True,
+    )
+
+
+_backward = Op(
+    backward_schema("linear", 1, "Tensor grad_out", "residual"),
+    results={"grad_x": allocate_grad_x},
+    run=lambda args: differentiate_layers(args["grad_out"], args),
+)
+_linear = declare_layer("linear", "x", _backward, keep_input)

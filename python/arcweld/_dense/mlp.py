@@ -1,0 +1,145 @@
+"""A gated MLP, as two ops.
+
+The first gives the gate and up, and their activation. The second multiplies that activation, but autograd sees it as
+a function of the gate and up. So only those are kept, and its backward's epilogue makes the activation again.
+"""
+
+from torch import Tensor
+
+from arcweld._arguments import STRING, needs_gradient, require
+from arcweld._dense.adapters import with_adapters
+from arcweld._dense.gradients import Upstream, allocate_grad_x, backward_schema, differentiate_layers, keep_input
+from arcweld._dense.layers import Checks, Linear, Norm
+from arcweld._dense.linear import apply_layer, declare_layer
+from arcweld._dense.normalize import normalize
+from arcweld._dense.products import Product
+from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
+from arcweld._dense.tiers import aligned, as_rows, optional_rows
+from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
+from arcweld._library import Args, Op, call_native
+
+_GATE_NAMES = tuple(gate_arguments("silu"))
+
+
+def mlp(
+    x: Tensor,
+    gate: Tensor | Linear,
+    up: Tensor | Linear | None,
+    down: Tensor | Linear,
+    *,
+    kind: str | Swiglu = "silu",
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual + down(f(gate(h)) * up(h))`, with `h = norm(x)`. Dtypes are as in `linear`.
+
+    Args:
+        x: `[..., K]`.
+        gate: A weight `[F, K]`, or a `Linear`. Without `up` it is `[2 * F, K]`, gate half first.
+        up: Like `gate`.
+        down: A weight `[N, F]`, or a `Linear`.
+        kind: As for `gated_activation`.
+        norm: An RMS norm over K.
+        residual: `[..., N]`. It may be `x` itself.
+    """
+    check = Checks("mlp", x)
+    if not isinstance(kind, Swiglu):
+        require("mlp", STRING, kind=kind)
+    gate = check.layer("gate", gate, x.shape[-1])
+    width = gate.weight.shape[0]
+    if up is not None:
+        up = check.layer("up", up, x.shape[-1], width)
+    elif width % 2:
+        raise ValueError(f"mlp: without up, gate.weight must have an even number of rows, but has {width}")
+    down = check.layer("down", down, width // 2 if up is None else width)
+    check.norm("norm", norm, x.shape[-1])
+    check.residual(residual, down.weight.shape[0])
+
+    if residual is x:
+        x, residual = normalize(x, norm, check.dtype, passes_on=True)
+    else:
+        x, _ = normalize(x, norm, check.dtype, passes_on=False)
+    gating = gate_arguments(kind)
+    is_recorded = needs_gradient(x, *(tensor for layer in (gate, up, down) for tensor in _parameters(layer)))
+    hidden = _gated.by_name({"x": x, **with_adapters(x, [gate, up]), **gating, "wants_out": is_recorded, "op": "mlp"})
+    activated = hidden["activated"]
+    if not is_recorded:
+        return apply_layer(activated, down, residual)
+    args = {"x": hidden["out"], "activated": activated, **gating, **with_adapters(activated, [down])}
+    out: Tensor = _down.by_name(args | {"residual": residual})["out"]
+    return out
+
+
+def _parameters(layer: Linear | None) -> tuple[Tensor | None, ...]:
+    if layer is None:
+        return ()
+    return layer[:2] if layer.lora is None else (*layer[:2], *layer.lora[:2])
+
+
+def _gating(args: Args) -> Args:
+    return {name: args[name] for name in _GATE_NAMES} | {"op": "mlp"}
+
+
+def _activate(gate_up: Tensor, out: Tensor, args: Args) -> None:
+    call_native("gated_activation_swiglu", {"gate": gate_up, "up": None, **_gating(args), "out": out})
+
+
+def _run_gated(args: Args) -> None:
+    product = Product.of(args["x"], args)
+    gate_up, activated = optional_rows(args["out"]), as_rows(args["activated"])
+    widths = [activated.shape[1]] * 2
+    if len(product.weights) == 1:
+        (weight,), (bias,) = product.weights, product.biases
+        product.weights = list(weight.split(widths))
+        product.biases = [None, None] if bias is None else list(bias.split(widths))
+    if product.is_fused():
+        return product.run_fused("gated_linear", {**_gating(args), "gate_up": gate_up, "activated": activated})
+    if gate_up is None:
+        gate_up = activated.new_empty((len(activated), sum(widths)))
+    product.run_composed(gate_up.split(widths, 1))
+    return _activate(gate_up, activated, args)
+
+
+def _run_down_backward(args: Args) -> None:
+    upstream = Upstream(args["grad_out"], args)
+    gate_up, grad_gate_up = as_rows(args["x"]), optional_rows(args["grad_x"])
+    shape = len(gate_up), gate_up.shape[1] // 2
+    needs_activated = args["grad_weight0"] is not None or args["grad_a0"] is not None
+    is_fused = grad_gate_up is not None and upstream.is_fused()
+    activated = None if is_fused and not needs_activated else gate_up.new_empty(shape)
+    if is_fused:
+        results = {"grad_gate_up": grad_gate_up, "activated": activated}
+        upstream.run_fused("gated_linear_backward", {"gate_up": aligned(gate_up), **_gating(args), **results})
+    elif grad_gate_up is not None:
+        upstream.input_gradient(grad_activated := gate_up.new_empty(shape))
+        (gate, up), (grad_gate, grad_up) = (each.split([shape[1]] * 2, 1) for each in (gate_up, grad_gate_up))
+        inputs = {"gate": gate, "up": up, **_gating(args), "grad_out": grad_activated}
+        results = {"grad_gate": grad_gate, "grad_up": grad_up, "out": activated}
+        call_native("gated_activation_swiglu_both_ways", inputs | results)
+    elif needs_activated and activated is not None:
+        _activate(gate_up, activated, args)
+    upstream.parameter_gradients(activated)
+
+
+_gated = Op(
+    f"gated_linear(Tensor x, {layers_schema(2)}, {PACKED_SCHEMA}, {GATE_SCHEMA}, bool wants_out, str op)"
+    " -> (Tensor? out, Tensor activated)",
+    results={
+        "out": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args))),
+        "activated": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args) // 2)),
+    },
+    run=_run_gated,
+    backward=Op(
+        backward_schema("gated_linear", 2, "Tensor grad_out"),
+        results={"grad_x": allocate_grad_x},
+        run=lambda args: differentiate_layers(args["grad_out"], args),
+    ),
+    keep=keep_input,
+)
+_down = declare_layer(
+    "gated_down",
+    "activated",
+    Op(backward_schema("gated_down", 1, f"Tensor grad_out, {GATE_SCHEMA}", "residual"), run=_run_down_backward),
+    keep=lambda args: {"dtype": args["x"].dtype},
+    arguments=f"Tensor x, Tensor activated, {GATE_SCHEMA}",
+)

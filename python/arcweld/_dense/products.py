@@ -1,0 +1,65 @@
+"""The forward product of layers that share an input, on either tier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from arcweld._dense.slots import NO_WEIGHTS, SLOTS
+from arcweld._dense.tiers import aligned, as_rows, is_fused, optional_rows
+from arcweld._library import Args, call_native
+
+
+def cast_weights(args: Args, dtype: torch.dtype) -> list[Tensor]:
+    """Under autocast, each pass casts them for itself, so that no copy is kept."""
+    return [weight.to(dtype) for slot in SLOTS if (weight := args.get(slot.weight)) is not None]
+
+
+@dataclass
+class Product:
+    """`x @ weights.T + biases + xa @ lora_b.T`, with the layers side by side. All have one dtype."""
+
+    x: Tensor
+    weights: list[Tensor]
+    biases: list[Tensor | None]
+    xa: Tensor | None = None
+    lora_b: Tensor | None = None
+
+    @staticmethod
+    def of(x: Tensor, args: Args) -> "Product":
+        weights = cast_weights(args, x.dtype)
+        biases = [None if (bias := args[slot.bias]) is None else bias.to(x.dtype) for slot in SLOTS[: len(weights)]]
+        return Product(as_rows(x), weights, biases, optional_rows(args["xa"]), args["lora_b"])
+
+    def is_fused(self) -> bool:
+        return is_fused(self.x, *self.weights)
+
+    def run_fused(self, function: str, args: Args) -> None:
+        """`args` are those of its epilogue."""
+        operands = {"x": aligned(self.x), "xa": aligned(self.xa), "lora_b": aligned(self.lora_b), **NO_WEIGHTS}
+        for slot, weight, bias in zip(SLOTS, self.weights, self.biases, strict=False):
+            operands[slot.weight], operands[slot.bias] = weight, aligned(bias)
+        call_native(function, operands | args)
+
+    def run_composed(self, outs: Sequence[Tensor]) -> None:
+        """One result for each layer."""
+        start = 0
+        for weight, bias, out in zip(self.weights, self.biases, outs, strict=True):
+            if bias is None:
+                torch.mm(self.x, weight.T, out=out)
+            else:
+                torch.addmm(bias, self.x, weight.T, out=out)
+            if self.xa is not None and self.lora_b is not None:
+                out.addmm_(self.xa, self.lora_b[start : start + len(weight)].T)
+            start += len(weight)
+
+    def linear(self, out: Tensor, residual: Tensor | None = None) -> None:
+        """For a single layer."""
+        if self.is_fused():
+            return self.run_fused("linear", {"residual": aligned(residual), "out": out})
+        product = out if out.dtype == self.x.dtype else self.x.new_empty(out.shape)
+        self.run_composed([product])
+        if residual is not None:
+            torch.add(product, residual, out=out)
+        return None

@@ -1,0 +1,51 @@
+"""Which calls Hopper's fused kernels take. It is asked when an op runs, since tracing sees no addresses."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from arcweld._modes import is_portable_forced
+from arcweld._native import native
+
+_ALIGNMENT = 16  # Bytes.
+PACK = 8  # Elements that a thread moves at once.
+
+
+@functools.cache
+def _is_hopper(index: int) -> bool:
+    return bool(native.cuda_backend(index, False) == "hopper")
+
+
+def is_fused(x: Tensor, *weights: Tensor) -> bool:
+    """A weight is never copied to make it so."""
+    if not (x.is_cuda and x.itemsize == 2 and _is_hopper(x.get_device())) or is_portable_forced():
+        return False
+    for weight in weights:
+        outputs, inputs = weight.shape
+        if outputs % PACK or inputs % PACK or not (outputs and inputs and _is_aligned(weight)):
+            return False
+    return True
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    if tensor.data_ptr() % _ALIGNMENT:
+        return False
+    if tensor.is_contiguous():
+        return True
+    *outer, inner = tensor.stride()
+    return inner == 1 and all(stride % PACK == 0 and stride >= tensor.shape[-1] for stride in outer)
+
+
+def aligned(tensor: Tensor | None) -> Tensor | None:
+    """Or a copy that is. Its rows are whole packs."""
+    return tensor if tensor is None or _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A matrix, which is a view if the tensor is contiguous."""
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def optional_rows(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else as_rows(tensor)
