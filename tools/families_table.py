@@ -9,7 +9,7 @@ import transformers
 import arcweld
 
 PAGE = Path(__file__).parents[1] / "docs" / "integrations" / "families.md"
-PARTS = ("loss", "norm", "residual", "rotary", "activation", "experts", "delta_rule")
+PARTS = ("loss", "linear", "norm", "residual", "rotary", "activation", "experts", "delta_rule")
 TEXT = """deepseek_v3 gemma2 gemma3_text gemma4_text glm4 glm4_moe gpt_oss granite llama llama4_text minimax_m2
     ministral ministral3 mistral mixtral olmo2 olmo3 phi3 qwen2 qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe
     qwen3_next qwen4_text smollm3"""

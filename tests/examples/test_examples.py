@@ -76,6 +76,19 @@ def test_distill(run, tmp_path):
     assert 0 < after < before
 
 
+@pytest.mark.download
+def test_lora(run, tmp_path):
+    """On a real model's first layers."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
+    output = run("lora.py", f"--model {tmp_path} --device cpu --steps 3 --questions 2 --save {tmp_path}/adapters")
+    before, after = figures(output, "held-out")
+    assert 0 < after < before
+    assert "linear × 14" in output
+    assert (tmp_path / "adapters" / "adapter_model.safetensors").is_file()
+
+
 def test_distillation_counts_the_positions_that_predict_an_answer():
     student, teacher, inputs = tiny_model("llama"), tiny_model("phi", hidden_size=64), batch()
     tokens, is_real, is_answer = inputs["input_ids"], inputs["attention_mask"], inputs["labels"] != -100

@@ -25,6 +25,9 @@ _COMMON = {
     "pad_token_id": 0,
     "eos_token_id": None,
 }
+# Hopper's kernels take these heads, whole or half rotated.
+FUSED_SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_key_value_heads": 1}
+FUSED_SIZES |= {"head_dim": 64, "initializer_range": 0.07}
 _SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
 _EXPERTS = _ROUTED | {"num_experts": 4, "moe_intermediate_size": 24}
@@ -211,16 +214,43 @@ def spy_on(op):
     return mock.patch.object(arcweld, op, wraps=getattr(arcweld, op))
 
 
+_PARTS = {
+    "linear_cross_entropy": ["loss"],
+    "rms_norm": ["norm"],
+    "layer_norm": ["norm"],
+    "add_rms_norm": ["norm", "residual"],
+    "gated_activation": ["activation"],
+    "gated_activation_swiglu": ["activation"],
+    "gated_linear": ["activation"],
+    "rotary": ["rotary"],
+    "moe_mlp": ["experts"],
+    "moe_combine": ["experts"],
+}
+_DENSE_PARTS = {"weight0": "linear", "weight1": "linear", "weight2": "linear", "q_eps": "norm", "k_eps": "norm"}
+
+
+def _parts(op, args):
+    """Those of a report that this call runs. Queries and keys are a rotation each."""
+    yield from _PARTS.get(op, ())
+    if op in ("linear", "gated_linear", "gated_down", "attention_inputs"):
+        yield from (part for name, part in _DENSE_PARTS.items() if args.get(name) is not None)
+    if op == "linear" and args["residual"] is not None:
+        yield "residual"
+    if op == "attention_inputs" and args["cos"].numel():
+        yield from ("rotary", "rotary")
+
+
 class OpCounter(TorchDispatchMode):
-    """Counts the calls of Arcweld's ops by name, and notes the shape of every result."""
+    """Counts the calls of Arcweld's ops by name and the parts that they run, and notes the shape of every result."""
 
     def __init__(self):
         super().__init__()
-        self.calls, self.shapes = Counter(), set()
+        self.calls, self.parts, self.shapes = Counter(), Counter(), set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "arcweld":
-            self.calls[op.overloadpacket.__name__] += 1
+            self.calls[name := op.overloadpacket.__name__] += 1
+            self.parts.update(_parts(name, dict(zip((each.name for each in op._schema.arguments), args, strict=False))))
         result = op(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
             self.shapes.add(tuple(result.shape))
@@ -229,14 +259,6 @@ class OpCounter(TorchDispatchMode):
 
 def assert_report_is_true(report, counter):
     """`counter` has watched a training step."""
-    ops = {
-        "loss": ["linear_cross_entropy"],
-        "norm": ["rms_norm", "add_rms_norm", "layer_norm"],
-        "residual": ["add_rms_norm"],
-        "activation": ["gated_activation", "gated_activation_swiglu"],
-        "rotary": ["rotary"],
-        "experts": ["moe_mlp", "moe_combine"],
-    }
-    for part in report.replaced.keys() & ops.keys():
-        assert sum(counter.calls[op] for op in ops[part]) >= len(report.replaced[part]), part
+    for part in report.replaced.keys() - {"delta_rule"}:
+        assert counter.parts[part] >= len(report.replaced[part]), part
     assert "loss" not in report.replaced or not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes

@@ -131,6 +131,8 @@ WITH_WEIGHTS = [
     f"{LAYER}.input_layernorm",
     f"{LAYER}.post_attention_layernorm",
     f"{LAYER}.self_attn.k_proj",
+    f"{LAYER}.self_attn.q_norm",
+    f"{LAYER}.self_attn.o_proj",
     f"{LAYER}.mlp.up_proj",
     f"{LAYER}.mlp.down_proj",
     "model.layers.1.mlp.experts",
@@ -141,6 +143,7 @@ PARTS += ["model.layers.1.mlp.experts.act_fn", "model.rotary_emb"]
 PEFT = {
     "lora": {"target_modules": ["o_proj", HEAD]},
     "saved": {"target_modules": ["o_proj"], "modules_to_save": [HEAD]},
+    "blocks": {"target_modules": ["k_proj", "o_proj", "model.layers.0.mlp.down_proj"]},
 }
 HEADS = {
     "lora": ["", ".base_layer", ".lora_A.default", ".lora_B.default"],
@@ -151,6 +154,14 @@ KINDS += [hook_that_writes, forward_of_its_type, class_call, wrapper_module]
 CASES = [(kind, "bare", name) for kind in KINDS for name in PARTS]
 CASES += [
     (kind, head, f"base_model.model.{HEAD}{name}") for kind in KINDS[:7] for head in HEADS for name in HEADS[head]
+]
+ADAPTED = f"base_model.model.{LAYER}.self_attn.k_proj"
+IN_ADAPTED = [*HEADS["lora"], ".lora_dropout.default"]
+CASES += [(kind, "blocks", ADAPTED + name) for kind in KINDS[:7] for name in IN_ADAPTED]
+CASES += [(parametrization, "blocks", ADAPTED + name) for name in IN_ADAPTED[1:4]]
+CASES += [
+    (forward_hook, "blocks", ADAPTED.replace("self_attn.k_proj", f"{name}.lora_B.default"))
+    for name in ("self_attn.o_proj", "mlp.down_proj")
 ]
 CASES += [(parametrization, "bare", name) for name in WITH_WEIGHTS]
 CASES.remove((backward_hook, "bare", "model.rotary_emb"))
@@ -190,8 +201,8 @@ def assert_like_unpatched(head, interfere):
         assert_same(train_once(after, batch()), expected)
     results, calls = counted_step(after)
     assert_same(results, undisturbed)
-    ops = "linear_cross_entropy", "add_rms_norm", "rotary", "moe_mlp", "gated_activation_both_ways"
-    assert [calls[op] for op in ops] == [1, 2, 4, 1, 1]
+    ops = "linear_cross_entropy", "attention_inputs", "linear", "gated_linear", "add_rms_norm", "moe_mlp", "rotary"
+    assert [calls[op] for op in ops] == [1, 2, 2, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(("kind", "head", "name"), CASES)
@@ -363,7 +374,7 @@ def test_a_model_with_accelerates_hooks_stays_patched(duplicate):
     assert later_calls == calls
 
 
-def test_what_zero3_does_to_every_module_costs_only_the_residual_sums(monkeypatch):
+def test_what_zero3_does_to_every_module_costs_only_the_residual_sums_and_the_linear_layers(monkeypatch):
     """A stand-in. The tests with DeepSpeed itself run where it is installed."""
 
     def hook(_module, _args, output):
@@ -378,7 +389,8 @@ def test_what_zero3_does_to_every_module_costs_only_the_residual_sums(monkeypatc
     monkeypatch.setattr(nn.functional, "linear", linear)
     for module in model.modules():
         module.register_forward_hook(hook)
-    assert apply(model).skipped.keys() == {"model.layers.0", "model.layers.1"}
+    layers = {name for name, _ in model.named_modules() if name.endswith("_proj")}
+    assert apply(model).skipped.keys() == {"model.layers.0", "model.layers.1", *layers}
     results, calls = counted_step(model)
     assert_same(results, expected)
     assert [calls[op] for op in ("linear_cross_entropy", "rms_norm", "rotary", "gated_activation")] == [1, 5, 4, 2]
@@ -420,6 +432,24 @@ def test_attention_that_writes_to_its_input_before_projecting_it(tmp_path, monke
     model = edited_model(line, f"{line}; hidden_states[..., 0] = 1", tmp_path, monkeypatch)
     expected = train_once(model, batch())
     assert not apply(model).skipped
+    assert_same(train_once(model, batch()), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("cos, sin = position_embeddings", "sin, cos = position_embeddings"),
+        ("cos, sin = position_embeddings", "cos, sin = position_embeddings; key_states = key_states.clamp(max=1)"),
+        ("cos, sin = position_embeddings", "cos, sin = position_embeddings; value_states = self.k_norm(value_states)"),
+        ("self.k_norm(self.k_proj(", "self.k_norm(self.v_proj("),
+        ("self.o_proj(attn_output)", "self.o_proj(attn_output) + hidden_states"),
+        ("attn_output = attn_output.reshape(", "attn_output = (attn_output * hidden_states[..., :1, None]).reshape("),
+    ],
+)
+def test_a_block_that_does_something_else(old, new, tmp_path, monkeypatch):
+    model = edited_model(old, new, tmp_path, monkeypatch)
+    expected = train_once(model, batch())
+    assert "linear" in apply(model).replaced
     assert_same(train_once(model, batch()), expected)
 
 

@@ -19,5 +19,4 @@ def test_it_opens_patched_and_gives_its_loss():
         output = stored["model"](stored["input_ids"], labels=stored["input_ids"])
     torch.testing.assert_close(output.loss, stored["loss"])
     assert output.logits is None
-    ops = {"linear_cross_entropy", "rms_norm", "add_rms_norm", "gated_activation", "rotary", "moe_mlp"}
-    assert ops <= counter.calls.keys()
+    assert counter.parts.keys() == {"loss", "linear", "norm", "residual", "activation", "rotary", "experts"}

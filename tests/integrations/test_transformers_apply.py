@@ -27,7 +27,7 @@ def test_other_models_are_untouched():
     earlier = type(model)(model.config)
     apply(model)
     later = tiny_model("qwen3_next", output_router_logits=False)
-    assert {"rotary", "gated_delta_rule"} <= ops_run_by(model).keys()
+    assert {"attention_inputs", "rotary", "gated_delta_rule"} <= ops_run_by(model).keys()
     assert not ops_run_by(earlier)
     assert not ops_run_by(later)
 
@@ -37,7 +37,7 @@ def test_a_second_call_changes_only_the_options():
     report, calls = apply(model), ops_run_by(model)
     assert apply(model) == report
     assert ops_run_by(model) == calls
-    assert str(report) == "Replaced loss × 1, residual × 2, rotary × 2, norm × 9, activation × 2"
+    assert str(report) == "Replaced loss × 1, residual × 2, rotary × 2, linear × 14, norm × 9, activation × 2"
     apply(model, keep_logits=True)
     assert model(**batch()).logits is not None
 
@@ -159,7 +159,7 @@ def test_weights_that_accelerate_has_offloaded(tmp_path):
     assert model.lm_head.weight.is_meta
     with OpCounter() as counter:
         assert relative_error(model(**batch()).loss, expected) < 1e-5
-    assert (counter.calls["linear_cross_entropy"], counter.calls["rotary"]) == (1, 4)
+    assert (counter.calls["linear_cross_entropy"], counter.parts["rotary"]) == (1, 4)
 
 
 def test_a_head_that_is_not_linear_computes_logits():
@@ -192,7 +192,9 @@ def test_an_unknown_class_costs_that_class_alone():
     report = apply(model)
     assert_same(train_once(model, batch()), expected)
     assert report.skipped.keys() == {"model.layers.0", "model.layers.0.post_attention_layernorm"}
-    assert str(report).startswith("Replaced loss × 1, rotary × 2, activation × 2, norm × 4, residual × 1\n")
+    assert str(report).startswith(
+        "Replaced loss × 1, rotary × 2, linear × 14, activation × 2, norm × 4, residual × 1\n"
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -89,14 +89,14 @@ def counted(module):
 @pytest.mark.parametrize("name", CLAMPED)
 def test_a_clamped_gate_is_fused_and_follows_its_limit(name, device):
     plain, patched = clamped_module(name, device), clamped_module(name, device)
-    part = patch_module(patched)
+    part = patch_module(patched).part
     no_limit = None if "limit is not None" in inspect.getsource(type(plain)) else math.inf
     for limit in (0.75, 2, no_limit):
         for module in (plain, patched):
             setattr(module, CLAMPED[name][1], limit)
         actual, calls = counted(patched)
         assert_same(actual, results(plain))
-        ops = ["moe_mlp"] if part == "experts" else ["gated_activation", "gated_activation_swiglu"]
+        ops = ["moe_mlp"] if part == "experts" else ["gated_activation", "gated_activation_swiglu", "gated_linear"]
         assert sum(calls[op] for op in ops) == 1
 
 

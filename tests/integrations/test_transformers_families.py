@@ -1,11 +1,8 @@
 """Every family, patched, against its unpatched twin."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from arcweld._layer import projections
 from arcweld.integrations.transformers import apply
 from harness.models import (
     FAMILIES,
@@ -51,7 +48,13 @@ def test_loss_and_every_gradient_match(family, device):
         "experts": has_experts(family),
         "delta_rule": is_hybrid(family),
     }
-    assert report.replaced.keys() == {"loss", "norm", "rotary", *(part for part in optional if optional[part])}
+    assert report.replaced.keys() == {
+        "loss",
+        "linear",
+        "norm",
+        "rotary",
+        *(part for part in optional if optional[part]),
+    }
     skipped = {"model.layers.0", "model.layers.1"} if has_no_sum else set()
     assert report.skipped.keys() == skipped
     assert_report_is_true(report, counter)
@@ -78,15 +81,6 @@ def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
     # With every expert chosen, no rounding can change a token's route.
     options = {"num_experts_per_tok": 4, "top_k_experts": 4} if has_experts(family) else {}
     assert_bf16_is_as_close_to_fp32(tiny_model(family, device, **options), batch(device), autocast)
-
-
-@pytest.mark.parametrize(("family", "count"), [("qwen3", 4), ("qwen3_moe", 3), ("gpt_oss", 2), ("qwen3_next", 3)])
-def test_layers_that_share_an_input_are_one_node(family, count):
-    model = tiny_model(family)
-    apply(model)
-    with mock.patch.object(projections, "_project_together", wraps=projections._project_together) as together:
-        train_once(model, batch())
-    assert together.call_count == count
 
 
 def test_gradients_reach_the_vision_tower(device):

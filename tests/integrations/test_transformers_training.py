@@ -10,7 +10,17 @@ import torch
 import transformers
 
 from arcweld.integrations.transformers import apply, remove
-from harness.models import OpCounter, assert_same, batch, relative_error, tiny_model, train_once, with_lora
+from harness.models import (
+    FUSED_SIZES,
+    VOCAB,
+    OpCounter,
+    assert_same,
+    batch,
+    relative_error,
+    tiny_model,
+    train_once,
+    with_lora,
+)
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -146,7 +156,8 @@ def test_gradient_checkpointing(family, use_reentrant, device):
     report = apply(model)
     with OpCounter() as counter:
         assert_same(train_once(model, inputs), expected)
-    assert counter.calls["rotary"] == 2 * counter.calls["rotary_backward"] == 4 * len(report.replaced["rotary"])
+    assert counter.parts["rotary"] == 4 * len(report.replaced["rotary"])
+    assert counter.calls["attention_inputs"] == 2 * counter.calls["attention_inputs_backward"] > 0
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
@@ -161,7 +172,8 @@ def test_compiles_to_one_graph(family, device):
     assert_same(train_once(compiled, inputs), expected)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert compiled(**inputs).logits is None
-    assert {"arcweld::add_rms_norm", "arcweld::linear_cross_entropy"} <= {event.name for event in profile.events()}
+    ops = "add_rms_norm", "attention_inputs", "gated_linear", "linear", "linear_cross_entropy"
+    assert {f"arcweld::{op}" for op in ops} <= {event.name for event in profile.events()}
 
 
 def test_a_compiled_layer_that_changes_later():
@@ -199,19 +211,19 @@ def test_a_pretrained_model(device):
     assert worst_error(patched) < 2 * worst_error(plain) < 1e-3
 
 
-def markov_batches(steps, vocab, seed):
+def markov_batches(steps, vocab, seed, shape=(16, 128)):
     """Each token has four possible successors, so the loss can fall from log(vocab) to log(4)."""
     generator = torch.Generator().manual_seed(seed)
     successors = torch.randint(1, vocab, (vocab, 4), generator=generator)
-    columns = [torch.randint(1, vocab, (steps, 16), generator=generator)]
-    for _ in range(127):
-        columns.append(successors[columns[-1], torch.randint(4, (steps, 16), generator=generator)])
-    return torch.stack(columns, -1).cuda()
+    columns = [torch.randint(1, vocab, (steps, shape[0]), generator=generator)]
+    for _ in range(shape[1] - 1):
+        columns.append(successors[columns[-1], torch.randint(4, (steps, shape[0]), generator=generator)])
+    return torch.stack(columns, -1)
 
 
 def loss_curve(model, batches, master_dtype):
     """The optimiser updates copies of the weights in `master_dtype`."""
-    weights, losses = list(model.parameters()), []
+    weights, losses = [each for each in model.parameters() if each.requires_grad], []
     masters = [weight.detach().to(master_dtype, copy=True) for weight in weights]
     optimizer = torch.optim.AdamW(masters, lr=1e-3, fused=True)
     for tokens in batches:
@@ -231,12 +243,27 @@ def test_200_steps_in_bf16_stay_as_close_to_fp32_as_without_the_patch(master_dty
     """In pure bf16 the rounding of the updates makes most of the gap. With fp32 masters, only the ops' does."""
     sizes = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
     plain = tiny_model("qwen3", "cuda", **sizes, initializer_range=0.02, use_cache=False).bfloat16()
-    batches, patched = markov_batches(200, 4096, seed=0), copy.deepcopy(plain)
-    apply(patched)
+    truth = assert_curve_is_as_close_to_fp32(plain, markov_batches(200, 4096, seed=0).cuda(), master_dtype)
+    assert truth[-1] < truth[0] / 2
+
+
+@pytest.mark.unsanitized
+def test_200_steps_with_lora_stay_as_close_to_fp32_as_without_the_patch(device):
+    """PEFT keeps its adapters in fp32."""
+    plain = tiny_model("qwen3", device, **FUSED_SIZES, num_hidden_layers=1, use_cache=False).bfloat16()
+    plain = with_lora(plain, target_modules="all-linear", r=16, lora_alpha=32, init_lora_weights=True)
+    batches = markov_batches(200, VOCAB, seed=0, shape=(4, 16)).to(device)
+    truth = assert_curve_is_as_close_to_fp32(plain, batches, torch.float32)
+    assert truth[-10:].mean() < truth[0] - 1
+
+
+def assert_curve_is_as_close_to_fp32(plain, batches, master_dtype):
+    """Returns the fp32 curve."""
+    apply(patched := copy.deepcopy(plain))
     truth = loss_curve(copy.deepcopy(plain).float(), batches, torch.float32)
     plain_gap, patched_gap = (
         (loss_curve(each, batches, master_dtype) - truth).abs().mean() for each in (plain, patched)
     )
     print(f"fp32 loss {truth[0]:.3f} to {truth[-1]:.3f}; mean gap {plain_gap:.5f} plain, {patched_gap:.5f} patched")
-    assert truth[-1] < truth[0] / 2
     assert patched_gap < 1.25 * plain_gap
+    return truth

@@ -209,10 +209,10 @@ def first_step(method, order, saved, folder, **options):
             integrations.trl.apply()
         else:
             getattr(integrations.transformers, step)(model)
-    with spy_on("linear_token_stats") as head, spy_on("rotary") as rotary:
+    with spy_on("linear_token_stats") as head, spy_on("attention_inputs") as layers:
         (log,) = logs_of(trainer)
     assert head.called == ("trl" in order)
-    assert rotary.called == ("apply" in order and "remove" not in order)
+    assert layers.called == ("apply" in order and "remove" not in order)
     return log
 
 
@@ -264,7 +264,7 @@ def test_a_reference_follows_a_policy_that_was_patched_before_trl_was_imported(m
     trainer.model, trainer.ref_model = policy, tiny_model("llama")
     with OpCounter() as counter:
         trainer.ref_model(torch.tensor([[3, 4]]))
-    assert counter.calls["rotary"] == 4
+    assert counter.parts["rotary"] == 4
 
 
 def test_a_trainer_that_is_imported_after_apply(monkeypatch):

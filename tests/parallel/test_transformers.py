@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.distributed import DistributedConfig
 
 from arcweld.integrations.transformers import apply, remove, token_logps
-from harness.models import OpCounter, assert_same, batch, gradients, tiny_model, with_lora
+from harness.models import OpCounter, assert_same, batch, gradients, spy_on, tiny_model, with_lora
 
 pytestmark = pytest.mark.ranks(1, 2)
 
@@ -46,7 +46,9 @@ def assert_both_losses_match(model, expected, rank, with_router_loss=False):
         assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, expected)
 
 
-@pytest.mark.parametrize(("family", "is_applied_first"), [("llama", True), ("llama", False), ("mixtral", True)])
+@pytest.mark.parametrize(
+    ("family", "is_applied_first"), [("llama", True), ("llama", False), ("mixtral", True), ("phi3", False)]
+)
 def test_fsdp2_with_a_head_of_its_own(rank, family, is_applied_first):
     expected, model = mean_gradients(tiny_model(family, rank.device), rank), tiny_model(family, rank.device)
     mesh = init_device_mesh(rank.device.type, (rank.count,))
@@ -88,6 +90,22 @@ def test_fsdp2_with_each_trainable_leaf_of_a_peft_head_on_its_own(rank, options,
     assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(plain, rank))
 
 
+@pytest.mark.filterwarnings("ignore:Arcweld leaves")
+@pytest.mark.parametrize("group", ["layer", "mlp", "lora_B.default"])
+def test_fsdp2_with_adapters_and_checkpointing(rank, group):
+    plain, model = (with_lora(tiny_model("phi3", rank.device), target_modules="all-linear") for _ in range(2))
+    model.gradient_checkpointing_enable()
+    inner = [module for name, module in model.named_modules() if name.endswith(group)]
+    for module in (*inner, *model.get_decoder().layers, model):
+        fully_shard(module, mesh=init_device_mesh(rank.device.type, (rank.count,)))
+    is_fused = "lora" not in group
+    assert ("linear" in apply(model).replaced) == is_fused
+    with spy_on("attention_inputs") as attention, spy_on("mlp") as mlp:
+        model(**batch(rank.device, rank.index)).loss.backward()
+    assert attention.call_count == mlp.call_count == 4 * is_fused
+    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(plain, rank))
+
+
 def test_fsdp2s_output_dtype_does_not_round_log_probs(rank):
     plain, model, inputs = tiny_model("llama", rank.device), tiny_model("llama", rank.device), batch(rank.device)
     policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
@@ -125,7 +143,7 @@ def test_tensor_parallel_layers_are_called(rank):
     plan |= {f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
     parallelize_module(model, init_device_mesh("cpu", (rank.count,)), plan)
-    assert apply(model).skipped.keys() == {""}
+    assert apply(model).skipped.keys() == {"", *(name for name, _ in model.named_modules() if name.endswith("_proj"))}
     for each in (plain, model):
         each(**batch()).loss.backward()
     assert_same(

@@ -129,7 +129,7 @@ def test_the_fused_forward_gives_the_models_own_log_probs(module, monkeypatch, f
             # As PEFT calls it, past any hooks.
             output = model.forward(input_ids=tokens, temperature=TEMPERATURE, return_dict=True)
         torch.testing.assert_close(output.log_probs, expected)
-        assert (counter.calls["rotary"] > 0) == models
+        assert (counter.parts["rotary"] > 0) == models
 
 
 def test_what_the_fused_forward_would_get_wrong_is_refused(module, monkeypatch):

@@ -21,8 +21,8 @@ class Report:
     Those of a trainer's other models start with "ref_model" or "teacher_model", and then any teacher's key.
 
     Attributes:
-        replaced: The modules that now run on Arcweld, by part: "loss", "norm", "residual", "activation", "rotary",
-            "experts" and "delta_rule", which only decoding reaches. Parts that the model lacks are absent.
+        replaced: The modules that now run on Arcweld, by part: "loss", "linear", "norm", "residual", "activation",
+            "rotary", "experts" and "delta_rule", which only decoding reaches. Parts that the model lacks are absent.
         skipped: The modules of those parts that were left as they are, each with the reason.
     """
 
@@ -56,7 +56,7 @@ def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None
     """
     require("apply", optional(BOOL), keep_logits=keep_logits, recompute=recompute)
     import_host("transformers")
-    from arcweld.integrations._transformers import guards, references, select, trainers
+    from arcweld.integrations._transformers import guards, linear, references, select, trainers
 
     replaced: dict[str, tuple[str, ...]] = {}
     skipped, obstacle = {}, trainers.loss_obstacle(model) if keep_logits is None else None
@@ -72,7 +72,7 @@ def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None
     report = Report(replaced=replaced, skipped=skipped)
     if not replaced:
         raise ValueError(f"apply: this {type(model).__name__} has no part that Arcweld can run\n{report}")
-    guards.forget_warnings()
+    guards.forget_warnings((linear.LINEAR_LAYER, reason) for reason in skipped.values())
     references.keep_references_in_step()
     return report
 

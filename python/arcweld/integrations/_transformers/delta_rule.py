@@ -1,4 +1,4 @@
-"""The decode step of a gated delta rule."""
+"""The decode step of a gated delta rule, and that layer's projections."""
 
 import functools
 import inspect
@@ -19,6 +19,7 @@ from arcweld.integrations._transformers.guards import (
     probing,
     warn_of_fallback,
 )
+from arcweld.integrations._transformers.linear import linear_children, route
 from arcweld.integrations._transformers.source import Forward, Source, undecorated
 from arcweld.integrations._transformers.swap import Patch, host_class
 
@@ -39,11 +40,12 @@ def plan_delta_rule(layer: nn.Module) -> Patch:
     helpers = {name: helper for name, helper in helpers.items() if inspect.isfunction(helper)}
     if not all(origin(each).startswith("transformers.") for each in (plain, *helpers.values())):
         raise Skip(f"something has replaced {_STEP} or one of its helpers")
-    return _rewrite(forward, step, plain, Formula(helpers=tuple((plain, *each) for each in helpers.items())))
+    formula = Formula(helpers=tuple((plain, *each) for each in helpers.items()))
+    return _rewrite(forward, step, plain, formula, linear_children(layer))
 
 
 @functools.cache
-def _rewrite(forward: Forward, step: Any, plain: Forward, formula: Formula) -> Patch:
+def _rewrite(forward: Forward, step: Any, plain: Forward, formula: Formula, children: tuple[str, ...]) -> Patch:
     def decode(function: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         inputs = query, key, value, options["g"], options["beta"], options["initial_state"]
         if function is not step or not formula.is_intact():
@@ -58,7 +60,8 @@ def _rewrite(forward: Forward, step: Any, plain: Forward, formula: Formula) -> P
     calls = [match["..."] for match in source.replace(f"{_STEP}(...)", f"FUSED({_STEP}, ...)", decode)]
     if not calls or not all(f" {name}=" in call for call in calls for name in _KEYWORDS) or not _agrees(plain):
         raise Skip("its decode step isn't the one that Arcweld has")
-    return Patch("delta_rule", source.build())
+    layers = route(source, children)
+    return Patch("delta_rule", source.build(), layers)
 
 
 def _step(inputs: Any, l2norm: bool) -> tuple[Tensor, Tensor]:

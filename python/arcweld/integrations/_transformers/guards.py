@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,8 @@ UNSERVED = "a tensor is sharded, quantised, in float64 or on another kind of dev
 
 _PLAIN = (Tensor, nn.Parameter)
 _ZERO3_LINEAR = "deepspeed.runtime.zero.linear"
-_warned: set[str] = set()
+_warned: set[tuple[str, str]] = set()
+_Function = TypeVar("_Function")
 
 
 class Skip(Exception):
@@ -22,16 +23,21 @@ class Skip(Exception):
 
 
 def warn_of_fallback(part: str, cause: str) -> None:
-    if (
-        not torch.compiler.is_compiling()
-        and (message := f"Arcweld leaves {part} to transformers: {cause}") not in _warned
-    ):
-        _warned.add(message)
-        warnings.warn(message, stacklevel=2)
+    if not torch.compiler.is_compiling() and (part, cause) not in _warned:
+        _warned.add((part, cause))
+        warnings.warn(f"Arcweld leaves {part} to transformers: {cause}", stacklevel=2)
 
 
-def forget_warnings() -> None:
+def forget_warnings(reported: Iterable[tuple[str, str]] = ()) -> None:
+    """Each part and cause may warn once more, except those that a report has just given."""
     _warned.clear()
+    _warned.update(reported)
+
+
+def constant(function: _Function) -> _Function:
+    """Dynamo calls it instead of tracing it. This is `assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_served(tensor: Any) -> bool:
@@ -64,7 +70,7 @@ def runs_class_forward(module: nn.Module, slot: str = "forward") -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether a call of the module does more than its class's `forward`."""
-    return bool(module._forward_pre_hooks or module._forward_hooks) or _has_more_than_forward_hooks(module)
+    return bool(module._forward_pre_hooks or module._forward_hooks) or has_more_than_forward_hooks(module)
 
 
 def must_be_called(module: nn.Module) -> bool:
@@ -72,14 +78,14 @@ def must_be_called(module: nn.Module) -> bool:
     if not is_hooked(module):
         return False
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    return not all_from(hooks, "deepspeed.") or _has_more_than_forward_hooks(module)
+    return not all_from(hooks, "deepspeed.") or has_more_than_forward_hooks(module)
 
 
 def all_from(hooks: Iterable[Any], *packages: str) -> bool:
     return all(str(getattr(hook, "__module__", "")).startswith(packages) for hook in hooks)
 
 
-def _has_more_than_forward_hooks(module: nn.Module) -> bool:
+def has_more_than_forward_hooks(module: nn.Module) -> bool:
     return bool(
         module._backward_pre_hooks
         or module._backward_hooks
@@ -98,18 +104,10 @@ def is_linear(layer: Any) -> bool:
     )
 
 
-def are_bare_linear(*layers: Any) -> bool:
-    """Whether these are products that needn't be called. A subclass may compute its weight on each read."""
-    for layer in layers:
-        if type(layer) is not nn.Linear or is_hooked(layer) or not is_served(weight_of(layer)):
-            return False
-    return is_linear(layers[0])
-
-
-def weight_of(module: nn.Module) -> Any:
-    """`module.weight`, without the slow `__getattr__` where it is a registered parameter."""
-    weight = module._parameters.get("weight")
-    return module.weight if weight is None or "weight" in module.__dict__ else weight
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """The attribute, without the slow `__getattr__` where it is a registered parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters and name not in module.__dict__ else getattr(module, name)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from arcweld.integrations._transformers.guards import (
     origin,
     runs_class_forward,
 )
+from arcweld.integrations._transformers.lora import active_adapters, is_lora, unmerge_if_disabled
 from arcweld.integrations._transformers.swap import forward_slot
 
 # A plain tuple, since not every library's hooks look for tensors in anything else.
@@ -68,7 +69,7 @@ def _product_obstacle(head: Any) -> str | None:
         return None if is_plain else "its head's weight is split, quantised or in float64"
     if _is_saved_copy(head):
         parts = [_active_copy(head)]
-    elif _is_lora(head):
+    elif is_lora(head):
         if any(name in head.lora_variant for name in _active_adapters(head)):
             return "its head has a variant of LoRA, such as DoRA"
         parts = [head.base_layer, *(head.lora_B[name] for name in _active_adapters(head))]
@@ -129,11 +130,6 @@ def _is_saved_copy(head: Any) -> bool:
     return is_named and origin(type(head).forward) == "peft.utils.other"
 
 
-def _is_lora(head: Any) -> bool:
-    forward = type(head).forward
-    return origin(forward) == "peft.tuners.lora.layer" and forward.__qualname__ == "Linear.forward"
-
-
 def _active_copy(wrapper: Any) -> Any:
     names = [] if wrapper.disable_adapters else wrapper.active_adapters
     is_active = names and all(name in wrapper.modules_to_save for name in names)
@@ -141,9 +137,7 @@ def _active_copy(wrapper: Any) -> Any:
 
 
 def _active_adapters(lora: Any) -> list[str]:
-    return (
-        [] if lora.disable_adapters or lora.merged else [name for name in lora.active_adapters if name in lora.lora_A]
-    )
+    return [] if lora.disable_adapters else active_adapters(lora)
 
 
 def _operands(head: Any, hidden: Tensor) -> Operands:
@@ -151,8 +145,7 @@ def _operands(head: Any, hidden: Tensor) -> Operands:
         return Operands(hidden, head.weight, head.bias)
     if _is_saved_copy(head):
         return _operands(_active_copy(head), hidden)
-    if head.disable_adapters and head.merged:
-        head.unmerge()  # As PEFT's own forward does.
+    unmerge_if_disabled(head)
     return _with_adapters(head, _operands(head.base_layer, hidden))
 
 

@@ -1,24 +1,22 @@
 """Gated MLPs, with their gate and up weights apart or merged."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import arcweld
-from arcweld._arguments import needs_gradient
-from arcweld._layer.projections import project_gated, project_together
 from arcweld.integrations._transformers.gates import UNKNOWN_GATE, Gate, read_gate
 from arcweld.integrations._transformers.guards import (
     UNSERVED,
     Skip,
-    are_bare_linear,
     is_served,
     must_be_called,
     origin,
     warn_of_fallback,
 )
+from arcweld.integrations._transformers.linear import children_as_linear, linear_children, project, route
 from arcweld.integrations._transformers.source import Forward, Source
 from arcweld.integrations._transformers.swap import Patch, host_class
 
@@ -88,35 +86,55 @@ def _merged_gated(activation: Any, gate_up: Tensor) -> Any:
     return _gated(activation, *gate_up.chunk(2, -1))
 
 
-def _mlp(x: Tensor, gate: Any, up: Any, activation: Any, down: Any) -> Any:
-    if needs_gradient(x) and is_served(x) and are_bare_linear(gate, up, down) and (kind := activation_kind(activation)):
-        gates, ups = project_together(x, (gate, up))
-        return project_gated(gates, ups, kind, down)
-    if activation_kind(activation) is None:
-        warn_of_fallback("an MLP", _UNKNOWN_ACTIVATION)
-        return down(activation(gate(x)) * up(x))
-    return down(_gated(activation, gate(x), up(x)))
+class Mlp(NamedTuple):
+    """The arguments of `mlp` that a module holds."""
+
+    gate: arcweld.Linear
+    up: arcweld.Linear | None
+    down: arcweld.Linear
+    kind: str | arcweld.Swiglu
+
+    def run(self, x: Tensor, norm: arcweld.Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        return arcweld.mlp(x, self.gate, self.up, self.down, kind=self.kind, norm=norm, residual=residual)
 
 
-def _read_mlp(gate: Gate, module: nn.Module, x: Tensor) -> Any:
+def as_mlp(gate: Gate, module: nn.Module) -> Mlp | None:
+    """None if one of its children has to be called, or its gate and up don't lie as the op takes them."""
+    if gate.interleaved or (kind := gate_kind(gate, module)) is None:
+        return None
+    if (layers := children_as_linear(module, gate.layers)) is None:
+        return None
+    if len(layers) == 2:
+        return Mlp(layers[0], None, layers[1], kind)
+    return Mlp(layers[0], layers[1], layers[2], kind) if layers[0].weight.shape == layers[1].weight.shape else None
+
+
+def _run_whole(gate: Gate, module: nn.Module, x: Tensor) -> Any:
     """All of a `forward` that `read_gate` has read. None leaves the call to the host's code."""
+    if is_served(x) and (block := as_mlp(gate, module)) is not None:
+        return block.run(x)
     if (kind := gate_kind(gate, module)) is None or not is_served(x):
         warn_of_fallback("an MLP", _obstacle(gate, module) if kind is None else UNSERVED)
         return None
     *firsts, down = (getattr(module, name) for name in gate.layers)
-    if len(firsts) == 2 and needs_gradient(x) and are_bare_linear(*firsts, down):
-        first, second = project_together(x, firsts)
-        return project_gated(first, second, kind, down)
-    projected = [layer(x) for layer in firsts]
+    projected = [project(layer, x) for layer in firsts]
     gates, ups = projected if len(projected) == 2 else (projected[0], None)
     if all(is_served(each) and (each.shape, each.dtype) == (gates.shape, gates.dtype) for each in projected):
-        return down(arcweld.gated_activation(gates, ups, kind, interleaved=gate.interleaved))
+        return project(down, arcweld.gated_activation(gates, ups, kind, interleaved=gate.interleaved))
     warn_of_fallback("an MLP", UNSERVED)  # Its layers have run, so the host's code can't start again.
-    return down(arcweld.reference.gated_activation(gates, ups, kind, interleaved=gate.interleaved))
+    return project(down, arcweld.reference.gated_activation(gates, ups, kind, interleaved=gate.interleaved))
+
+
+def _run_product(module: nn.Module, x: Tensor, gate: str, up: str, activation: str, down: str) -> Any:
+    """The end of a `forward` that does more before it."""
+    if (out := _run_whole(Gate((gate, up, down), activation=activation), module, x)) is not None:
+        return out
+    opened = getattr(module, activation)(project(getattr(module, gate), x))
+    return project(getattr(module, down), opened * project(getattr(module, up), x))
 
 
 _PRODUCT = "self.ACT(self.GATE(X)) * self.UP(X)"
-_WHOLE = "return FUSED(X, self.GATE, self.UP, self.ACT, self.DOWN)", _mlp
+_WHOLE = "return FUSED(self, X, 'GATE', 'UP', 'ACT', 'DOWN')", _run_product
 _RULES = {
     f"return self.DOWN({_PRODUCT})": _WHOLE,
     f"Y = self.DOWN({_PRODUCT}); return Y": _WHOLE,
@@ -131,22 +149,27 @@ _RULES = {
 def plan_mlp(module: nn.Module) -> Patch | None:
     if hasattr(module, "experts"):
         return None  # Only a router round them.
-    patch, gate = _rewrite(host_class(module).forward)
+    patch, gate = _rewrite(host_class(module).forward, linear_children(module))
     if gate_kind(gate, module) is None:
         raise Skip(_obstacle(gate, module))
     return patch
 
 
 @functools.cache
-def _rewrite(forward: Forward) -> tuple[Patch, Gate]:
+def _rewrite(forward: Forward, children: tuple[str, ...]) -> tuple[Patch, Gate]:
     source = Source(forward)
-    for pattern, (replacement, fused) in _RULES.items():
-        if matches := source.replace(pattern, replacement, fused):
-            return Patch("activation", source.build()), Gate(activation=matches[0]["ACT"])
-    gate = read_gate(source.function)
-    if not gate.layers:
-        raise Skip(UNKNOWN_GATE)
+    layers = tuple(name for name in children if source.find(f"self.{name}(X)"))
+    try:
+        if not (gate := read_gate(source.function)).layers:
+            raise Skip(UNKNOWN_GATE)
+    except Skip:
+        for pattern, (replacement, fused) in _RULES.items():
+            if matches := source.replace(pattern, replacement, fused):
+                route(source, layers)
+                return Patch("activation", source.build(), layers), Gate(activation=matches[0]["ACT"])
+        raise
+    route(source, layers)
     x = source.tree.args.args[1].arg
     statement = f"if (_arcweld_out := FUSED(self, {x})) is not None: return _arcweld_out"
-    source.prepend(statement, functools.partial(_read_mlp, gate))
-    return Patch("activation", source.build()), gate
+    source.prepend(statement, functools.partial(_run_whole, gate))
+    return Patch("activation", source.build(), layers, gate if source.is_undecorated else None), gate

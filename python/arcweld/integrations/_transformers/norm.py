@@ -19,12 +19,13 @@ from arcweld.integrations._transformers.guards import (
     is_hooked,
     is_served,
     origin,
+    parameter_of,
     probing,
     warn_of_fallback,
-    weight_of,
 )
 from arcweld.integrations._transformers.inner_norm import rewrite_norm
-from arcweld.integrations._transformers.source import Forward, Source
+from arcweld.integrations._transformers.linear import is_autocast
+from arcweld.integrations._transformers.source import Forward
 from arcweld.integrations._transformers.swap import Patch, host_class, running_patch
 
 _Settings = tuple[tuple[str, Any], ...]
@@ -57,23 +58,31 @@ class _Norm:
     gates_input: bool
 
     def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        weight = weight_of(module) if self.has_weight else None
+        weight = self.weight_of(module)
         if kwargs or len(args) != (1 if self.gate is None else 2):
             cause: str | None = "it is called with other arguments"
         else:
-            cause = self.obstacle(module, weight, *args)
+            cause = self.input_obstacle(*args) or self.obstacle(module, weight, args[0].shape[-1:])
         if cause is None:
             return self.compute(module, weight, *args)
         warn_of_fallback("a norm", cause)
         return self.host(module, *args, **kwargs)
 
-    def obstacle(self, module: Any, weight: Tensor | None, x: Tensor, gate: Tensor | None = None) -> str | None:
-        if not is_served(x) or (self.has_weight and not is_served(weight)):
+    def weight_of(self, module: Any) -> Tensor | None:
+        return parameter_of(module, "weight") if self.has_weight else None
+
+    def input_obstacle(self, x: Tensor, gate: Tensor | None = None) -> str | None:
+        if not is_served(x):
             return UNSERVED
-        if weight is not None and weight.shape != x.shape[-1:]:
-            return "its weight isn't one row"
         if self.gate is not None and (gate is None or not is_served(gate) or gate.shape != x.shape):
             return "its gate isn't like its input"
+        return None
+
+    def obstacle(self, module: Any, weight: Tensor | None, row_shape: tuple[int, ...]) -> str | None:
+        if self.has_weight and not is_served(weight):
+            return UNSERVED
+        if weight is not None and weight.shape != row_shape:
+            return "its weight isn't one row"
         for name, value in self.settings:
             if getattr(module, name) != value:
                 return f"its {name} has changed since apply"
@@ -169,7 +178,7 @@ def _identify(
     raise Skip("it doesn't compute a norm that Arcweld has")
 
 
-def _absorbable(module: nn.Module) -> _Norm | None:
+def absorbable(module: nn.Module) -> _Norm | None:
     """The norm that the module computes, if a layer may compute that without calling it."""
     patch = running_patch(module)
     if patch is None or not isinstance(norm := patch.forward, _Norm) or is_hooked(module):
@@ -177,12 +186,12 @@ def _absorbable(module: nn.Module) -> _Norm | None:
     return norm if norm.gate is None and norm.group is None and not norm.subtracts_mean else None
 
 
-def _add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor, Tensor]:
-    if (norm := _absorbable(module)) is None:
+def add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor, Tensor]:
+    if (norm := absorbable(module)) is None:
         cause: str | None = "the norm after it is hooked, wrapped or replaced"
     else:
-        weight = weight_of(module) if norm.has_weight else None
-        cause = norm.obstacle(module, weight, residual) if is_served(x) else UNSERVED
+        weight = norm.weight_of(module)
+        cause = norm.obstacle(module, weight, residual.shape[-1:]) if is_served(x) and is_served(residual) else UNSERVED
         if cause is None and x.shape == residual.shape and residual.dtype in (x.dtype, torch.float32):
             eps, dtype = getattr(module, norm.eps), norm.out_dtype(residual, weight)
             return arcweld.add_rms_norm(x, residual, weight, eps, zero_centered=norm.zero_centered, out_dtype=dtype)
@@ -191,21 +200,23 @@ def _add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor
     return module(total), total
 
 
-def plan_layer(layer: nn.Module) -> Patch:
-    """Its norms must have had their turn."""
-    patch, norms = _rewrite_layer(host_class(layer).forward)
-    if not all(isinstance(norm := getattr(layer, name, None), nn.Module) and _absorbable(norm) for name in norms):
-        raise Skip("the norm after its residual sum is hooked, wrapped or not an RMSNorm that Arcweld runs")
-    return patch
+def as_norm(module: Any, width: int) -> arcweld.Norm | None:
+    """What the module computes on rows of that width, if an op may compute that without calling it."""
+    if (norm := absorbable(module)) is None:
+        return None
+    weight = norm.weight_of(module)
+    return (
+        None
+        if norm.obstacle(module, weight, (width,))
+        else arcweld.Norm(weight, getattr(module, norm.eps), norm.zero_centered)
+    )
 
 
-@functools.cache
-def _rewrite_layer(forward: Forward) -> tuple[Patch, list[str]]:
-    source = Source(forward)
-    pattern = "H = R + X; R = H; H = self.{}(H)"
-    norms = [match["CHILD"] for match in source.find(pattern.format("CHILD")) if "norm" in match["CHILD"]]
-    if not norms:
-        raise Skip("it has no residual sum that goes straight into a norm")
-    for name in norms:
-        source.replace(pattern.format(name), f"H, R = FUSED(R, X, self.{name})", _add_and_normalise)
-    return Patch("residual", source.build()), norms
+def as_input_norm(module: Any, x: Tensor) -> arcweld.Norm | None:
+    """Likewise ahead of a product, whose dtype outside autocast is then that of `x`."""
+    if not is_served(x) or x.ndim == 0 or (norm := as_norm(module, x.shape[-1])) is None:
+        return None
+    if norm.weight is None or norm.weight.dtype == x.dtype or is_autocast(x):
+        return norm
+    whole = absorbable(module)
+    return norm if whole is not None and whole.out_dtype(x, norm.weight) == x.dtype else None

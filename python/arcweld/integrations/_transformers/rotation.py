@@ -50,6 +50,11 @@ class Rotation:
     tables: str
     pairing: str
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is `function(q, k, cos, sin)`, and leaves each element in its place."""
+        return self.count == 2 and not self.is_complex and self.pairing != "gathered"
+
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         # The compiler makes one kernel of the host's code, and can't tell whether a table has been written to.
         if torch.compiler.is_compiling():
@@ -64,6 +69,19 @@ class Rotation:
             return function(*args, **kwargs)
         results = self.compute(tensors, tables, heads)
         return results[0] if self.count == 1 else results
+
+    def angles_for(self, function: Any, tables: Any, x: Tensor) -> list[Tensor] | None:
+        """The tables as the ops take them, for the projections of `x`. None if the host's function has to run."""
+        if type(tables) not in (tuple, list) or x.ndim != 3 or self._obstacle(function, (), tables, self.heads):
+            return None
+        batch, length, _ = tables[0].shape
+        return self._once(tables) if length == x.shape[1] and batch in (1, x.shape[0]) else None
+
+    def _once(self, tables: Any) -> list[Tensor]:
+        if self.tables == "once":
+            return list(tables)
+        half = tables[0].shape[-1] // 2
+        return [table[..., ::2] if self.tables == "pairs" else table.narrow(-1, 0, half) for table in tables]
 
     def _obstacle(self, function: Any, tensors: Any, tables: Any, heads: int) -> str | None:
         is_watched = isinstance(function, nn.Module) and is_hooked(function)
@@ -85,10 +103,7 @@ class Rotation:
         return None
 
     def compute(self, tensors: Any, tables: Any, heads: int) -> tuple[Tensor, ...]:
-        if self.tables != "once":
-            half = tables[0].shape[-1] // 2
-            tables = [table[..., ::2] if self.tables == "pairs" else table.narrow(-1, 0, half) for table in tables]
-        results = []
+        tables, results = self._once(tables), []
         for x in tensors:
             out = arcweld.rotary(x.transpose(heads, 2), *tables, interleaved=self.pairing != "halves")
             if self.pairing == "gathered":

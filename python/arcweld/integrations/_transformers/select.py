@@ -17,6 +17,8 @@ from arcweld.integrations._transformers import (
     delta_rule,
     dense_experts,
     experts,
+    layer,
+    linear,
     mlp,
     norm,
     swap,
@@ -28,13 +30,13 @@ from arcweld.integrations._transformers.guards import Skip
 # returns None for a module that has nothing for it to replace.
 _PLANS: dict[str, Callable[[Any], swap.Patch | None]] = {
     "Norm(Gated)?$": norm.plan_norm,
-    "(MLP|Mlp|FeedForward)$": mlp.plan_mlp,
+    "(MLP|Mlp|FeedForward)$": linear.or_only_layers(mlp.plan_mlp),
     "Experts$": experts.plan_experts,
     "Moe$": dense_experts.plan_block,
     "RotaryEmbedding$": tables.plan_tables,
-    "(Attention|Indexer)$": attention.plan_attention,
-    "GatedDeltaNet$": delta_rule.plan_delta_rule,
-    "DecoderLayer$": norm.plan_layer,
+    "(Attention|Indexer)$": linear.or_only_layers(attention.plan_attention),
+    "GatedDeltaNet$": linear.or_only_layers(delta_rule.plan_delta_rule),
+    "DecoderLayer$": layer.plan_layer,
 }
 
 
@@ -62,9 +64,9 @@ def patch_model(
     # Children first, since a layer's patch depends on its norms'.
     for name, module in reversed(list(_language_modules(model))):
         try:
-            part = patch_module(module) if module is model or not isinstance(module, PreTrainedModel) else None
-            if part is not None:
-                outcomes.append((name, part))
+            patch = patch_module(module) if module is model or not isinstance(module, PreTrainedModel) else None
+            if patch is not None:
+                outcomes += reversed(list(_outcomes(name, module, patch)))
         except Skip as reason:
             swap.uninstall(module)
             outcomes.append((name, reason))
@@ -76,8 +78,18 @@ def patch_model(
     return outcomes[::-1]
 
 
-def patch_module(module: nn.Module) -> str | None:
-    """Returns its part in the report, or raises `Skip`."""
+def _outcomes(name: str, module: nn.Module, patch: swap.Patch) -> Iterator[tuple[str, str | Skip]]:
+    if patch.part is not None:
+        yield name, patch.part
+    if patch.skipped is not None:
+        yield name, Skip(patch.skipped)
+    for child in patch.layers:
+        cause = linear.linear_obstacle(getattr(module, child))
+        yield f"{name}.{child}", "linear" if cause is None else Skip(cause)
+
+
+def patch_module(module: nn.Module) -> swap.Patch | None:
+    """Returns the patch that it installed, or raises `Skip`."""
     plan = causal_lm.plan_loss if isinstance(module, PreTrainedModel) else _plan_for(swap.host_class(module))
     try:
         if plan is None or (patch := plan(module)) is None:
@@ -90,7 +102,7 @@ def patch_module(module: nn.Module) -> str | None:
         if not parameter.is_meta and arcweld.backend(parameter.device) is None:
             raise Skip(f"it is on {parameter.device}, where this build of Arcweld can't run")
     swap.install(module, patch)
-    return patch.part
+    return patch
 
 
 def unpatch_model(model: nn.Module) -> None:

@@ -83,8 +83,21 @@ class Source:
         self.tree = copy.deepcopy(read_tree(self.function))
         self._fused: dict[str, object] = {}
 
+    @property
+    def is_undecorated(self) -> bool:
+        """Or nearly: a decorator may rename old keywords, or choose the kernels of the functions that it calls."""
+        harmless = "transformers.utils.deprecation", "kernels."
+        return all(each.__globals__["__name__"].startswith(harmless) for each in self._decorators)
+
     def find(self, pattern: str) -> list[Match]:
         return [match for _, _, _, match in self._search(pattern)]
+
+    def ending(self, pattern: str) -> Match | None:
+        """Its match, if it has only one, and that is the function's last statements."""
+        match list(self._search(pattern)):
+            case [(self.tree, "body", slice(stop=stop), found)] if stop == len(self.tree.body):
+                return found
+        return None
 
     def replace(self, pattern: str, replacement: str, fused: object = None) -> list[Match]:
         places = list(self._search(pattern))
@@ -103,6 +116,11 @@ class Source:
     def prepend(self, statement: str, fused: object) -> None:
         text = _PLACEHOLDER.sub(functools.partial(self._fill, {}, fused), statement)
         self.tree.body[:0] = _parse(text, self.tree.body[0])
+
+    def bypass(self, count: int, condition: str, statements: list[str]) -> None:
+        """Runs `statements` in place of the first `count`, when the condition holds."""
+        (branch,) = _parse(f"if {condition}: {'; '.join(statements)}", self.tree.body[0])
+        branch.orelse, self.tree.body[:count] = self.tree.body[:count], [branch]
 
     def build(self) -> Forward:
         old = self.function

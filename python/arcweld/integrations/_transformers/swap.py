@@ -20,10 +20,20 @@ from arcweld.integrations.transformers import restore_module
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """A `forward` that does what the host's does, and its part in the report. None if it only helps another."""
+    """A `forward` that does what the host's does.
+
+    Attributes:
+        part: The module's part in the report. None if it only helps another.
+        layers: The children that it runs through the dense ops, which the report lists as "linear".
+        plan: What a decoder layer needs to do some of the module's work itself.
+        skipped: Why all but `layers` is left as it is.
+    """
 
     part: str | None
     forward: Forward
+    layers: tuple[str, ...] = ()
+    plan: object = None
+    skipped: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
