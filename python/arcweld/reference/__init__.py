@@ -6,6 +6,7 @@ They compute in their inputs' dtype, so float64 inputs give the truth. No op fal
 from arcweld.reference._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld.reference._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, silu_mul_nvfp4
 from arcweld.reference._decode.topk import block_topk, block_topk_pages
+from arcweld.reference._dense import attention_inputs, linear, mlp
 from arcweld.reference._head import linear_cross_entropy, linear_logp, linear_token_stats
 from arcweld.reference._head_distill import linear_distill_loss
 from arcweld.reference._layer.norm import add_rms_norm, layer_norm, rms_norm
@@ -20,6 +21,7 @@ __all__ = [
     "activation",
     "add",
     "add_rms_norm",
+    "attention_inputs",
     "block_topk",
     "block_topk_pages",
     "copy_",
@@ -32,10 +34,12 @@ __all__ = [
     "grouped_linear",
     "grpo_loss",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
     "linear_distill_loss",
     "linear_logp",
     "linear_token_stats",
+    "mlp",
     "moe_combine",
     "moe_dispatch",
     "moe_mlp",
