@@ -10,7 +10,9 @@ from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
+import arcweld
 from harness.calls import assert_accurate, assert_same_bits, relative_error
+from harness.guards import run_on_poisoned_memory
 from harness.layouts import LAYOUTS, contiguous_copy
 from harness.ops import OPS
 
@@ -25,31 +27,15 @@ def training_op(request):
     return request.param
 
 
-@pytest.fixture
-def poisoned_memory(monkeypatch):
-    """In deterministic mode PyTorch fills new memory with NaN, or with 0xFF bytes."""
-    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
-
-    def run(call):
-        torch.use_deterministic_algorithms(True)
-        try:
-            assert torch.empty(1).isnan().all()
-            return call.run()
-        finally:
-            torch.use_deterministic_algorithms(False)
-
-    return run
-
-
 def test_is_accurate(op, device, dtype):
     call = op.make(device, dtype)
     assert bool(call.differentiable) == op.is_for_training
     op.judge(call, call.run())
 
 
-def test_ignores_what_new_memory_held(op, device, dtype, poisoned_memory):
+def test_ignores_what_new_memory_held(op, device, dtype):
     call = op.make(device, dtype)
-    assert_same_bits(poisoned_memory(call), call.run())
+    assert_same_bits(run_on_poisoned_memory(call), call.run())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -59,7 +45,11 @@ def test_takes_any_layout(op, device, dtype, layout):
         if tensor.ndim == 0 or (name in call.written and layout.startswith("stride 0")):
             continue
         awkward = call.with_inputs(**{name: LAYOUTS[layout](tensor)})
-        if device.type == "cuda" and name in op.layout_picks_kernel:
+        if op.is_composed:
+            plain = awkward.map(contiguous_copy).run()
+            for key, result in awkward.run().items():
+                assert relative_error(result, plain[key].double()) < max(1e-5, 2 * torch.finfo(dtype).eps), (name, key)
+        elif device.type == "cuda" and name in op.layout_picks_kernel:
             # Rows that are all alike have no true gradient to measure an error against, so compare like with like.
             plain = awkward.map(contiguous_copy).run()
             for key, result in awkward.run().items():
@@ -142,24 +132,25 @@ def test_reaches_past_2_to_the_31_elements(op, gpu):
     alone, together = call.with_inputs(**last).map(contiguous_copy).run(), call.run()
     for name in {name for name, result in alone.items() if result.ndim} - set(op.results_not_by_row):
         assert alone[name].any()
-        if name in call.differentiable:  # Gradients aren't batch-invariant.
+        # Neither gradients nor PyTorch's products are batch-invariant.
+        if name in call.differentiable or (op.is_composed and arcweld.backend(gpu) != "hopper"):
             assert relative_error(together[name][-1:], alone[name].double()) < torch.finfo(alone[name].dtype).eps
         else:
             torch.testing.assert_close(together[name][-1:], alone[name], rtol=0, atol=0)
 
 
-def test_zero_rows_and_one(op, device, dtype, poisoned_memory):
+def test_zero_rows_and_one(op, device, dtype):
     for rows in [(0,), (1,), *([(2, 0), ()] if op.any_leading_dimensions else [])]:
         call = op.make(device, dtype, rows=rows)
-        op.judge(call, poisoned_memory(call))
+        op.judge(call, run_on_poisoned_memory(call))
 
 
-def test_sizes_around_each_tile_edge(op, device, dtype, poisoned_memory):
+def test_sizes_around_each_tile_edge(op, device, dtype):
     for name, edges in op.tile_edges.items():
         offsets = {sign * step for step in op.size_steps.get(name, (1,)) for sign in (-1, 0, 1)}
         for size in (edge + offset for edge in edges for offset in offsets):
             call = op.make(device, dtype, **{name: (size,) if name == "rows" else size})
-            op.judge(call, poisoned_memory(call))
+            op.judge(call, run_on_poisoned_memory(call))
 
 
 @pytest.mark.unsanitized

@@ -35,6 +35,10 @@ class Call:
     def with_options(self, **options):
         return replace(self, options=self.options | options)
 
+    def without(self, *names):
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in names}
+        return replace(self, tensors=tensors, differentiable=tuple(n for n in self.differentiable if n in tensors))
+
     def upstreams(self):
         """As `inputs` names them."""
         gradients = {} if self.upstream is None else outputs_by_name(self.upstream)
@@ -156,6 +160,8 @@ class Op:
     """What stays fp32 under autocast. Autocast leaves alone an op that has none."""
     layout_picks_kernel: tuple[str, ...] = ()
     """Tensors whose layout may send the op to another CUDA kernel, and so change the rounding."""
+    is_composed: bool = False
+    """Of the second tier: off Hopper's kernels it calls PyTorch's products, whose bits follow layouts and the batch."""
     judge: Callable = assert_accurate
     """`judge(call, results)` asserts that they are right."""
     results_not_by_row: tuple[str, ...] = ()

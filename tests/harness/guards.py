@@ -93,3 +93,13 @@ def run_guarded(call, device):
     for buffer, after in zip(buffers, copies, strict=False):
         buffer.assert_intact(after)
     return dict(zip(results, copies[len(buffers) :], strict=True))
+
+
+def run_on_poisoned_memory(call):
+    """In deterministic mode PyTorch fills new memory with NaN, or with 0xFF bytes."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert torch.empty(1).isnan().all()
+        return call.run()
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from arcweld._probe import move_bytes
+from harness.accuracy import assert_accurate_among_neighbours
 from harness.layouts import LAYOUTS, copy_in_same_layout
 from harness.ops import (
+    dense,
     distill,
     experts,
     gated_delta,
@@ -28,7 +30,6 @@ from harness.ops import (
     routing,
     topk,
 )
-from harness.sweep.accuracy import assert_accurate_among_neighbours
 from harness.sweep.dice import FLOATS
 from harness.sweep.moe import with_counts
 
@@ -161,6 +162,32 @@ def test_rotary(device, dtype):
     for pairs, interleaved in product((16, 12, 6, 5), (False, True)):
         check(rotary.rotary_call("cpu", dtype, pairs=pairs, interleaved=interleaved), device)
     check(rotary.rotary_call("cpu", dtype, name="rotary_", table_rows=7), device)
+
+
+@pytest.mark.reads_tma_stores
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_dense_layers(device, dtype):
+    in_fp32 = dict.fromkeys(("lora", "norm", "residual", "tables"), FP32)
+    for dtypes in ({}, in_fp32):
+        check(dense.full_linear_call("cpu", dtype, dtypes=dtypes), device)
+    check(dense.full_mlp_call("cpu", dtype), device)
+    for head_dim, pairs, interleaved in [(64, 32, False), (128, 16, True), (256, 32, False)]:
+        angles = {"pairs": pairs, "interleaved": interleaved, "table_rows": 7 if interleaved else None}
+        check(dense.full_attention_call("cpu", dtype, rows=(2, 9), head_dim=head_dim, **angles), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.reads_tma_stores
+@pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
+class TestDenseTiles:
+    @pytest.mark.parametrize("rows", [65, 257, 513])
+    def test_small_ones(self, gpu, rows):
+        check(dense.linear_call("cpu", rows=(rows,), depth=8, width=4232, bias=True), gpu)
+
+    @pytest.mark.parametrize("maker", [dense.full_linear_call, dense.full_mlp_call, dense.full_attention_call])
+    def test_the_persistent_one(self, gpu, maker):
+        """67 blocks of rows: one cluster of an H100 takes two."""
+        check(maker("cpu", rows=(66 * 256 + 5,), depth=8), gpu)
 
 
 def test_routing(device, dtype):

@@ -7,13 +7,13 @@ import torch
 
 import arcweld
 from arcweld._library import binding
+from harness.accuracy import assert_accurate_among_neighbours
 from harness.calls import Call
 from harness.guards import GUARD_BYTES, run_guarded
 from harness.layouts import LAYOUTS
 from harness.ops import OPS
 from harness.ops.head import head_call
 from harness.ops.pointwise import writing_call
-from harness.sweep.accuracy import assert_accurate_among_neighbours
 
 
 def write_at(tensor, offset):
@@ -72,7 +72,7 @@ class CallThatExpectsGuards(Call):
         return results
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if not op.is_composed], ids=lambda op: op.name)
 def test_every_output_and_gradient_lies_between_guards(op):
     run_guarded(CallThatExpectsGuards(**vars(op.make("cpu", torch.float32))), torch.device("cpu"))
 

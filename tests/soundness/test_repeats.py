@@ -9,6 +9,7 @@ import torch
 
 from harness.calls import Call, changed
 from harness.ops import (
+    dense,
     distill,
     experts,
     gated_delta,
@@ -72,6 +73,13 @@ MAKERS = {
     "silu_mul_nvfp4": partial(nvfp4.split_call, cols=1040),
     "nvfp4_dequantize": partial(nvfp4.dequantize_call, cols=1040),
 }
+_LINEAR = changed(dense.full_linear_call, dense.with_constant_residual)
+DENSE_MAKERS = {
+    "linear": partial(_LINEAR, rows=(4099,), depth=392, width=2056),
+    "linear with few rows": partial(_LINEAR, rows=(65,), depth=1096, width=1032),
+    "mlp": partial(dense.full_mlp_call, rows=(8195,), depth=328, inner=520),
+    "attention_inputs": partial(dense.full_attention_call, rows=(8195,), depth=328, heads=5, kv_heads=2, head_dim=128),
+}
 
 
 class Repeater:
@@ -122,8 +130,9 @@ def find_changing(makers, device, repeats):
     return [name for name, repeater in repeaters.items() if repeater.has_changed()]
 
 
-def test_the_bits_never_change(gpu, request):
-    assert find_changing(MAKERS, gpu, request.config.getoption("repeats")) == []
+@pytest.mark.parametrize("makers", [MAKERS, DENSE_MAKERS], ids=["first tier", "dense"])
+def test_the_bits_never_change(gpu, request, makers):
+    assert find_changing(makers, gpu, request.config.getoption("repeats")) == []
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The ops that go through the shared hazards."""
 
 from harness.ops import (
+    dense,
     distill,
     experts,
     gated_delta,
@@ -25,6 +26,7 @@ OPS = [
     *norm.OPS,
     *pointwise.OPS,
     *rotary.OPS,
+    *dense.OPS,
     *routing.OPS,
     *experts.OPS,
     *gated_delta.OPS,

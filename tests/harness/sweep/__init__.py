@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from harness.layouts import broadcast, random_layout
-from harness.sweep import decode, distill, head, layer, loss, moe
+from harness.sweep import decode, dense, distill, head, layer, loss, moe
 from harness.sweep.dice import Dice
 
-DRAWS = head.DRAWS | distill.DRAWS | loss.DRAWS | layer.DRAWS | moe.DRAWS | decode.DRAWS
+DRAWS = head.DRAWS | distill.DRAWS | loss.DRAWS | layer.DRAWS | dense.DRAWS | moe.DRAWS | decode.DRAWS
 """By public name, a function from `Dice` to a `Case` of contiguous tensors."""
 
 

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from harness.accuracy import assert_accurate_among_neighbours
 from harness.calls import Call
-from harness.sweep.accuracy import assert_accurate_among_neighbours
 
 
 @dataclass(frozen=True)

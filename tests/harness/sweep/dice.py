@@ -1,7 +1,6 @@
 """The random choices that every op's cases share."""
 
 import random
-from dataclasses import replace
 
 import torch
 
@@ -69,9 +68,7 @@ class Dice(random.Random):
 
     def drop(self, call, *names):
         """Leaves out each of these optional tensors, a third of the time."""
-        dropped = [name for name in names if self.one_in(3)]
-        tensors = {name: tensor for name, tensor in call.tensors.items() if name not in dropped}
-        return replace(call, tensors=tensors, differentiable=tuple(n for n in call.differentiable if n in tensors))
+        return call.without(*(name for name in names if self.one_in(3)))
 
     def retype(self, call, *names):
         """Gives some of these tensors a float dtype of their own."""

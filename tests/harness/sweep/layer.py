@@ -75,11 +75,16 @@ def _rotary(name, dice):
     dtype = dice.dtype()
     options = dice.options(table_rows=(1, 50), interleaved=(True,))
     call = dice.make(rotary_call, dtype, name=name, table_dtype=dice.other_dtype(dtype), **sizes, **options)
-    if len(sizes["rows"]) == 2 and dice.one_in(2):  # One sequence's angles serve all.
-        shared = ("positions",) if "table_rows" in options else ("cos", "sin")
-        index = dice.choice((0, slice(1)))
-        call = call.with_tensors(**{key: call.tensors[key][index] for key in shared})
-    return Case(call)
+    return Case(with_shared_angles(dice, call, sizes["rows"]))
+
+
+def with_shared_angles(dice, call, rows):
+    """Half the time, one sequence's angles serve all."""
+    if len(rows) != 2 or not dice.one_in(2):
+        return call
+    shared = ("positions",) if "positions" in call.tensors else ("cos", "sin")
+    index = dice.choice((0, slice(1)))
+    return call.with_tensors(**{key: call.tensors[key][index] for key in shared})
 
 
 DRAWS = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from harness.sweep.accuracy import assert_accurate_among_neighbours
+from harness.accuracy import assert_accurate_among_neighbours
 from harness.tokens import IGNORED, STATS
 
 SCALING = {"logit_scale": (0.25, 1.5), "softcap": (5.0, 30.0)}
