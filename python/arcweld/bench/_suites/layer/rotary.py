@@ -13,11 +13,15 @@ from arcweld.bench._peers import gpu_peer, liger_peer, pytorch_peers
 BASE = 10_000
 
 
-def make_case(tokens: int, heads: int, size: int, *, dtype: torch.dtype, device: torch.device) -> Case:
-    x = torch.randn(1, tokens, heads, size, dtype=dtype, device=device)
+def make_tables(tokens: int, size: int, *, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     frequencies = BASE ** -(torch.arange(size // 2, device=device) / (size // 2))
     angles = torch.arange(tokens, device=device)[:, None] * frequencies
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def make_case(tokens: int, heads: int, size: int, *, dtype: torch.dtype, device: torch.device) -> Case:
+    x = torch.randn(1, tokens, heads, size, dtype=dtype, device=device)
+    cos, sin = make_tables(tokens, size, dtype=dtype, device=device)
     read = x.nbytes + cos.nbytes + sin.nbytes
     return Case(
         inputs={"x": x.requires_grad_(), "cos": cos, "sin": sin},
