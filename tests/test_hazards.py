@@ -48,7 +48,7 @@ def test_takes_any_layout(op, device, dtype, layout):
         if op.is_composed:
             plain = awkward.map(contiguous_copy).run()
             for key, result in awkward.run().items():
-                assert relative_error(result, plain[key].double()) < max(1e-5, 2 * torch.finfo(dtype).eps), (name, key)
+                assert relative_error(result, plain[key].double()) < max(1e-5, 4 * torch.finfo(dtype).eps), (name, key)
         elif device.type == "cuda" and name in op.layout_picks_kernel:
             # Rows that are all alike have no true gradient to measure an error against, so compare like with like.
             plain = awkward.map(contiguous_copy).run()

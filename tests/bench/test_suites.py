@@ -56,7 +56,7 @@ def test_every_peer_with_a_faster_setting_also_runs_at_it():
         names = {variant.name for variant in suite.variants}
         if "compile" in names and isinstance(suite, Suite):
             assert "compile-tuned" in names, suite.name
-    for suite in find_suites(["linear_logp", "linear_cross_entropy", "moe_mlp", "step"]):
+    for suite in find_suites(["linear_logp", "linear_cross_entropy", "mlp", "moe_mlp", "step"]):
         assert {"compile", "liger", "liger-tuned"} <= {variant.name for variant in suite.variants}, suite.name
 
 

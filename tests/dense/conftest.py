@@ -27,16 +27,16 @@ IN_FP32 = dict.fromkeys(("lora", "norm", "residual", "tables"), FP32)
 NORM = ("norm",)
 
 
-def with_tables(call, change):
-    return call.with_tensors(cos=change(call.tensors["cos"]), sin=change(call.tensors["sin"]))
+def with_tables(call, view):
+    return call.with_tensors(cos=view(call.tensors["cos"]), sin=view(call.tensors["sin"]))
 
 
-def with_tables_as(change, **options):
-    return changed(partial(attention_call, **options), with_tables, change=change)
+def with_tables_as(view, **options):
+    return changed(partial(attention_call, **options), with_tables, view=view)
 
 
-def with_positions(call, change):
-    return call.with_tensors(positions=change(call.tensors["positions"]))
+def with_positions(call, view):
+    return call.with_tensors(positions=view(call.tensors["positions"]))
 
 
 def as_views_of_one_weight(call, names):
@@ -102,7 +102,7 @@ ATTENTION = {
     "ranks_256_64_256": partial(attention_call, ranks={"q": 256, "k": 64, "v": 256}, dtypes={"lora": FP16}),
     "positions": partial(attention_call, table_rows=50),
     "shared_int32_positions": changed(
-        partial(attention_call, table_rows=50), with_positions, change=lambda positions: positions[0].int()
+        partial(attention_call, table_rows=50), with_positions, view=lambda positions: positions[0].int()
     ),
     **{
         f"{name}_tables": partial(attention_call, dtypes={"tables": each})
@@ -145,8 +145,8 @@ def count_products():
     """Counts PyTorch's products in a call of a function. Only a profiler sees inside Arcweld's ops."""
 
     def count(function):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with torch.autograd.profiler.profile() as profile:
             function()
-        return sum(event.name in ("aten::mm", "aten::addmm", "aten::addmm_") for event in profile.events())
+        return sum(event.name in ("aten::mm", "aten::addmm", "aten::addmm_") for event in profile.function_events)
 
     return count

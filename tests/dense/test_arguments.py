@@ -47,7 +47,6 @@ BAD = {
         ({"down": ones(24, 8)}, ValueError, r"down.weight must have shape .* but has shape \[24, 8\]"),
         ({"kind": "swish"}, ValueError, "kind must be 'silu', .* but is 'swish'"),
         ({"kind": None}, TypeError, "kind must be a string.* but is NoneType"),
-        ({"kind": arcweld.Swiglu(up_limit=-1)}, ValueError, "up_limit must be positive"),
         ({"norm": ones(16)}, TypeError, "norm must be a Norm or None, but is Tensor"),
         ({"norm": Norm(ones(8), 1e-6)}, ValueError, r"norm.weight must have shape .* but has shape \[8\]"),
         ({"norm": Norm(None, -1.0)}, ValueError, "norm.eps must be at least 0, but is -1"),
@@ -85,6 +84,11 @@ def moved(value, device):
 def test_refuses_bad_arguments(device, op, change, error, message):
     with pytest.raises(error, match=f"^{op}: {message}"):
         getattr(arcweld, op)(**{name: moved(value, device) for name, value in (GOOD[op] | change).items()})
+
+
+def test_refuses_a_negative_limit(device):
+    with pytest.raises(ValueError, match="up_limit must be positive, but is -1"):
+        arcweld.mlp(**{name: each.to(device) for name, each in GOOD["mlp"].items()}, kind=arcweld.Swiglu(up_limit=-1))
 
 
 def test_refuses_a_second_derivative():

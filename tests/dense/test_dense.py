@@ -1,13 +1,14 @@
 """The dense layers' results, on every back end."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import arcweld
 from harness.accuracy import assert_accurate_among_neighbours
-from harness.calls import assert_same_bits, relative_error
+from harness.calls import assert_same_bits, outputs_by_name, relative_error
 from harness.guards import run_on_poisoned_memory
 from harness.layouts import LAYOUTS
 from harness.ops import dense
@@ -115,17 +116,32 @@ def test_a_block_passes_its_residual_on(device, dtype):
     check(replace(call, **functions, options={}, upstream=call.upstream["stream"]))
 
 
+@pytest.mark.parametrize("make", [dense.full_mlp_call, partial(dense.full_attention_call, returns_x=True)])
+def test_the_two_gradients_of_x_add_up_in_a_traced_graph_too(make):
+    call = make("cpu")
+    torch.compiler.reset()
+    assert_accurate_among_neighbours(call, call.run(torch.compile(call.function, backend="aot_eager", fullgraph=True)))
+
+
+def test_results_may_be_written_in_place(full_call, device):
+    def doubled(**arguments):
+        return {name: output.mul_(2) for name, output in outputs_by_name(call.function(**arguments)).items()}
+
+    call = full_call(device)
+    assert_same_bits(call.run(doubled), {name: 2 * result for name, result in call.run().items()})
+
+
 @pytest.mark.parametrize("position", [-1, 50, 2**40])
 def test_a_bad_position_raises_where_it_can(device, position):
     call = dense.full_attention_call(device, table_rows=50)
     call.tensors["positions"][1, 2] = position
-    with arcweld.checked(), pytest.raises(IndexError, match=f"attention_inputs: positions .*{position}"):
+    with arcweld.checked(), pytest.raises(IndexError, match=f"positions must be in .* but is {position} for token 27"):
         call.forward()
 
 
-@pytest.mark.parametrize("length", [25, pytest.param(5467, marks=pytest.mark.unsanitized)])
+@pytest.mark.parametrize("length", [25, pytest.param(2734, marks=pytest.mark.unsanitized)])
 def test_a_bad_position_spoils_only_its_own_queries_and_keys(gpu, length):
-    call = dense.full_attention_call(gpu, rows=(3, length), pairs=16, table_rows=50)
+    call = dense.full_attention_call(gpu, rows=(3, length), heads=7, kv_heads=4, pairs=16, table_rows=50)
     positions, is_bad = call.tensors["positions"], torch.zeros(3, length, dtype=torch.bool, device=gpu)
     is_bad[1, 2:5] = True
     bad = positions.masked_scatter(is_bad, torch.tensor([-1, 50, 2**40], device=gpu))

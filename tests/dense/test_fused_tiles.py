@@ -1,7 +1,7 @@
 """Hopper's fused products: every tile, schedule and edge.
 
-A product of 60 or more blocks of 256 × 256 runs the persistent kernel, with its epilogue inside. An H100 works on 66
-blocks at once, and from 133 up they are claimed from a counter. Smaller products have four smaller tiles.
+The sizes follow `choose_tile` in src/gemm/dense_tiles.h, on 132 multiprocessors. Only the largest tile is persistent
+and has its epilogue inside. Its jobs are 256 × 256, of which 66 run at once, and from 133 up they come from a counter.
 """
 
 from dataclasses import replace
@@ -17,15 +17,15 @@ from harness.ops import dense
 pytestmark = [pytest.mark.gpu, pytest.mark.unsanitized, pytest.mark.parametrize("gpu", ["hopper"], indirect=True)]
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
-# With 17 blocks across, these rows give each small tile, then 68, 102, 153 and 289 blocks.
-ROWS = (1, 7, 63, 64, 65, 127, 129, 257, 512, 1024, 1500, 2049, 4099)
+# At these widths, these rows give each small tile, and then 51, 119 and 289 jobs.
+ROWS = (1, 7, 63, 64, 65, 127, 129, 257, 512, 760, 1790, 2049, 4099)
 WIDE = {
     "linear": partial(dense.full_linear_call, depth=4168, width=4232),
     "mlp": partial(dense.full_mlp_call, depth=4168, inner=4232),
     "attention": partial(dense.full_attention_call, depth=4168, heads=17, kv_heads=8, head_dim=128),
 }
-# 65 blocks down, so that a product of any width is persistent.
-TALL = (3, 5467)
+# 33 jobs down. The large tile takes most widths whose last tile is over half full, and 896.
+TALL = (3, 2734)
 
 
 def check(call):
@@ -46,14 +46,14 @@ def test_any_number_of_rows(gpu, op, rows, dtype):
 @HALVES
 def test_every_option_in_the_persistent_kernel(gpu, feature, dtype):
     op, make = feature
-    sizes = {"linear": {"width": 392}, "mlp": {"inner": 392}, "attention": {"heads": 5, "kv_heads": 3}}
-    check(make(gpu, dtype, rows=TALL, depth=328, **sizes[op]))
+    sizes = {"linear": {"width": 904}, "mlp": {"inner": 904}, "attention": {"heads": 7, "kv_heads": 4}}
+    check(make(gpu, dtype, rows=TALL, depth=392, **sizes[op]))
 
 
 def sized(op, has_extras, depth, width):
     if op == "attention":
         make = dense.full_attention_call if has_extras else dense.attention_call
-        return partial(make, depth=depth, heads=-(-width // 64), kv_heads=1 + width % 3)
+        return partial(make, depth=depth, heads=-(-width // 64), kv_heads=3)
     if op == "mlp":
         return partial(dense.full_mlp_call if has_extras else dense.mlp_call, depth=depth, inner=width)
     return partial(dense.full_linear_call if has_extras else dense.linear_call, depth=depth, width=width)
@@ -64,12 +64,17 @@ def sized(op, has_extras, depth, width):
     ("has_extras", "dtype"), [(False, torch.bfloat16), (True, torch.float16)], ids=["bare", "full"]
 )
 @pytest.mark.parametrize(
-    ("depth", "width"), [(8, 896), (64, 136), (136, 64), (896, 8), (256, 1024), (960, 264), (1024, 248), (1096, 1096)]
+    ("rows", "depth", "width"),
+    [
+        *((8202, *sizes) for sizes in [(8, 904), (64, 896), (896, 8), (904, 64), (256, 904)]),
+        *((8202, *sizes) for sizes in [(960, 1024), (1024, 1416), (1416, 1096)]),
+        (16401, 136, 136),
+        *((129, *sizes) for sizes in [(8, 896), (64, 136), (136, 64), (1096, 8)]),
+    ],
 )
-@pytest.mark.parametrize("rows", [(129,), TALL], ids=["short", "tall"])
 @pytest.mark.parametrize("op", WIDE)
 def test_steps_of_k_and_last_tiles(gpu, op, rows, depth, width, has_extras, dtype):
-    check(sized(op, has_extras, depth, width)(gpu, dtype, rows=rows))
+    check(sized(op, has_extras, depth, width)(gpu, dtype, rows=(rows,)))
 
 
 INVARIANT = WIDE | {
@@ -77,7 +82,7 @@ INVARIANT = WIDE | {
     "fp32_residual": partial(WIDE["linear"], depth=72, dtypes={"residual": torch.float32}),
     "merged_mlp": partial(WIDE["mlp"], inner=904, merged=True, kind="gelu_tanh"),
     "heads_of_64": partial(WIDE["attention"], depth=328, heads=33, kv_heads=17, head_dim=64, interleaved=True),
-    "heads_of_256": partial(WIDE["attention"], depth=328, heads=9, kv_heads=4, head_dim=256, pairs=32),
+    "heads_of_256": partial(WIDE["attention"], depth=328, heads=8, kv_heads=4, head_dim=256, pairs=32),
 }
 
 

@@ -176,18 +176,24 @@ def test_dense_layers(device, dtype):
         check(dense.full_attention_call("cpu", dtype, rows=(2, 9), head_dim=head_dim, **angles), device)
 
 
+DENSE_TILES = {
+    "64x64": partial(dense.linear_call, rows=(7,), depth=8, width=4232),
+    "128x128": partial(dense.linear_call, rows=(65,), depth=8, width=4232),
+    "128x64 and 128x128 backward": partial(dense.mlp_call, rows=(65,), depth=8, inner=4232),
+    # The persistent tile with each epilogue. There are so many that a block runs one's during the next one's products.
+    "residual": partial(dense.full_linear_call, rows=(129,), depth=8, width=25_608),
+    "backward": partial(dense.linear_call, rows=(129,), depth=25_608, width=8, rank=8),
+    "gate": partial(dense.mlp_call, rows=(129,), depth=8, inner=29_704, biases=dense.MLP_LAYERS),
+    "heads": partial(dense.full_attention_call, rows=(129,), depth=8, heads=100, head_dim=256, ranks=None),
+}
+
+
 @pytest.mark.gpu
 @pytest.mark.reads_tma_stores
 @pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
-class TestDenseTiles:
-    @pytest.mark.parametrize("rows", [65, 257, 513])
-    def test_small_ones(self, gpu, rows):
-        check(dense.linear_call("cpu", rows=(rows,), depth=8, width=4232, bias=True), gpu)
-
-    @pytest.mark.parametrize("maker", [dense.full_linear_call, dense.full_mlp_call, dense.full_attention_call])
-    def test_the_persistent_one(self, gpu, maker):
-        """67 blocks of rows: one cluster of an H100 takes two."""
-        check(maker("cpu", rows=(66 * 256 + 5,), depth=8), gpu)
+@pytest.mark.parametrize("name", DENSE_TILES)
+def test_dense_tiles(gpu, name):
+    check(DENSE_TILES[name]("cpu"), gpu)
 
 
 def test_routing(device, dtype):

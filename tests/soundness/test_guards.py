@@ -12,6 +12,7 @@ from harness.calls import Call
 from harness.guards import GUARD_BYTES, run_guarded
 from harness.layouts import LAYOUTS
 from harness.ops import OPS
+from harness.ops.dense import linear_call
 from harness.ops.head import head_call
 from harness.ops.pointwise import writing_call
 
@@ -84,3 +85,12 @@ def test_three_times_the_plain_error_is_caught():
     results["hidden"] = truth["hidden"].lerp(results["hidden"].double(), 3).bfloat16()
     with pytest.raises(AssertionError, match="hidden has a relative error"):
         assert_accurate_among_neighbours(call, results)
+
+
+def test_a_few_wrong_elements_in_a_large_result_are_located():
+    call = linear_call("cpu", rows=(400,), depth=8, width=900)
+    results = call.run(call.reference)
+    results["output"][128:130, 256] += 1
+    assert_accurate_among_neighbours(call, results)
+    with pytest.raises(AssertionError, match=r"output .* 2 wrong and 0 NaN at \[128-129 of 400\] x \[256 of 900\]"):
+        assert_accurate_among_neighbours(call, results, each_element=True)

@@ -75,10 +75,10 @@ MAKERS = {
 }
 _LINEAR = changed(dense.full_linear_call, dense.with_constant_residual)
 DENSE_MAKERS = {
-    "linear": partial(_LINEAR, rows=(4099,), depth=392, width=2056),
+    "linear": partial(_LINEAR, rows=(8195,), depth=392, width=1416),
     "linear with few rows": partial(_LINEAR, rows=(65,), depth=1096, width=1032),
-    "mlp": partial(dense.full_mlp_call, rows=(8195,), depth=328, inner=520),
-    "attention_inputs": partial(dense.full_attention_call, rows=(8195,), depth=328, heads=5, kv_heads=2, head_dim=128),
+    "mlp": partial(dense.full_mlp_call, rows=(8195,), depth=392, inner=904),
+    "attention_inputs": partial(dense.full_attention_call, rows=(8195,), depth=392, heads=7, kv_heads=4),
 }
 
 

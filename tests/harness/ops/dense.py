@@ -210,11 +210,12 @@ OPS = [
     ),
     _op(
         "mlp",
-        full_mlp_call,
-        row_arguments=("x",),
+        # With `x` as the residual, its gradient is rounded once in a plain call and twice in a traced one.
+        changed(partial(full_mlp_call, residual=True), with_constant_residual),
+        row_arguments=("x", "residual"),
         tile_edges={"rows": (64,), "depth": (64,), "inner": (64,)},
         size_steps={"depth": (1, 8), "inner": (1, 8)},
-        huge=_HUGE | {"inner": 64},
+        huge=_HUGE | {"inner": 64, "residual": "x"},
         any_leading_dimensions=True,
     ),
     _op(
