@@ -1,17 +1,10 @@
 #include "arcweld/layer/rotary.h"
 
 #include "arcweld/detail/rotary.h"
-#include "call.h"
+#include "shared.h"
 
 namespace arcweld::binding {
 namespace {
-
-RotaryAngles angles(const Call& call) {
-  return {.cos = call.tensor("cos"),
-          .sin = call.tensor("sin"),
-          .positions = call.optional_tensor("positions"),
-          .pairing = call.flag("interleaved") ? RotaryPairing::kInterleaved : RotaryPairing::kHalves};
-}
 
 void forward(Call& call) { rotary(call.tensor("x"), angles(call), call.tensor("out"), call.context()); }
 

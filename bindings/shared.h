@@ -3,6 +3,7 @@
 
 #include "arcweld/activation.h"
 #include "arcweld/head.h"
+#include "arcweld/layer/rotary.h"
 #include "arcweld/loss.h"
 #include "arcweld/loss/policy.h"
 #include "arcweld/moe/plan.h"
@@ -33,6 +34,13 @@ inline GateKind gate_kind(const Call& call) {
                 .activation_limit = number("activation_limit"),
                 .up_limit = number("up_limit"),
                 .up_offset = number("up_offset")};
+}
+
+inline RotaryAngles angles(const Call& call) {
+  return {.cos = call.tensor("cos"),
+          .sin = call.tensor("sin"),
+          .positions = call.optional_tensor("positions"),
+          .pairing = call.flag("interleaved") ? RotaryPairing::kInterleaved : RotaryPairing::kHalves};
 }
 
 inline ExpertRows expert_rows(const Call& call) {

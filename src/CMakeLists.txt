@@ -29,6 +29,10 @@ add_library(arcweld SHARED
   decode/nvfp4_cpu.cpp
   decode/topk.cpp
   decode/topk_cpu.cpp
+  dense/adapters.cpp
+  dense/attention.cpp
+  dense/linear.cpp
+  dense/operands.cpp
   gemm/cpu_product.cpp
   head/arguments.cpp
   head/distill/distill.cpp
@@ -144,6 +148,8 @@ if(ARCWELD_HAS_CUDA)
     softmax/reduction_cuda.cu)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.
+set_property(SOURCE dense/gate_backward_sm90.cu dense/gate_sm90.cu dense/heads_sm90.cu
+  PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE head/distill/distill_cuda.cu head/distill/distill_sm90.cu head/distill/kept.cu
   head/distill/tokens.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
@@ -152,6 +158,12 @@ set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
 if(ARCWELD_HAS_HOPPER)
   arcweld_add_objects(arcweld_sm90
+    dense/adapters_sm90.cu
+    dense/gate_backward_sm90.cu
+    dense/gate_sm90.cu
+    dense/heads_backward_sm90.cu
+    dense/heads_sm90.cu
+    dense/linear_sm90.cu
     head/backward_sm90.cu
     head/distill/distill_sm90.cu
     head/forward_sm90.cu

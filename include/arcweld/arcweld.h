@@ -3,6 +3,7 @@
 
 #include "arcweld/context.h"
 #include "arcweld/decode.h"
+#include "arcweld/dense.h"
 #include "arcweld/error.h"
 #include "arcweld/head.h"
 #include "arcweld/head/distill.h"

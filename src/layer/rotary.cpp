@@ -6,6 +6,7 @@
 #include "core/checks.h"
 #include "core/overlap.h"
 #include "core/rows.h"
+#include "layer/rotary_checks.h"
 
 namespace arcweld {
 namespace {
@@ -70,49 +71,52 @@ void check_angles(Checks& check, const RotaryAngles& angles, std::string_view x_
   }
 }
 
-void check_arguments(const Pass& pass, const TensorView& x, const RotaryAngles& angles, const TensorView& out) {
+void run(const Pass& pass, const TensorView& x, const RotaryAngles& angles, const MutableTensorView& out,
+         const Context& context) {
   Checks check(pass.op);
-  check.tensor(pass.input, x).floating().shape({"..."});
-  if (x.rank() != kHeadsRank && x.rank() != kHeadsRank + 1) {
-    check.fail(pass.input, " must have shape [B, S, heads, D] or [S, heads, D], but has shape ", to_string(x.shape()));
-  }
-  check.at_most("the number of tokens B * S", size_from_end(x, 4) * size_from_end(x, 3), rope::kMaxTokens);
-  check.at_most("a token's size heads * D", size_from_end(x, 2) * size_from_end(x, 1), rope::kMaxTokenSize);
-  check_angles(check, angles, pass.input, x);
-
+  rope::Problem problem = rope::check_rotation(check, pass.input, x, angles);
   check.tensor(pass.output, out).dtype_of(pass.input, x).shape({"..."});
   check_writable(check, pass.output, out);
   check_apart_or_same(check, pass.input, x, pass.output, out);
   check_apart(check, "cos", angles.cos, pass.output, out);
   check_apart(check, "sin", angles.sin, pass.output, out);
   if (angles.positions) check_apart(check, "positions", *angles.positions, pass.output, out);
-}
 
-void run(const Pass& pass, const TensorView& x, const RotaryAngles& angles, const MutableTensorView& out,
-         const Context& context) {
-  check_arguments(pass, x, angles, out);
-  const int64_t table_rows = size_from_end(angles.cos, kTableRank);
   const Site site = Site::of(x.device(), context);
-  if (site.is_cpu() && angles.positions) detail::check_positions(pass.op, *angles.positions, table_rows);
+  if (site.is_cpu() && angles.positions) detail::check_positions(pass.op, *angles.positions, problem.table_rows);
   if (x.numel() == 0) return;
-
-  const rope::Problem problem{.x = to_operand(x, kHeadsRank),
-                              .out = to_operand(out, kHeadsRank),
-                              .cos = to_operand(angles.cos, kTableRank),
-                              .sin = to_operand(angles.sin, kTableRank),
-                              .positions = angles.positions ? to_operand(*angles.positions, kPositionsRank) : Operand{},
-                              .table_rows = table_rows,
-                              .tokens = static_cast<int>(size_from_end(x, 4) * size_from_end(x, 3)),
-                              .length = static_cast<int>(size_from_end(x, 3)),
-                              .heads = static_cast<int>(size_from_end(x, 2)),
-                              .width = static_cast<int>(size_from_end(x, 1)),
-                              .pairs = static_cast<int>(size_from_end(angles.cos, 1)),
-                              .is_interleaved = angles.pairing == RotaryPairing::kInterleaved,
-                              .is_backward = pass.is_backward};
+  problem.out = rope::heads_of(out);
+  problem.is_backward = pass.is_backward;
   site.run(problem);
 }
 
 }  // namespace
+
+Operand rope::heads_of(const TensorView& tensor) { return to_operand(tensor, kHeadsRank); }
+
+rope::Problem rope::check_rotation(Checks& check, std::string_view name, const TensorView& x,
+                                   const RotaryAngles& angles) {
+  check.tensor(name, x).floating().shape({"..."});
+  if (x.rank() != kHeadsRank && x.rank() != kHeadsRank + 1) {
+    check.fail(name, " must have shape [B, S, heads, D] or [S, heads, D], but has shape ", to_string(x.shape()));
+  }
+  check.at_most("the number of tokens B * S", size_from_end(x, 4) * size_from_end(x, 3), kMaxTokens);
+  check.at_most("a token's size heads * D", size_from_end(x, 2) * size_from_end(x, 1), kMaxTokenSize);
+  check_angles(check, angles, name, x);
+  return {.x = heads_of(x),
+          .out = {},
+          .cos = to_operand(angles.cos, kTableRank),
+          .sin = to_operand(angles.sin, kTableRank),
+          .positions = angles.positions ? to_operand(*angles.positions, kPositionsRank) : Operand{},
+          .table_rows = size_from_end(angles.cos, kTableRank),
+          .tokens = static_cast<int>(size_from_end(x, 4) * size_from_end(x, 3)),
+          .length = static_cast<int>(size_from_end(x, 3)),
+          .heads = static_cast<int>(size_from_end(x, 2)),
+          .width = static_cast<int>(size_from_end(x, 1)),
+          .pairs = static_cast<int>(size_from_end(angles.cos, 1)),
+          .is_interleaved = angles.pairing == RotaryPairing::kInterleaved,
+          .is_backward = false};
+}
 
 void detail::check_positions(std::string_view op, const TensorView& positions, int64_t table_rows) {
   Checks check(op);

@@ -1,0 +1,115 @@
+#include "arcweld/dense.h"
+
+#include <array>
+
+#include "shared.h"
+
+namespace arcweld::binding {
+namespace {
+
+struct Slot {
+  std::string_view weight, bias, a, b, scale;
+};
+constexpr std::array<Slot, 3> kSlots{{{"weight0", "bias0", "a0", "b0", "scale0"},
+                                      {"weight1", "bias1", "a1", "b1", "scale1"},
+                                      {"weight2", "bias2", "a2", "b2", "scale2"}}};
+
+std::optional<LoraTerm> lora_term(const Call& call, std::string_view left, std::string_view right) {
+  if (!call.has(left)) return std::nullopt;
+  return LoraTerm{.left = call.tensor(left), .right = call.tensor(right)};
+}
+
+DenseInputs inputs(const Call& call) {
+  DenseInputs inputs{.x = call.tensor("x"), .layers = {}, .lora = lora_term(call, "xa", "lora_b")};
+  for (const Slot& slot : kSlots) {
+    if (call.has(slot.weight)) inputs.layers.push_back({call.tensor(slot.weight), call.optional_tensor(slot.bias)});
+  }
+  return inputs;
+}
+
+DenseUpstream upstream(const Call& call) {
+  DenseUpstream upstream{
+      .grad_out = call.tensor("grad_out"), .weights = {}, .lora = lora_term(call, "grad_xa", "lora_a")};
+  for (const Slot& slot : kSlots) {
+    if (call.has(slot.weight)) upstream.weights.push_back(call.tensor(slot.weight));
+  }
+  return upstream;
+}
+
+HeadTransform head_transform(const Call& call) {
+  const auto norm = [&](std::string_view weight, std::string_view eps, std::string_view zero_centered) {
+    if (!call.has(eps)) return std::optional<HeadNorm>();
+    return std::optional(HeadNorm{call.optional_tensor(weight), call.number(eps), call.flag(zero_centered)});
+  };
+  return {.q_norm = norm("q_weight", "q_eps", "q_zero_centered"),
+          .k_norm = norm("k_weight", "k_eps", "k_zero_centered"),
+          .angles = angles(call)};
+}
+
+void pack(Call& call) {
+  std::vector<Adapter> adapters;
+  std::int64_t first_row = 0;
+  for (const Slot& slot : kSlots) {
+    if (!call.has(slot.weight)) break;
+    if (call.has(slot.a)) {
+      adapters.push_back({call.tensor(slot.a), call.tensor(slot.b), call.number(slot.scale), first_row});
+    }
+    first_row += call.tensor(slot.weight).shape()[0];
+  }
+  pack_adapters(adapters, {.a = call.tensor("lora_a"), .b = call.tensor("lora_b")}, call.context());
+}
+
+void plain_forward(Call& call) {
+  call.run_in_workspace(linear_workspace_bytes, linear, inputs(call),
+                        std::optional<TensorView>(call.optional_tensor("residual")), call.tensor("out"));
+}
+
+void plain_backward(Call& call) {
+  call.run_in_workspace(linear_backward_workspace_bytes, linear_backward, upstream(call), call.tensor("grad_x"));
+}
+
+void gated_forward(Call& call) {
+  call.run_in_workspace(
+      gated_linear_workspace_bytes, gated_linear, inputs(call), gate_kind(call),
+      GatedLinearOutputs{.activated = call.tensor("activated"), .gate_up = call.optional_tensor("gate_up")});
+}
+
+void gated_backward(Call& call) {
+  call.run_in_workspace(
+      gated_linear_backward_workspace_bytes, gated_linear_backward, upstream(call), call.tensor("gate_up"),
+      gate_kind(call),
+      GatedLinearGradients{.gate_up = call.tensor("grad_gate_up"), .activated = call.optional_tensor("activated")});
+}
+
+void attention_forward(Call& call) {
+  call.run_in_workspace(attention_inputs_workspace_bytes, attention_inputs, inputs(call), head_transform(call),
+                        AttentionOutputs{.q = call.tensor("q"),
+                                         .k = call.tensor("k"),
+                                         .v = call.tensor("v"),
+                                         .q_unnormed = call.optional_tensor("q_unnormed"),
+                                         .k_unnormed = call.optional_tensor("k_unnormed")});
+}
+
+void attention_backward(Call& call) {
+  call.run_in_workspace(attention_inputs_backward_workspace_bytes, attention_inputs_backward,
+                        AttentionUpstream{.grad_q = call.tensor("grad_q"),
+                                          .grad_k = call.tensor("grad_k"),
+                                          .grad_v = call.tensor("grad_v"),
+                                          .q_unnormed = call.optional_tensor("q_unnormed"),
+                                          .k_unnormed = call.optional_tensor("k_unnormed")},
+                        head_transform(call),
+                        AttentionGradients{.projected = call.tensor("grad_projected"),
+                                           .q_weight = call.optional_tensor("grad_q_weight"),
+                                           .k_weight = call.optional_tensor("grad_k_weight")});
+}
+
+const Exports kExports{{"pack_adapters", pack},
+                       {"linear", plain_forward},
+                       {"linear_backward", plain_backward},
+                       {"gated_linear", gated_forward},
+                       {"gated_linear_backward", gated_backward},
+                       {"attention_inputs", attention_forward},
+                       {"attention_inputs_backward", attention_backward}};
+
+}  // namespace
+}  // namespace arcweld::binding

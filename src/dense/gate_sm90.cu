@@ -1,0 +1,47 @@
+// The epilogue of the gate and up projections. An even lane has a pack of the gate, and the next lane that of the up.
+// They trade halves, and each activates four pairs.
+#include "dense/launches.cuh"
+
+namespace arcweld::dense {
+namespace {
+
+template <class T>
+struct Activate {
+  using Element = T;
+  struct Inputs {};
+
+  [[nodiscard]] ARCWELD_DEVICE static Inputs load(const gemm::Place& /*place*/) { return {}; }
+
+  ARCWELD_DEVICE void operator()(const gemm::Place& place, gemm::RowPack<T> pack, Inputs /*inputs*/) const {
+    constexpr int kHalf = gemm::kPackSize / 2;
+    using Half = gpu::Pack<T, kHalf>;
+    gate_up.store(place, place.column.joined, pack);
+
+    const bool has_up = place.column.part == 1;
+    const auto words = std::bit_cast<uint4>(pack);
+    const uint2 traded{__shfl_xor_sync(gpu::kAllLanes, has_up ? words.x : words.z, 1),
+                       __shfl_xor_sync(gpu::kAllLanes, has_up ? words.y : words.w, 1)};
+    const auto gate = std::bit_cast<Half>(uint2{has_up ? traded.x : words.x, has_up ? traded.y : words.y});
+    const auto up = std::bit_cast<Half>(uint2{has_up ? words.z : traded.x, has_up ? words.w : traded.y});
+    float values[kHalf];
+    with_gating(gating, [&](const auto& kind) {
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) values[i] = gated(kind, gate[i], up[i]);
+    });
+    activated.store(place, place.column.in_part + (has_up ? kHalf : 0), Half::rounded(values));
+  }
+
+  Gating gating;
+  gemm::RowTile<T> activated;
+  gemm::RowTile<T> gate_up;
+};
+
+}  // namespace
+
+void run_sm90(const Gate& problem, Arena& arena, const Site& site) {
+  run_with_epilogue<gemm::Major::kDepth>(problem.operands, arena, site, [&]<class T>(T) {
+    return Activate<T>{problem.gating, tile_of<T>(problem.activated), tile_of<T>(problem.gate_up)};
+  });
+}
+
+}  // namespace arcweld::dense

@@ -1,0 +1,52 @@
+// Runs a GEMM with its epilogue: inside it with the large tile, and else as a second kernel.
+//
+// The other tiles aren't persistent, so they would hide nothing. They are compiled only with the plain epilogue.
+#pragma once
+
+#include "dense/problems.h"
+#include "gemm/sm90_dense_gemm.cuh"
+
+namespace arcweld::dense {
+
+template <class T>
+gemm::RowTile<T> tile_of(const Matrix<void>& matrix) {
+  return {static_cast<T*>(matrix.data), matrix.row_stride};
+}
+
+template <gemm::Major kMajorB>
+inline constexpr size_t kTileCount = kMajorB == gemm::Major::kDepth ? gemm::kTiles.size() : gemm::kTilesForAnyMajor;
+
+template <gemm::Major kMajorB>
+gemm::TileShape tile_for(const gemm::DenseOperands& operands, Device device) {
+  gemm::Parts parts = operands.parts;
+  parts.is_paired = false;
+  return gemm::choose_tile(std::span(gemm::kTiles).first(kTileCount<kMajorB>), operands.rows(), parts,
+                           gpu::multiprocessor_count(device));
+}
+
+void launch_plain(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims);
+
+// `make_epilogue` takes a value of the element type.
+template <gemm::Major kMajorB, class MakeEpilogue>
+void run_with_epilogue(const gemm::DenseOperands& operands, Arena& arena, const Site& site,
+                       const MakeEpilogue& make_epilogue) {
+  const int rows = operands.rows();
+  const int width = operands.parts.joined_width();
+  const bool is_fused = tile_for<kMajorB>(operands, site.device) == gemm::kLargeTile;
+  auto* const job_claims = arena.take<unsigned>(1);
+  const Matrix<void> result{arena.take<std::uint16_t>(is_fused ? 0 : int64_t{rows} * width), rows, width, width};
+  if (arena.is_measuring() || rows == 0) return;
+
+  const gpu::Stream stream(site);
+  gpu::with_16_bit_type(operands.dtype, [&]<class T>(T zero) {
+    const auto epilogue = make_epilogue(zero);
+    if (is_fused)
+      return gemm::sm90::launch_dense_gemm<gemm::kLargeTile, kMajorB>(stream, operands, epilogue, job_claims);
+    Plain plain{.operands = operands, .is_backward = kMajorB == gemm::Major::kOuter, .out = result};
+    plain.operands.parts.is_paired = false;
+    launch_plain(stream, plain, job_claims);
+    gemm::launch_epilogue(stream, tile_of<const T>(result), rows, operands.parts, epilogue);
+  });
+}
+
+}  // namespace arcweld::dense

@@ -1,0 +1,126 @@
+#include "dense/operands.h"
+
+namespace arcweld::dense {
+namespace {
+
+using gemm::DenseOperands;
+using gemm::kMostParts;
+using gemm::kPackSize;
+
+constexpr int64_t kMostSize = 1 << 29;  // So that three padded widths, or a padded M, fit an int.
+constexpr std::array<std::string_view, kMostParts> kWeights{"weight 0", "weight 1", "weight 2"};
+constexpr std::array<std::string_view, kMostParts> kBiases{"bias 0", "bias 1", "bias 2"};
+
+int size(const TensorView& tensor, int axis) { return static_cast<int>(tensor.shape()[axis]); }
+
+// The stride of a single row means nothing, and is made a usual one.
+template <class T>
+Matrix<T> matrix_of(const TensorView& tensor) {
+  const int64_t row_stride = size(tensor, 0) > 1 ? tensor.strides()[0] : size(tensor, 1);
+  return {static_cast<T*>(const_cast<void*>(tensor.data())), size(tensor, 0), size(tensor, 1), row_stride};
+}
+
+DenseOperands::Bits check_operand(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, Dim rows,
+                                  Dim cols) {
+  check.tensor(name, tensor).dtype({dtype}).shape({rows, cols});
+  check_packs(check, name, tensor);
+  for (const int64_t each : tensor.shape()) check.at_most("a matrix's size", each, kMostSize);
+  if (size(tensor, 1) == 0) check.fail(name, " must have columns, but has shape ", to_string(tensor.shape()));
+  return matrix_of<const std::uint16_t>(tensor);
+}
+
+DenseOperands::Bits check_weight(Checks& check, size_t index, const TensorView& weight, DType dtype) {
+  constexpr std::array<const char*, kMostParts> kRows{"N_0", "N_1", "N_2"};
+  const auto bits = check_operand(check, kWeights[index], weight, dtype, kRows[index], "K");
+  if (bits.rows == 0 || bits.rows % kPackSize != 0) {
+    check.fail(kWeights[index], " must have a positive multiple of ", kPackSize, " rows, but has ", bits.rows);
+  }
+  return bits;
+}
+
+DType check_first(Checks& check, std::string_view name, const TensorView& tensor, size_t layers, size_t least,
+                  size_t most) {
+  check.tensor(name, tensor).dtype({DType::kBFloat16, DType::kFloat16});
+  if (layers < least || layers > most)
+    check.fail("there must be ", least, " to ", most, " layers, but there are ", layers);
+  return tensor.dtype();
+}
+
+}  // namespace
+
+void check_packs(Checks& check, std::string_view name, const TensorView& tensor) {
+  if (tensor.numel() == 0) return;
+  check.tensor(name, tensor).aligned(16);
+  const int last = tensor.rank() - 1;
+  bool fits = tensor.shape()[last] % kPackSize == 0 && tensor.strides()[last] == 1;
+  for (int axis = 0; axis < last; ++axis) {
+    const int64_t stride = tensor.strides()[axis];
+    fits &= tensor.shape()[axis] == 1 || (stride % kPackSize == 0 && stride >= tensor.shape()[last]);
+  }
+  if (fits) return;
+  check.fail(name, " must have contiguous rows, whose length and strides are multiples of ", kPackSize,
+             ", but has shape ", to_string(tensor.shape()), " and strides ", to_string(tensor.strides()));
+}
+
+Matrix<void> check_rows(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, int cols) {
+  check.tensor(name, tensor).dtype({dtype}).shape({"M", cols});
+  check_packs(check, name, tensor);
+  return matrix_of<void>(tensor);
+}
+
+DenseOperands check_forward(Checks& check, const DenseInputs& inputs, size_t least_layers, size_t most_layers) {
+  DenseOperands operands{.dtype = check_first(check, "x", inputs.x, inputs.layers.size(), least_layers, most_layers)};
+  gemm::Parts& parts = operands.parts;
+  DenseOperands::Term& main = operands.terms[operands.term_count++];
+  main.a = check_operand(check, "x", inputs.x, operands.dtype, "M", "K");
+  for (const auto& [weight, bias] : inputs.layers) {
+    const int part = parts.count;
+    main.b[part] = check_weight(check, part, weight, operands.dtype);
+    parts.add(main.b[part].rows);
+    if (!bias) continue;
+    check.tensor(kBiases[part], *bias).dtype({operands.dtype}).shape({parts.widths[part]});
+    check_packs(check, kBiases[part], *bias);
+    operands.biases[part] = bias->data();
+  }
+  if (inputs.lora) {
+    DenseOperands::Term& lora = operands.terms[operands.term_count++];
+    lora.a = check_operand(check, "lora.left", inputs.lora->left, operands.dtype, "M", "R");
+    const auto b = check_operand(check, "lora.right", inputs.lora->right, operands.dtype, parts.joined_width(), "R");
+    for (int part = 0; part < parts.count; ++part) lora.b[part] = b.row_range(parts.starts[part], parts.widths[part]);
+  }
+  return operands;
+}
+
+DenseOperands check_backward(Checks& check, const DenseUpstream& upstream) {
+  DenseOperands operands{.dtype =
+                             check_first(check, "grad_out", upstream.grad_out, upstream.weights.size(), 1, kMostParts)};
+  int width = 0;
+  for (const TensorView& weight : upstream.weights) {
+    const int term = operands.term_count++;
+    operands.terms[term].b[0] = check_weight(check, term, weight, operands.dtype);
+    width += operands.terms[term].b[0].rows;
+  }
+  operands.parts.add(operands.terms[0].b[0].cols);
+  const auto grad_out = check_operand(check, "grad_out", upstream.grad_out, operands.dtype, "M", width);
+  for (int term = 0, start = 0; term < operands.term_count; ++term) {
+    auto& [a, b] = operands.terms[term];
+    a = grad_out.rows > 0 ? grad_out.col_range(start, b[0].rows) : grad_out;
+    start += b[0].rows;
+  }
+  if (upstream.lora) {
+    DenseOperands::Term& lora = operands.terms[operands.term_count++];
+    lora.a = check_operand(check, "lora.left", upstream.lora->left, operands.dtype, "M", "R");
+    lora.b[0] = check_operand(check, "lora.right", upstream.lora->right, operands.dtype, "R", "K");
+  }
+  return operands;
+}
+
+Site hopper_site(const Checks& check, Device device, const Context& context) {
+  const Site site = Site::of(device, context);
+  if (!site.is_hopper()) {
+    check.fail<DeviceError>("it needs Hopper's back end, but ", to_string(device), " has ", to_string(site.backend));
+  }
+  return site;
+}
+
+}  // namespace arcweld::dense

@@ -1,0 +1,24 @@
+// The checks that the dense ops share, which turn their arguments into a GEMM's operands.
+#pragma once
+
+#include "arcweld/dense/linear.h"
+#include "core/checks.h"
+#include "core/site.h"
+#include "gemm/dense_operands.h"
+
+namespace arcweld::dense {
+
+// The tensor's rows are contiguous, start on 16 bytes, and are whole packs.
+void check_packs(Checks& check, std::string_view name, const TensorView& tensor);
+
+// A tensor [M, cols] of `dtype`, in packs.
+Matrix<void> check_rows(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, int cols);
+
+// Each names the size "M", and has `least_layers` to `most_layers` layers.
+gemm::DenseOperands check_forward(Checks& check, const DenseInputs& inputs, size_t least_layers, size_t most_layers);
+gemm::DenseOperands check_backward(Checks& check, const DenseUpstream& upstream);
+
+// Throws DeviceError for any other back end.
+Site hopper_site(const Checks& check, Device device, const Context& context);
+
+}  // namespace arcweld::dense
