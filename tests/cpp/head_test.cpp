@@ -194,12 +194,12 @@ TEST_P(Head, GradientsMayBeSummedInFloat32AndScaledAfterwards) {
   const Buffer<float> totals(device(), std::vector(std::size_t{kVocab} * kWidth, NAN));
   const Buffer<float> half(device(), {0.5F});
   const MutableTensorView unit = totals.view(DType::kFloat32, {kVocab, kWidth});
-  call(linear_logp_workspace_bytes, linear_logp, t.inputs, t.example.options, t.outputs);
-  const Buffer<float> upstream(device(), t.example.upstream);
+  const MutableTensorView normalizer = t.normalizer.view(DType::kFloat32, {kTokens, 2});
+  call(linear_logp_workspace_bytes, linear_logp, t.inputs, t.example.options,
+       LinearLogpOutputs{.logp = t.outputs.logp, .normalizer = normalizer});
   for (const bool accumulate : {false, true}) {
-    call(linear_logp_backward_workspace_bytes, linear_logp_backward, t.inputs, t.example.options,
-         t.outputs.normalizer.value(), upstream.view(DType::kFloat32, {kTokens}),
-         HeadGradients{.weight = unit, .accumulate = accumulate});
+    call(linear_logp_backward_workspace_bytes, linear_logp_backward, t.inputs, t.example.options, normalizer,
+         t.upstream.view(DType::kFloat32, {kTokens}), HeadGradients{.weight = unit, .accumulate = accumulate});
   }
   scale_gradient(unit, TensorView(half.view(DType::kFloat32, {1}).data(), DType::kFloat32, {kVocab}, {0}, device()),
                  t.grad_weight.view(DType::kBFloat16, {kVocab, kWidth}), context());
