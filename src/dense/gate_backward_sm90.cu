@@ -19,6 +19,11 @@ struct DifferentiateGate {
     return {gate_up.load(place, place.column.joined), gate_up.load(place, width + place.column.joined)};
   }
 
+  ARCWELD_DEVICE void prefetch(const gemm::Place& place) const {
+    gate_up.prefetch(place, place.column.joined);
+    gate_up.prefetch(place, width + place.column.joined);
+  }
+
   ARCWELD_DEVICE void operator()(const gemm::Place& place, Pack grad, const Inputs& inputs) const {
     float grad_gate[gemm::kPackSize];
     float grad_up[gemm::kPackSize];

@@ -16,10 +16,17 @@ struct AddResidual {
 
   [[nodiscard]] ARCWELD_DEVICE Inputs load(const Place& place) const {
     AnyPack pack;
-    if (residual.data == nullptr || !place.is_live()) return pack;
-    const int64_t index = place.row * residual.row_stride + place.column.joined;
-    pack.load(static_cast<const std::byte*>(residual.data) + index * (is_float32 ? 4 : 2), is_float32);
+    if (residual.data != nullptr && place.is_live()) pack.load(residual_at(place), is_float32);
     return pack;
+  }
+
+  ARCWELD_DEVICE void prefetch(const Place& place) const {
+    if (residual.data != nullptr && place.is_live()) gpu::prefetch_line(residual_at(place));
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE const void* residual_at(const Place& place) const {
+    const int64_t index = place.row * residual.row_stride + place.column.joined;
+    return static_cast<const std::byte*>(residual.data) + index * (is_float32 ? 4 : 2);
   }
 
   ARCWELD_DEVICE void operator()(const Place& place, gemm::RowPack<T> pack, const Inputs& loaded) const {

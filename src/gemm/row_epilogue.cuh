@@ -26,13 +26,17 @@ struct Place {
   [[nodiscard]] ARCWELD_DEVICE bool is_live() const { return column.is_live; }
 };
 
-// `load` starts the reads of an epilogue's `Inputs`, one row ahead of the call that takes them. It uses none of them,
-// or the warp would wait there. Whole warps make both calls.
+// `load` starts the reads of an epilogue's `Inputs`, some k-steps ahead of the call that takes them. It uses none of
+// them, or the warp would wait there. Whole warps make both calls.
 template <class Epilogue>
 concept RowEpilogue = requires(const Epilogue epilogue, Place place, RowPack<typename Epilogue::Element> pack) {
   { epilogue.load(place) } -> std::same_as<typename Epilogue::Inputs>;
   epilogue(place, pack, epilogue.load(place));
 };
+
+// One that reads as much as it gets also asks L2 for it.
+template <class Epilogue>
+concept Prefetches = requires(const Epilogue epilogue, Place place) { epilogue.prefetch(place); };
 
 // Which pack of its row a lane gets. Of paired parts, an even lane has the first's, and the next lane its partner.
 template <int kTileN>
@@ -52,6 +56,10 @@ struct RowTile {
     gpu::Pack<Value, kSize> pack{};
     if (has(place)) pack = *reinterpret_cast<const gpu::Pack<Value, kSize>*>(data + place.row * row_stride + col);
     return pack;
+  }
+
+  ARCWELD_DEVICE void prefetch(const Place& place, int col) const {
+    if (has(place)) gpu::prefetch_line(data + place.row * row_stride + col);
   }
 
   template <int kSize>

@@ -20,7 +20,9 @@ struct WarpRows {
   static constexpr int kRows = kTileN == kWarpCols ? kWarpRows / 2 : kWarpRows;
 
   // The swizzle puts the eight rows that stmatrix writes together in different banks.
-  ARCWELD_DEVICE uint4& at(int row, int pack) { return packs[row % kRows][pack ^ (row % (kPacks < 8 ? kPacks : 8))]; }
+  ARCWELD_DEVICE uint4& at(int row, int pack) {
+    return packs[row & (kRows - 1)][pack ^ (row & (kPacks < 8 ? kPacks - 1 : 7))];
+  }
 
   uint4 packs[kRows][kPacks];
 };
@@ -29,38 +31,57 @@ template <int kTileN, RowEpilogue Epilogue>
 class DeferredRows {
  public:
   using Staging = WarpRows<kTileN>;
+  static constexpr int kRowsPerPass = gpu::kWarpSize / Staging::kPacks;
+  static constexpr int kPasses = kWarpRows / kRowsPerPass;
 
   ARCWELD_DEVICE DeferredRows(Staging& staging, const Parts& parts, int rows, const Epilogue& epilogue)
       : staging_(staging), parts_(parts), rows_(rows), epilogue_(epilogue) {}
 
-  // Takes over a warp's accumulators, from `first_row` of the result on. The tile before is done.
-  ARCWELD_DEVICE void hold(Fragment<1, kTileN>& accumulators, int first_row, int tile_col) {
+  // The tile before is done. The next has the warp's rows from `first_row` of the result on.
+  ARCWELD_DEVICE void aim_at(int first_row, int tile_col) {
+    column_ = parts_.locate<kTileN>(tile_col, pack_of_lane<kTileN>(parts_) * kPackSize);
+    first_row_ = first_row;
+    live_rows_ = rows_ - first_row;
+  }
+
+  // Takes over that tile's accumulators.
+  ARCWELD_DEVICE void hold(Fragment<1, kTileN>& accumulators) {
     Half upper;
     round(accumulators, 0, upper);
     round(accumulators, 1, lower_);
     stage(upper, 0);
     if constexpr (!kHoldsLowerHalf) stage(lower_, kWarpRows / 2);
-    place_ = {first_row + gpu::lane_index() / Staging::kPacks,
-              parts_.locate<kTileN>(tile_col, pack_of_lane<kTileN>(parts_) * kPackSize)};
-    passes_left_ = min(kPasses, ceil_div(rows_ - first_row, kRowsPerPass));
-    load_inputs();
   }
 
-  // Follows each of a tile's `steps` k-steps, and has done every pass after the last. `credit` starts below `steps`.
-  ARCWELD_DEVICE void keep_pace(int& credit, int steps) {
+  // Runs the epilogue on what it holds. `meanwhile(pass)` comes between a pass's loads and their use. Loads must not
+  // cross the loop's back edge, or ptxas waits for them there.
+  template <class Meanwhile>
+  ARCWELD_DEVICE void run(const Meanwhile& meanwhile) {
 #pragma unroll 1
-    for (credit += kPasses; credit >= steps && passes_left_ > 0; credit -= steps) do_pass();
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Place place = place_of(pass);
+      const auto inputs = epilogue_.load(place);
+      __syncwarp();
+      meanwhile(pass);
+      if (pass * kRowsPerPass >= live_rows_) continue;
+      if (kHoldsLowerHalf && pass == kPasses / 2) stage(lower_, kWarpRows / 2);
+      const uint4 words = staging_.at(place.row - first_row_, pack_of_lane<kTileN>(parts_));
+      epilogue_(place, std::bit_cast<RowPack<Element>>(words), inputs);
+    }
+    __syncwarp();
   }
 
+  // For the last tile, whose loads have nothing to hide behind.
   ARCWELD_DEVICE void finish() {
+    if constexpr (Prefetches<Epilogue>) {
 #pragma unroll 1
-    while (passes_left_ > 0) do_pass();
+      for (int pass = 1; pass < kPasses; ++pass) epilogue_.prefetch(place_of(pass));
+    }
+    run([](int /*pass*/) {});
   }
 
  private:
   using Element = Epilogue::Element;
-  static constexpr int kRowsPerPass = gpu::kWarpSize / Staging::kPacks;
-  static constexpr int kPasses = kWarpRows / kRowsPerPass;
   static constexpr bool kHoldsLowerHalf = Staging::kRows < kWarpRows;
   static constexpr int kPacksPerStore = 4;
   // Across a warp, each word is eight rows of one pack.
@@ -84,19 +105,11 @@ class DeferredRows {
     __syncwarp();
   }
 
-  ARCWELD_DEVICE void load_inputs() {
-    place_.column.is_live &= passes_left_ > 0 && place_.row < rows_;
-    inputs_ = epilogue_.load(place_);
-  }
-
-  ARCWELD_DEVICE void do_pass() {
-    const int row = static_cast<int>(static_cast<unsigned>(place_.row) % kWarpRows);
-    if (kHoldsLowerHalf && row == kWarpRows / 2) stage(lower_, row);
-    epilogue_(place_, std::bit_cast<RowPack<Element>>(staging_.at(row, pack_of_lane<kTileN>(parts_))), inputs_);
-    place_.row += kRowsPerPass;
-    --passes_left_;
-    load_inputs();
-    __syncwarp();  // For the wgmmas that follow.
+  [[nodiscard]] ARCWELD_DEVICE Place place_of(int pass) const {
+    const int row = pass * kRowsPerPass + gpu::lane_index() / Staging::kPacks;
+    Place place{first_row_ + row, column_};
+    place.column.is_live &= row < live_rows_;
+    return place;
   }
 
   Staging& staging_;
@@ -105,9 +118,9 @@ class DeferredRows {
   const Epilogue& epilogue_;
 
   Half lower_ = {};
-  Place place_{};
-  Epilogue::Inputs inputs_{};
-  int passes_left_ = 0;
+  Column column_{};
+  int first_row_ = 0;
+  int live_rows_ = 0;
 };
 
 }  // namespace arcweld::gemm::sm90

@@ -39,6 +39,23 @@ struct DenseConfig {
   static constexpr int kInterleave = 1;
 };
 
+// A job is one tile for each block of a cluster.
+template <class Config>
+class TileOrder : public DenseScheduler<Config> {
+ public:
+  using DenseScheduler<Config>::DenseScheduler;
+
+  [[nodiscard]] ARCWELD_DEVICE int jobs() const { return row_tiles() * this->col_tiles_; }
+
+  [[nodiscard]] ARCWELD_DEVICE GridPlace corner(int job, int rank) const {
+    const GridPlace place = place_in_bands(job, row_tiles(), this->col_tiles_, this->band_);
+    return {place.row * Config::kRows + rank * Config::kM, place.col * Config::kCols};
+  }
+
+ private:
+  [[nodiscard]] ARCWELD_DEVICE int row_tiles() const { return ceil_div(this->rows_.bound, Config::kRows); }
+};
+
 // `DenseOperands` as the kernel takes them.
 struct DenseProblem {
   CUtensorMap a[kMostTerms];
@@ -50,54 +67,62 @@ struct DenseProblem {
   int box_rows;  // Of A. With few rows a box has no more, since TMA is slow to fill one with zeros.
   Parts parts;
   std::array<const void*, kMostParts> biases;
+  bool has_bias;
 };
 
 template <class Config>
 class DenseBlock {
  public:
-  using Scheduler = DenseScheduler<Config>;
+  using Order = TileOrder<Config>;
 
   ARCWELD_DEVICE void init_barriers() {
     ring_.init_barriers(Config::kConsumerWarps);
     if constexpr (Config::kIsPersistent) queue_.init_barriers();
   }
 
-  ARCWELD_DEVICE void dispatch(const Scheduler& scheduler, unsigned* job_claims) {
-    if (rank() == 0) queue_.dispatch(scheduler.resolve().count(), job_claims);
+  ARCWELD_DEVICE void dispatch(const Order& order, unsigned* job_claims) {
+    if (rank() == 0) queue_.dispatch(order.jobs(), job_claims);
   }
 
-  ARCWELD_DEVICE void produce(const DenseProblem& problem, const Scheduler& scheduler) {
+  ARCWELD_DEVICE void produce(const DenseProblem& problem, const Order& order) {
     Cursor cursor = Stages::kProducerStart;
-    for_each_tile<false>(scheduler, [&](int row, int col) { load_tile(problem, row, col, cursor); });
+    for_each_job<false>(order, [&](int job) { load_tile(problem, order.corner(job, rank()), cursor); });
     ring_.drain(cursor);
   }
 
   template <RowEpilogue Epilogue>
-  ARCWELD_DEVICE void consume(int warp, const DenseProblem& problem, const Scheduler& scheduler,
-                              const Epilogue& epilogue) {
+  ARCWELD_DEVICE void consume(int warp, const DenseProblem& problem, const Order& order, const Epilogue& epilogue) {
     using Element = Epilogue::Element;
     const int strip = warp * kWarpRows / Config::kStripRows;
     DeferredRows<kN, Epilogue> rows(staging_[warp], problem.parts, problem.rows, epilogue);
     Cursor cursor;
-    for_each_tile<true>(scheduler, [&](int row, int col) __attribute__((always_inline)) {
-      // The warpgroups take their passes in turn, so that one keeps the tensor cores busy.
-      int credit = strip * problem.steps / 2;
+    for_each_job<true>(order, [&](int job) __attribute__((always_inline)) {
       Accumulators accumulators;
       int previous = issue_step<Element, false>(accumulators, strip, cursor);
+      int step = 1;
+      const auto multiply_until = [&](int end) __attribute__((always_inline)) {
 #pragma unroll 1
-      for (int step = 1;; ++step) {
-        if constexpr (Config::kIsPersistent) rows.keep_pace(credit, problem.steps);
-        if (step == problem.steps) break;
-        const int current = issue_step<Element, true>(accumulators, strip, cursor);
-        gpu::wgmma_await<1>();
-        ring_.release(previous);
-        previous = current;
+        for (; step < end; ++step) {
+          const int current = issue_step<Element, true>(accumulators, strip, cursor);
+          gpu::wgmma_await<1>();
+          ring_.release(previous);
+          previous = current;
+        }
+      };
+      if constexpr (Config::kIsPersistent) {
+        // The warpgroups' passes alternate, so that one of them keeps the tensor cores busy.
+        rows.run([&](int pass) __attribute__((always_inline)) {
+          multiply_until((2 * pass + 2 + strip) * problem.steps / (2 * rows.kPasses + 2));
+        });
       }
+      multiply_until(problem.steps);
+      const GridPlace corner = order.corner(gpu::computed_here(job), rank());
+      rows.aim_at(corner.row + warp * kWarpRows, corner.col);
       gpu::wgmma_await<0>();
       gpu::pin_registers(accumulators.strips[0]);
       ring_.release(previous);
-      add_bias<Element>(accumulators, problem, col);
-      rows.hold(accumulators, row + warp * kWarpRows, col);
+      if (problem.has_bias) add_bias<Element>(accumulators, problem, corner.col);
+      rows.hold(accumulators);
     });
     rows.finish();
   }
@@ -112,24 +137,18 @@ class DenseBlock {
 
   ARCWELD_DEVICE static int rank() { return Config::kCluster > 1 ? gpu::rank_in_cluster() : 0; }
 
-  // Visits the corner of each of this block's tiles. The compiler would leave a large visitor out of line.
   template <bool kWholeWarp, class Visit>
-  ARCWELD_DEVICE void for_each_tile(const Scheduler& scheduler, const Visit& visit) {
-    const auto jobs = scheduler.resolve();
-    const auto do_job = [&](int job) __attribute__((always_inline)) {
-      Tile only{};
-      jobs.for_each_tile(job, [&](const Tile& tile) { only = tile; });
-      visit(only.row + rank() * Config::kM, only.col);
-    };
+  ARCWELD_DEVICE void for_each_job(const Order& order, const Visit& visit) {
     if constexpr (Config::kIsPersistent) {
-      queue_.template for_each_job<kWholeWarp>(jobs.count(), do_job);
+      queue_.template for_each_job<kWholeWarp>(order.jobs(), visit);
     } else {
-      do_job(gpu::block_index() / Config::kCluster);
+      visit(gpu::block_index() / Config::kCluster);
     }
   }
 
   // A box that lies wholly outside the result is left out, and its accumulators mean nothing.
-  ARCWELD_DEVICE void load_tile(const DenseProblem& problem, int row, int col, Cursor& cursor) {
+  ARCWELD_DEVICE void load_tile(const DenseProblem& problem, GridPlace corner, Cursor& cursor) {
+    const auto [row, col] = corner;
     constexpr int kStrips = Config::kM / Config::kStripRows;
     constexpr int kBoxN = StageB::kOuterPerBox;
     constexpr int kOwnBoxes = kN / kBoxN / Config::kCluster;
@@ -215,8 +234,7 @@ class DenseBlock {
 
 template <class Config, RowEpilogue Epilogue>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
-    dense_gemm_kernel(const __grid_constant__ DenseProblem problem,
-                      const __grid_constant__ DenseScheduler<Config> scheduler,
+    dense_gemm_kernel(const __grid_constant__ DenseProblem problem, const __grid_constant__ TileOrder<Config> order,
                       const __grid_constant__ Epilogue epilogue, unsigned* job_claims) {
   constexpr int kProducerWarps = gpu::kWarpgroupSize / gpu::kWarpSize;
   // A thread starts with 168 registers, and the producers give up what the consumers take.
@@ -240,11 +258,11 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   const int warp = gpu::uniform_warp_index();
   if (warp < kProducerWarps) {
     if constexpr (Config::kIsPersistent) gpu::shrink_registers<kProducerRegisters>();
-    if (warp == 0 && gpu::elect_one()) block.produce(problem, scheduler);
-    if (Config::kIsPersistent && warp == 1 && gpu::elect_one()) block.dispatch(scheduler, job_claims);
+    if (warp == 0 && gpu::elect_one()) block.produce(problem, order);
+    if (Config::kIsPersistent && warp == 1 && gpu::elect_one()) block.dispatch(order, job_claims);
   } else {
     if constexpr (Config::kIsPersistent) gpu::grow_registers<kConsumerRegisters>();
-    block.consume(warp - kProducerWarps, problem, scheduler, epilogue);
+    block.consume(warp - kProducerWarps, problem, order, epilogue);
   }
 }
 
@@ -265,7 +283,8 @@ void launch_dense_gemm(const gpu::Stream& stream, const DenseOperands& operands,
                        .rows = operands.rows(),
                        .box_rows = std::min(operands.rows(), int{Config::kStripRows}),
                        .parts = parts,
-                       .biases = operands.biases};
+                       .biases = operands.biases,
+                       .has_bias = operands.biases != decltype(operands.biases){}};
   for (int term = 0; term < operands.term_count; ++term) {
     const auto& [a, b] = operands.terms[term];
     problem.a[term] = gpu::make_tensor_map(a, problem.box_rows);
@@ -275,8 +294,8 @@ void launch_dense_gemm(const gpu::Stream& stream, const DenseOperands& operands,
     problem.steps += problem.term_steps[term];
   }
 
-  const DenseScheduler<Config> scheduler({problem.rows}, parts.tiles(kTile.n) * kTile.n, {problem.steps * kStepDepth});
-  int64_t clusters = scheduler.most_jobs();
+  const TileOrder<Config> order({problem.rows}, parts.tiles(kTile.n) * kTile.n, {problem.steps * kStepDepth});
+  int64_t clusters = order.most_jobs();
   if constexpr (Config::kIsPersistent) {
     const int workers = gpu::multiprocessor_count(stream.device()) / kTile.cluster;
     // `JobQueue` deals the first ones unclaimed.
@@ -287,7 +306,7 @@ void launch_dense_gemm(const gpu::Stream& stream, const DenseOperands& operands,
                        .threads = Config::kThreads,
                        .shared_bytes = sizeof(DenseBlock<Config>),
                        .cluster = kTile.cluster > 1 ? kTile.cluster : 0};
-  stream.launch(dense_gemm_kernel<Config, Epilogue>, grid, problem, scheduler, epilogue, job_claims);
+  stream.launch(dense_gemm_kernel<Config, Epilogue>, grid, problem, order, epilogue, job_claims);
 }
 
 }  // namespace arcweld::gemm::sm90
