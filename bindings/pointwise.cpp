@@ -27,9 +27,8 @@ void gated_backward(Call& call) {
                             call.context());
 }
 
-template <auto kReadKind>
 void gated_both_ways(Call& call) {
-  detail::gated_activation_both_ways(call.tensor("gate"), call.tensor("up"), kReadKind(call), call.tensor("grad_out"),
+  detail::gated_activation_both_ways(call.tensor("gate"), call.tensor("up"), gate_kind(call), call.tensor("grad_out"),
                                      call.tensor("grad_gate"), call.tensor("grad_up"), call.tensor("out"),
                                      call.context());
 }
@@ -44,10 +43,9 @@ const Exports kExports{{"activation", plain_forward},
                        {"activation_backward", plain_backward},
                        {"gated_activation", gated_forward<activation_kind>},
                        {"gated_activation_backward", gated_backward<activation_kind>},
-                       {"gated_activation_both_ways", gated_both_ways<activation_kind>},
                        {"gated_activation_swiglu", gated_forward<gate_kind>},
                        {"gated_activation_swiglu_backward", gated_backward<gate_kind>},
-                       {"gated_activation_swiglu_both_ways", gated_both_ways<gate_kind>},
+                       {"gated_activation_both_ways", gated_both_ways},
                        {"copy_", write_copy},
                        {"fill_", write_value},
                        {"add", write_sum}};

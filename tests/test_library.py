@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import arcweld
-from arcweld._layer.activation import gated_activation_both_ways
 from arcweld._library import Op, dispatch, like
 from harness.calls import Call, assert_same_bits, changed
 from harness.ops import OPS
@@ -37,7 +36,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "arcweld":
-            is_forward = "grad_" not in str(func._schema)
+            is_forward = "grad_" not in str(func._schema) and "pack_adapters" not in func.name()
             leaf = lambda tensor: tensor.detach().requires_grad_(is_forward and tensor.requires_grad)  # noqa: E731
             self.calls.append((func, tree_map_only(torch.Tensor, leaf, args)))
         return func(*args, **(kwargs or {}))
@@ -72,7 +71,6 @@ MAKERS = {op.name: op.make for op in OPS} | {
     "experts for inference": changed(mlp_call, for_inference),
     "transposed weight": changed(linear_call, with_transposed, names=["weight"]),
     "transposed experts": changed(mlp_call, with_transposed, names=["gate_up", "down"]),
-    "both ways": partial(function_call, lambda x: gated_activation_both_ways(x, x, "silu", x)[0]),
     "from counts": partial(function_call, lambda x: arcweld.MoePlan.from_counts(x, 100).ends, dtype=torch.int64),
 }
 

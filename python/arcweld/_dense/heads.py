@@ -7,6 +7,7 @@ from torch import Tensor
 
 from arcweld._dense.products import Product
 from arcweld._dense.tiers import PACK, aligned, as_rows, is_fused
+from arcweld._layer.rotary import check_positions
 from arcweld._library import Args, call_native
 
 _FUSED_HEAD_DIMS = (64, 128, 256)
@@ -38,12 +39,14 @@ class Heads:
         args = self._args
         if self._fits and product.is_fused():
             return product.run_fused("attention_inputs", self._fused_arguments() | {name: args[name] for name in "qkv"})
+        if product.x.is_cpu:
+            check_positions("attention_inputs", args)
         projected = [args[names.heads] if args[names.unnormed] is None else args[names.unnormed] for names in NORMED]
         product.run_composed([as_rows(each.flatten(-2)) for each in (*projected, args["v"])])
         for names, x in zip(NORMED, projected, strict=True):
             if args[names.eps] is not None:
                 call_native("rms_norm", self._norm(names, x) | {"out": (x := torch.empty_like(x))})
-            call_native("rotary", {"x": x, **self._angles, "out": args[names.heads], "op": "attention_inputs"})
+            call_native("rotary", {"x": x, **self._angles, "out": args[names.heads]})
         return None
 
     def backward(self) -> Tensor:

@@ -115,7 +115,7 @@ def _run_down_backward(args: Args) -> None:
         (gate, up), (grad_gate, grad_up) = (each.split([shape[1]] * 2, 1) for each in (gate_up, grad_gate_up))
         inputs = {"gate": gate, "up": up, **_gating(args), "grad_out": grad_activated}
         results = {"grad_gate": grad_gate, "grad_up": grad_up, "out": activated}
-        call_native("gated_activation_swiglu_both_ways", inputs | results)
+        call_native("gated_activation_both_ways", inputs | results)
     elif needs_activated and activated is not None:
         _activate(gate_up, activated, args)
     upstream.parameter_gradients(activated)

@@ -74,17 +74,6 @@ def gated_activation(
     return out
 
 
-def gated_activation_both_ways(
-    gate: Tensor, up: Tensor, kind: str | Swiglu, grad_out: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `gate` and `up`, and forward's result again."""
-    if isinstance(kind, Swiglu):
-        results = _swiglu_both_ways(gate=gate, up=up, grad_out=grad_out, **gate_arguments(kind))
-    else:
-        results = _gated_both_ways(gate=gate, up=up, kind=kind, grad_out=grad_out)
-    return results["grad_gate"], results["grad_up"], results["out"]
-
-
 def _as_pairs(gate: Tensor, up: Tensor | None, interleaved: bool) -> Tensor:
     """`[..., F, 2]`, in which a pair is a merged row of its own."""
     require("gated_activation", BOOL, interleaved=interleaved)
@@ -105,21 +94,14 @@ def _allocate_gated(args: Args) -> Tensor:
     return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if is_merged else gate.shape)
 
 
-def _declare_gated(name: str, kind: str) -> tuple[Op, Op]:
-    """The op, and the one that goes both ways."""
+def _declare_gated(name: str, kind: str) -> Op:
     backward = Op(
         f"{name}_backward(Tensor gate, Tensor? up, {kind}, Tensor grad_out, bool wants_grad_gate, bool wants_grad_up)"
         " -> (Tensor? grad_gate, Tensor? grad_up)"
     )
-    forward = Op(
+    return Op(
         f"{name}(Tensor gate, Tensor? up, {kind}) -> Tensor out", results={"out": _allocate_gated}, backward=backward
     )
-    both_ways = Op(
-        f"{name}_both_ways(Tensor gate, Tensor up, {kind}, Tensor grad_out)"
-        " -> (Tensor grad_gate, Tensor grad_up, Tensor out)",
-        results={"out": like("gate")},
-    )
-    return forward, both_ways
 
 
 _activation = Op(
@@ -127,6 +109,6 @@ _activation = Op(
     results={"out": like("x")},
     backward=Op("activation_backward(Tensor x, str kind, Tensor grad_out) -> Tensor grad_x"),
 )
-_gated, _gated_both_ways = _declare_gated("gated_activation", "str kind")
-# Ops of their own, since each argument costs a call time on the host.
-_swiglu, _swiglu_both_ways = _declare_gated("gated_activation_swiglu", GATE_SCHEMA)
+_gated = _declare_gated("gated_activation", "str kind")
+# An op of its own, since each argument costs a call time on the host.
+_swiglu = _declare_gated("gated_activation_swiglu", GATE_SCHEMA)

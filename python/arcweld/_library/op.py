@@ -129,6 +129,11 @@ class Op:
         self._allocate(args)
         return self._returned(args)
 
+    def _stand_in(self, args: Args) -> Tensor:
+        """Like the result, but it holds no memory."""
+        like_result: Tensor = self._fake(dict(args))
+        return like_result.new_empty(()).expand(like_result.shape)
+
     def _real(self, args: Args) -> Any:
         self.declared.read_scalars(args)
         if self._compute is None:
@@ -153,7 +158,7 @@ class Op:
             if torch._C._any_requires_grad(*inputs):
                 if not self._saves_first:
                     return self._record((args, below_autograd), *inputs)
-                return _stand_in_for(self._record((args, partial(self._fake, dict(args))), *inputs), below_autograd)
+                return _stand_in_for(self._record((args, partial(self._stand_in, args)), *inputs), below_autograd)
         return below_autograd()
 
     def _forward(self, ctx: Any, call: tuple[Args, Callable[[], Any]], *_: Tensor | None) -> Any:
