@@ -22,6 +22,13 @@ int attribute(Device device) {
   return value;
 }
 
+CUcontext current_context() {
+  static const auto get = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  check(get(&context), "query the current context");
+  return context;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -48,13 +55,14 @@ DeviceGuard::DeviceGuard(Device device) {
   int current = 0;
   check(cudaGetDevice(&current), "query the current device");
   if (current != device.index) enter_primary_context(device);
+  // A new thread, such as autograd's, has no context until the runtime needs one. A tensor map is the driver's.
+  if (current_context() == nullptr) check(cudaSetDevice(device.index), "select the device");
 }
 
 void DeviceGuard::enter_primary_context(Device device) {
-  static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
   static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
   if (restore_ != nullptr) return;
-  check(get_context(&previous_), "query the current context");
+  previous_ = current_context();
   check(cudaSetDevice(device.index), "select the device");
   restore_ = set_context;
 }

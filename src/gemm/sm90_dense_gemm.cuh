@@ -48,7 +48,7 @@ class TileOrder : public DenseScheduler<Config> {
   [[nodiscard]] ARCWELD_DEVICE int jobs() const { return row_tiles() * this->col_tiles_; }
 
   [[nodiscard]] ARCWELD_DEVICE GridPlace corner(int job, int rank) const {
-    const GridPlace place = place_in_bands(job, row_tiles(), this->col_tiles_, this->band_);
+    const GridPlace place = place_in_bands(job, row_tiles(), this->col_tiles_, min(this->band_, row_tiles()));
     return {place.row * Config::kRows + rank * Config::kM, place.col * Config::kCols};
   }
 

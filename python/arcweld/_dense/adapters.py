@@ -34,7 +34,7 @@ def _packed_rank(args: Args) -> int:
 def _run(args: Args) -> None:
     x, lora_a, lora_b = as_rows(args["x"]), args["lora_a"], args["lora_b"]
     if is_fused(x, lora_a, lora_b):
-        call_native("pack_adapters", NO_WEIGHTS | args)
+        call_native("pack_adapters", NO_WEIGHTS | args | {"x": None, "xa": None})
     else:
         lora_a.zero_()
         lora_b.zero_()

@@ -99,6 +99,7 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
         return torch.mm(left, right, out=out)
     if out.dtype != torch.float32:
         return out.copy_(_product(left, right, torch.float32))
-    if left.is_cuda and left.numel():
+    is_refused = left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if left.is_cuda and left.numel() and not is_refused:
         return torch.mm(left, right, torch.float32, out=out)
     return torch.mm(left.float(), right.float(), out=out)

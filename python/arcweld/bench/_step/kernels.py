@@ -12,7 +12,7 @@ _PATTERNS = {
     "attention": r"sdpa|flash|fmha|cudnn|flex_attention",
     "optimiser": r"multi_tensor_apply",
     "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::(Projection|OuterSums)<",
-    # Only the head uses Arcweld's dense product.
+    # Only the head uses `gemm::Product`.
     "head, loss": r"arcweld::(head|loss|softmax|gemm::Product<)|cross_entropy|SoftMax|nll_loss|element_mul",
     "products": r"nvjet|gemm|cublas|cutlass",
     "layer ops": r"arcweld|norm|rope|swiglu|geglu",
