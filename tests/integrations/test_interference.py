@@ -155,12 +155,11 @@ CASES = [(kind, "bare", name) for kind in KINDS for name in PARTS]
 CASES += [
     (kind, head, f"base_model.model.{HEAD}{name}") for kind in KINDS[:7] for head in HEADS for name in HEADS[head]
 ]
-ADAPTED = f"base_model.model.{LAYER}.self_attn.k_proj"
-IN_ADAPTED = [*HEADS["lora"], ".lora_dropout.default"]
-CASES += [(kind, "blocks", ADAPTED + name) for kind in KINDS[:7] for name in IN_ADAPTED]
-CASES += [(parametrization, "blocks", ADAPTED + name) for name in IN_ADAPTED[1:4]]
+ADAPTED = "base_model.model.model.layers.1.self_attn.k_proj"
+CASES += [(kind, "blocks", ADAPTED + name) for kind in KINDS[:7] for name in (*HEADS["lora"], ".lora_dropout.default")]
+CASES += [(parametrization, "blocks", ADAPTED + name) for name in (".base_layer", ".lora_B.default")]
 CASES += [
-    (forward_hook, "blocks", ADAPTED.replace("self_attn.k_proj", f"{name}.lora_B.default"))
+    (forward_hook, "blocks", f"base_model.model.{LAYER}.{name}.lora_B.default")
     for name in ("self_attn.o_proj", "mlp.down_proj")
 ]
 CASES += [(parametrization, "bare", name) for name in WITH_WEIGHTS]

@@ -147,8 +147,8 @@ GATE_EDITS = {
 @pytest.mark.parametrize("edit", GATE_EDITS)
 def test_another_gate_under_the_same_names_keeps_its_own_code(edit, tmp_path, monkeypatch):
     release = edited("minimax_m3_vl", *GATE_EDITS[edit], tmp_path, monkeypatch)
-    with pytest.raises(Skip, match="it isn't a gated MLP that Arcweld knows"):
-        patch_module(clamped_module("MiniMaxM3VLDenseMLP", release=release))
+    mlp = clamped_module("MiniMaxM3VLDenseMLP", release=release)
+    assert patch_module(mlp).skipped == "it isn't a gated MLP that Arcweld knows"
     experts = clamped_module("MiniMaxM3VLExperts", release=release)
     expected = results(experts)
     patch_module(experts)
@@ -198,8 +198,7 @@ def test_a_clamped_mlp_with_another_activation_is_left_alone(activation):
     forget_warnings()
     with pytest.warns(UserWarning, match="Arcweld leaves an MLP"):
         assert_same(results(patched), results(plain))
-    with pytest.raises(Skip, match="activation"):
-        patch_module(plain)
+    assert "activation" in patch_module(plain).skipped
 
 
 def test_a_clamped_mlp_calls_its_hooked_layers():
@@ -207,7 +206,9 @@ def test_a_clamped_mlp_calls_its_hooked_layers():
     patch_module(patched)
     for module in (plain, patched):
         module.up_proj.register_forward_hook(lambda _layer, _inputs, out: out.cos())
-    assert_same(results(patched), results(plain))
+    forget_warnings()
+    with pytest.warns(UserWarning, match="Arcweld leaves a linear layer"):
+        assert_same(results(patched), results(plain))
 
 
 BLOCK = "model.layers.1.feed_forward"

@@ -91,8 +91,9 @@ def test_fsdp2_with_each_trainable_leaf_of_a_peft_head_on_its_own(rank, options,
 
 
 @pytest.mark.filterwarnings("ignore:Arcweld leaves")
-@pytest.mark.parametrize("group", ["layer", "mlp", "lora_B.default"])
+@pytest.mark.parametrize("group", ["embed_tokens", "mlp", "lora_B.default"])
 def test_fsdp2_with_adapters_and_checkpointing(rank, group):
+    """Each layer is a group, and so is each module of this name."""
     plain, model = (with_lora(tiny_model("phi3", rank.device), target_modules="all-linear") for _ in range(2))
     model.gradient_checkpointing_enable()
     inner = [module for name, module in model.named_modules() if name.endswith(group)]

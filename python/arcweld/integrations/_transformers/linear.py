@@ -54,7 +54,7 @@ def _read_bare(module: Any, is_call: bool) -> tuple[Tensor, Tensor | None] | str
         return _HOOKED
     # A subclass may compute its weight on each read.
     if type(module) is not nn.Linear:
-        return f"Arcweld doesn't know the forward of {type(module).__module__}.{type(module).__name__}"
+        return f"it is a {type(module).__module__}.{type(module).__name__}, and not a plain torch.nn.Linear"
     weight, bias = parameter_of(module, "weight"), parameter_of(module, "bias")
     takes = is_served if is_call else functools.partial(_will_be_served, module)
     return (weight, bias) if takes(weight) and (bias is None or takes(bias)) else UNSERVED
