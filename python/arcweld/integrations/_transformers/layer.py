@@ -57,19 +57,17 @@ def _projector_of(attention: Any) -> Projector | None:
     return patch.plan
 
 
-def _attend(
-    keyword: str | None, defers: bool, norm: Any, attention: Any, x: Tensor, /, *args: Any, **kwargs: Any
-) -> Any:
+def _attend(keyword: str, defers: bool, norm: Any, attention: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Attention's results for `norm(x)`, and the residual. `x` is the call's `keyword`, or else its first argument.
 
     If it `defers`, the first result may be `Pending`.
     """
     projector, inputs = _projector_of(attention), None
-    is_input = projector is not None and keyword in (None, projector.parameters[0])
+    is_input = projector is not None and keyword in ("", projector.parameters[0])
     if projector is not None and is_input and (absorbed := as_input_norm(norm, x)) is not None:
         inputs = projector(attention, x, projector.tables_among(args, kwargs), absorbed)
     if inputs is None:
-        if keyword is None:
+        if not keyword:
             return attention(norm(x), *args[1:], **kwargs), x
         kwargs[keyword] = norm(x)
         return attention(*args, **kwargs), x
@@ -124,11 +122,11 @@ def _rewrite(forward: Forward) -> tuple[Patch, list[str]]:
         raise Skip("it has no residual sum that goes straight into a norm")
     feeds = {pattern.format(name): fused.format(name) for name in norms for pattern, fused in _FEEDS.items()}
     matches = [match for match in source.find(_ATTEND.format("CHILD")) if match["CHILD"] not in norms]
-    if len(matches) == 1 and (keywords := _input_keywords(source, matches[0])):
+    if len(matches) == 1 and (keyword := _input_keyword(source, matches[0])) is not None:
         attend, attended = (each.format(matches[0]["CHILD"]) for each in (_ATTEND, _ATTENDED))
         for feed in feeds:
-            source.replace(f"{attend}; {feed}", f"{attended}; {feed}", functools.partial(_attend, *keywords, True))
-        source.replace(attend, attended, functools.partial(_attend, *keywords, False))
+            source.replace(f"{attend}; {feed}", f"{attended}; {feed}", functools.partial(_attend, keyword, True))
+        source.replace(attend, attended, functools.partial(_attend, keyword, False))
     for feed, fused in feeds.items():
         source.replace(feed, fused, _feed)
     for name in norms:
@@ -136,15 +134,15 @@ def _rewrite(forward: Forward) -> tuple[Patch, list[str]]:
     return Patch("residual", source.build()), norms
 
 
-def _input_keywords(source: Source, match: Match) -> list[str | None]:
-    """The one by which attention gets the norm's result, or None for its first place. Empty if the call isn't plain."""
+def _input_keyword(source: Source, match: Match) -> str | None:
+    """The one by which attention gets the norm's result, or "" for its first place. None if the call isn't plain."""
     call: Any = ast.parse(f"call({match['...']})", mode="eval").body
-    arguments = [(None, each) for each in call.args] + [(each.arg or "", each.value) for each in call.keywords]
+    arguments = [("", each) for each in call.args] + [(each.arg or "**", each.value) for each in call.keywords]
     if not all(isinstance(value, ast.Name | ast.Constant) for _, value in arguments):
-        return []
+        return None
     places = [index for index, (_, value) in enumerate(arguments) if ast.unparse(value) in (match["H"], match["R"])]
     if len(places) != 1 or ast.unparse(arguments[places[0]][1]) != match["H"] or (call.args and places[0] > 0):
-        return []
+        return None
     # Autograd lets nobody write to the residual that an op has passed on.
     is_written = re.search(rf"\b{match['R']}(\[.*\] =|(\[.*\])? \S+= |\.\w+_\()", ast.unparse(source.tree))
-    return [] if is_written else [arguments[places[0]][0]]
+    return None if is_written else arguments[places[0]][0]

@@ -141,6 +141,9 @@ def _plan_for(cls: type) -> Callable[[Any], swap.Patch | None] | None:
 def _language_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """Without the towers and projectors for images and sound, which a call with text alone doesn't reach."""
     text = type(model.config.get_text_config())
-    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel) and type(each.config) is text]
-    wanted = {model, *(module for part in parts or [model] for module in part.modules())}
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    parts = [each for each in models if type(each.config) is text] or [model]
+    towers = [each for each in models[1:] if each not in parts and "text" not in each.input_modalities]
+    wanted = {model, *(module for part in parts for module in part.modules())}
+    wanted -= {module for tower in towers if not set(parts) & set(tower.modules()) for module in tower.modules()}
     return ((name, module) for name, module in model.named_modules() if module in wanted)
