@@ -120,7 +120,7 @@ def test_the_report_names_each_layer_of_the_blocks(family):
 
 @pytest.mark.parametrize("mode", ["bf16", "autocast", "lora"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen2", "gemma3_text", "phi3", "glm4", "cohere", "olmo2"])
-def test_sizes_that_hopper_fuses_are_as_close_to_fp32_as_they_were(family, mode, device):
+def test_sizes_that_run_fused_are_as_close_to_fp32_as_they_were(family, mode, device):
     model = tiny_model(family, device, **FUSED_SIZES)
     model = with_lora(model, **LORA) if mode == "lora" else model
     assert_bf16_is_as_close_to_fp32(model, batch(device), autocast=mode != "bf16")
@@ -334,6 +334,7 @@ def test_a_compiled_layer_with_adapters():
 @pytest.mark.parametrize("family", ["qwen3", "phi3"])
 def test_a_policy_and_its_reference_give_equal_bits(family, dropout, device):
     reference = tiny_model(family, device, **FUSED_SIZES).bfloat16()
+    reference.set_attn_implementation("eager")  # SDPA may choose its kernel by whether gradients are on.
     apply(reference)
     policy = with_lora(copy.deepcopy(reference), init_lora_weights=True, lora_dropout=dropout, **LORA)
     tokens = batch(device)["input_ids"]
