@@ -17,6 +17,9 @@ using Float16 = __half;
 template <class T>
 inline constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 
+template <class T>
+concept Float16Bit = kIsBFloat16<T> || std::is_same_v<T, Float16>;
+
 // Elements in one 16-byte access.
 template <class T>
 inline constexpr int kVectorSize = 16 / static_cast<int>(sizeof(T));
@@ -26,10 +29,15 @@ struct alignas(kSize * sizeof(T)) Vector {
   T values[kSize];
 };
 
-// Calls `visit` with a value of the type that `dtype` names.
+// Throws TypeError.
+[[noreturn]] void fail_to_dispatch(DType dtype);
+
+// These call `visit` with a value of the type that `dtype` names. Any other dtype is an error.
 template <class Visit>
 void with_16_bit_type(DType dtype, const Visit& visit) {
-  return dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  fail_to_dispatch(dtype);
 }
 
 template <class Visit>
@@ -51,7 +59,7 @@ ARCWELD_DEVICE void store_float(void* tensor, DType dtype, int64_t index, float 
 }
 
 // Rounds two floats to a 16-bit type, with the first in the low half.
-template <class T>
+template <Float16Bit T>
 ARCWELD_DEVICE uint32_t pack_pair(float first, float second) {
   uint32_t pair;
   if constexpr (kIsBFloat16<T>) {

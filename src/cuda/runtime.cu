@@ -1,5 +1,6 @@
 #include "arcweld/error.h"
 #include "core/text.h"
+#include "cuda/floats.cuh"
 #include "cuda/runtime.cuh"
 
 namespace arcweld::gpu {
@@ -30,6 +31,8 @@ CUcontext current_context() {
 }
 
 }  // namespace
+
+void fail_to_dispatch(DType dtype) { throw TypeError(concat("Arcweld has no such kernel for ", to_string(dtype))); }
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
