@@ -33,7 +33,7 @@ add_library(arcweld SHARED
   dense/attention.cpp
   dense/linear.cpp
   dense/operands.cpp
-  gemm/cpu_product.cpp
+  gemm/cpu/multiply.cpp
   head/arguments.cpp
   head/distill/distill.cpp
   head/distill/distill_cpu.cpp
@@ -92,7 +92,7 @@ function(arcweld_add_objects name)
 endfunction()
 
 function(arcweld_add_cpu_product isa)
-  arcweld_add_objects(arcweld_product_${isa} gemm/cpu_product_kernel.cpp)
+  arcweld_add_objects(arcweld_product_${isa} gemm/cpu/multiply_kernel.cpp)
   target_compile_definitions(arcweld_product_${isa} PRIVATE ARCWELD_ISA=${isa} Eigen=Eigen_${isa})
   target_compile_options(arcweld_product_${isa} PRIVATE -fopenmp-simd ${ARGN})
 endfunction()
@@ -144,7 +144,7 @@ if(ARCWELD_HAS_CUDA)
     moe/products_cuda.cu
     moe/routing_cuda.cu
     moe/row_sums_cuda.cu
-    moe/slices.cu
+    moe/segments.cu
     softmax/reduction_cuda.cu)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.

@@ -5,7 +5,7 @@
 #include "core/site.h"
 #include "core/text.h"
 #include "cuda/device.h"
-#include "gemm/cpu_product.h"
+#include "gemm/cpu/multiply.h"
 
 namespace arcweld {
 

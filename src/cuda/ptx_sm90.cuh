@@ -121,7 +121,7 @@ ARCWELD_DEVICE void tma_load(void* shared, const GlobalBox<kRank>& box, Barrier&
 
 // The same, to the same address and barrier in each of a cluster's `kBlocks` blocks.
 template <int kBlocks, int kRank>
-ARCWELD_DEVICE void tma_broadcast(void* shared, const GlobalBox<kRank>& box, Barrier& landed) {
+ARCWELD_DEVICE void tma_multicast(void* shared, const GlobalBox<kRank>& box, Barrier& landed) {
   ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, box.map, box.corner, landed.state(),
                             static_cast<std::uint16_t>((1U << kBlocks) - 1));
 }

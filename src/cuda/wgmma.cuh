@@ -29,13 +29,13 @@ ARCWELD_DEVICE void wgmma_await() {
 
 // The compiler doesn't know that wgmma's results arrive late. This keeps it from moving their uses above a wait.
 template <int kCount>
-ARCWELD_DEVICE void pin_registers(float (&sums)[kCount]) {
+ARCWELD_DEVICE void pin_registers(float (&acc)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (float& sum : acc) asm volatile("" : "+f"(sum)::"memory");
 }
 
 // Inline assembly wants every register spelled out, and numbers its inputs after them.
-#define ARCWELD_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define ARCWELD_FOUR(i) "+f"(acc[i]), "+f"(acc[(i) + 1]), "+f"(acc[(i) + 2]), "+f"(acc[(i) + 3])
 #define ARCWELD_SIXTEEN(i) ARCWELD_FOUR(i), ARCWELD_FOUR((i) + 4), ARCWELD_FOUR((i) + 8), ARCWELD_FOUR((i) + 12)
 #define ARCWELD_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define ARCWELD_NAMES_32 \
@@ -52,31 +52,31 @@ ARCWELD_DEVICE void pin_registers(float (&sums)[kCount]) {
   ARCWELD_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define ARCWELD_NAMES_128 \
   ARCWELD_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define ARCWELD_SUMS_16 ARCWELD_SIXTEEN(0)
-#define ARCWELD_SUMS_32 ARCWELD_SUMS_16, ARCWELD_SIXTEEN(16)
-#define ARCWELD_SUMS_48 ARCWELD_SUMS_32, ARCWELD_SIXTEEN(32)
-#define ARCWELD_SUMS_64 ARCWELD_SUMS_48, ARCWELD_SIXTEEN(48)
-#define ARCWELD_SUMS_80 ARCWELD_SUMS_64, ARCWELD_SIXTEEN(64)
-#define ARCWELD_SUMS_96 ARCWELD_SUMS_80, ARCWELD_SIXTEEN(80)
-#define ARCWELD_SUMS_112 ARCWELD_SUMS_96, ARCWELD_SIXTEEN(96)
-#define ARCWELD_SUMS_128 ARCWELD_SUMS_112, ARCWELD_SIXTEEN(112)
+#define ARCWELD_ACC_16 ARCWELD_SIXTEEN(0)
+#define ARCWELD_ACC_32 ARCWELD_ACC_16, ARCWELD_SIXTEEN(16)
+#define ARCWELD_ACC_48 ARCWELD_ACC_32, ARCWELD_SIXTEEN(32)
+#define ARCWELD_ACC_64 ARCWELD_ACC_48, ARCWELD_SIXTEEN(48)
+#define ARCWELD_ACC_80 ARCWELD_ACC_64, ARCWELD_SIXTEEN(64)
+#define ARCWELD_ACC_96 ARCWELD_ACC_80, ARCWELD_SIXTEEN(80)
+#define ARCWELD_ACC_112 ARCWELD_ACC_96, ARCWELD_SIXTEEN(96)
+#define ARCWELD_ACC_128 ARCWELD_ACC_112, ARCWELD_SIXTEEN(112)
 
 // clang-format off
 #define ARCWELD_WGMMA_OF(type, cols, count, operands, predicate, transposes)                               \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " predicate ", 0;\n"                                        \
                "wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32." type "." type                          \
                " {" ARCWELD_NAMES_##count "}, " operands ", p, 1, 1, " transposes "; }"                    \
-               : ARCWELD_SUMS_##count                                                                      \
+               : ARCWELD_ACC_##count                                                                      \
                : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
 #define ARCWELD_WGMMA(cols, ...)                                                                           \
   if constexpr (2 * kCount == (cols) && kIsBFloat16<T>) ARCWELD_WGMMA_OF("bf16", cols, __VA_ARGS__);       \
   if constexpr (2 * kCount == (cols) && !kIsBFloat16<T>) ARCWELD_WGMMA_OF("f16", cols, __VA_ARGS__)
 // clang-format on
 
-// sums[64 x N] = a[64 x 16] * b[16 x N], plus sums if `accumulate`, across a warpgroup. Each thread holds N / 2 sums.
+// acc[64 x N] = a[64 x 16] * b[16 x N], plus acc if `accumulate`, across a warpgroup. Each thread holds N / 2 sums.
 // An operand is "transposed" when its contiguous dimension is not the summed one.
 template <class T, bool kTransposeA, bool kTransposeB, int kCount>
-ARCWELD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b, bool accumulate) {
+ARCWELD_DEVICE void wgmma(float (&acc)[kCount], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kCount % 16 == 0 && kCount <= 128);
   ARCWELD_WGMMA(32, 16, "%16, %17", "%18", "%19, %20");
   ARCWELD_WGMMA(64, 32, "%32, %33", "%34", "%35, %36");

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/with_element.cuh"
-#include "gemm/row_epilogue.cuh"
+#include "gemm/epilogues/row_epilogue.cuh"
 
 namespace arcweld::dense {
 

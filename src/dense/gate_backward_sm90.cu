@@ -45,17 +45,17 @@ struct DifferentiateGate {
 
   Gating gating;
   int width;
-  gemm::RowTile<const T> gate_up;
-  gemm::RowTile<T> grad_gate_up;
-  gemm::RowTile<T> activated;
+  gemm::RowView<const T> gate_up;
+  gemm::RowView<T> grad_gate_up;
+  gemm::RowView<T> activated;
 };
 
 }  // namespace
 
 void run_sm90(const GateBackward& problem, Arena& arena, const Site& site) {
-  run_with_epilogue<gemm::Major::kOuter>(problem.operands, arena, site, [&]<class T>(T) {
-    return DifferentiateGate<T>{problem.gating, problem.operands.parts.widths[0], tile_of<const T>(problem.gate_up),
-                                tile_of<T>(problem.grad_gate_up), tile_of<T>(problem.activated)};
+  run_with_epilogue<gemm::Major::kMN>(problem.operands, arena, site, [&]<class T>(T) {
+    return DifferentiateGate<T>{problem.gating, problem.operands.parts.widths[0], view_of<const T>(problem.gate_up),
+                                view_of<T>(problem.grad_gate_up), view_of<T>(problem.activated)};
   });
 }
 

@@ -32,15 +32,15 @@ struct Activate {
   }
 
   Gating gating;
-  gemm::RowTile<T> activated;
-  gemm::RowTile<T> gate_up;
+  gemm::RowView<T> activated;
+  gemm::RowView<T> gate_up;
 };
 
 }  // namespace
 
 void run_sm90(const Gate& problem, Arena& arena, const Site& site) {
-  run_with_epilogue<gemm::Major::kDepth>(problem.operands, arena, site, [&]<class T>(T) {
-    return Activate<T>{problem.gating, tile_of<T>(problem.activated), tile_of<T>(problem.gate_up)};
+  run_with_epilogue<gemm::Major::kK>(problem.operands, arena, site, [&]<class T>(T) {
+    return Activate<T>{problem.gating, view_of<T>(problem.activated), view_of<T>(problem.gate_up)};
   });
 }
 

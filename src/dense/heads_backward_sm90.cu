@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kWarpCols, 3)
       problem.parts.locate<kWarpCols>(gpu::block_index() % tiles * kWarpCols, gpu::lane_index() * kPackSize);
   const int start = gpu::block_index() / tiles * kChunkTokens;
   const int end = min(start + kChunkTokens, transform.rotation.tokens);
-  const gemm::RowTile<T> out{static_cast<T*>(problem.grad_projected.data), problem.grad_projected.row_stride};
+  const gemm::RowView<T> out{static_cast<T*>(problem.grad_projected.data), problem.grad_projected.row_stride};
   gpu::await_previous_kernel();
 
   Floats share = {};

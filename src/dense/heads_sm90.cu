@@ -33,14 +33,14 @@ struct TransformHeads {
   }
 
   Transform transform;
-  std::array<gemm::RowTile<T>, gemm::kMostParts> outs{};
-  std::array<gemm::RowTile<T>, kTransformedParts> unnormed{};
+  std::array<gemm::RowView<T>, gemm::kMostParts> outs{};
+  std::array<gemm::RowView<T>, kTransformedParts> unnormed{};
 };
 
 }  // namespace
 
 void run_sm90(const Heads& problem, Arena& arena, const Site& site) {
-  run_with_epilogue<gemm::Major::kDepth>(problem.operands, arena, site, [&]<class T>(T) {
+  run_with_epilogue<gemm::Major::kK>(problem.operands, arena, site, [&]<class T>(T) {
     TransformHeads<T> epilogue{problem.transform};
     for (int part = 0; part < gemm::kMostParts; ++part) {
       const int width = problem.operands.parts.widths[part];

@@ -4,17 +4,17 @@
 #pragma once
 
 #include "dense/problems.h"
-#include "gemm/sm90_dense_gemm.cuh"
+#include "gemm/sm90/dense_gemm.cuh"
 
 namespace arcweld::dense {
 
 template <class T>
-gemm::RowTile<T> tile_of(const Matrix<void>& matrix) {
+gemm::RowView<T> view_of(const Matrix<void>& matrix) {
   return {static_cast<T*>(matrix.data), matrix.row_stride};
 }
 
 template <gemm::Major kMajorB>
-inline constexpr size_t kTileCount = kMajorB == gemm::Major::kDepth ? gemm::kTiles.size() : gemm::kTilesForAnyMajor;
+inline constexpr size_t kTileCount = kMajorB == gemm::Major::kK ? gemm::kTiles.size() : gemm::kTilesForAnyMajor;
 
 template <gemm::Major kMajorB>
 gemm::TileShape tile_for(const gemm::DenseOperands& operands, Device device) {
@@ -42,10 +42,10 @@ void run_with_epilogue(const gemm::DenseOperands& operands, Arena& arena, const 
     const auto epilogue = make_epilogue(zero);
     if (is_fused)
       return gemm::sm90::launch_dense_gemm<gemm::kLargeTile, kMajorB>(stream, operands, epilogue, job_claims);
-    Plain plain{.operands = operands, .is_backward = kMajorB == gemm::Major::kOuter, .out = result};
+    Plain plain{.operands = operands, .is_backward = kMajorB == gemm::Major::kMN, .out = result};
     plain.operands.parts.is_paired = false;
     launch_plain(stream, plain, job_claims);
-    gemm::launch_epilogue(stream, tile_of<const T>(result), rows, operands.parts, epilogue);
+    gemm::launch_epilogue(stream, view_of<const T>(result), rows, operands.parts, epilogue);
   });
 }
 

@@ -47,8 +47,8 @@ struct AddResidual {
     out.store(place, col, pack);
   }
 
-  gemm::RowTile<T> out;
-  gemm::RowTile<float> wide_out;  // In its place, with a float32 residual.
+  gemm::RowView<T> out;
+  gemm::RowView<float> wide_out;  // In its place, with a float32 residual.
   Matrix<void> residual;
   bool is_float32;
 };
@@ -66,7 +66,7 @@ void launch_with_tile(gemm::TileShape tile, const gpu::Stream& stream, const gem
 template <Major kMajorB>
 void launch_major(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims) {
   gpu::with_16_bit_type(problem.operands.dtype, [&]<class T>(T) {
-    const AddResidual<T> epilogue{tile_of<T>(problem.out), tile_of<float>(problem.out), problem.residual,
+    const AddResidual<T> epilogue{view_of<T>(problem.out), view_of<float>(problem.out), problem.residual,
                                   problem.is_float32};
     launch_with_tile<kMajorB>(tile_for<kMajorB>(problem.operands, stream.device()), stream, problem.operands, epilogue,
                               job_claims);
@@ -76,7 +76,7 @@ void launch_major(const gpu::Stream& stream, const Plain& problem, unsigned* job
 }  // namespace
 
 void launch_plain(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims) {
-  (problem.is_backward ? launch_major<Major::kOuter> : launch_major<Major::kDepth>)(stream, problem, job_claims);
+  (problem.is_backward ? launch_major<Major::kMN> : launch_major<Major::kK>)(stream, problem, job_claims);
 }
 
 void run_sm90(const Plain& problem, Arena& arena, const Site& site) {

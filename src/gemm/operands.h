@@ -30,7 +30,7 @@ struct Ragged {
 
 inline constexpr int kInterleavedRows = 64;
 
-// Two of one shape, which take turns in strips of that many of the result's rows. For Hopper's main loop.
+// Two of one shape, which take turns in strips of that many of the result's rows. For Hopper's mainloop.
 template <class Operand>
 struct Interleaved {
   Operand sides[2];
@@ -45,19 +45,19 @@ template <class Operand>
 inline constexpr bool kIsInterleaved = requires { Operand::sides; };
 
 template <class T>
-ARCWELD_INLINE const Matrix<T>& part(const Matrix<T>& matrix, const Group& /*group*/) {
+ARCWELD_INLINE const Matrix<T>& of_group(const Matrix<T>& matrix, const Group& /*group*/) {
   return matrix;  // NOLINT(bugprone-return-const-ref-from-parameter): operands outlive their parts.
 }
 
 template <class T>
-ARCWELD_INLINE Matrix<T> part(const Stack<T>& stack, const Group& group) {
+ARCWELD_INLINE Matrix<T> of_group(const Stack<T>& stack, const Group& group) {
   Matrix<T> matrix = stack.first;
   matrix.data += group.index * stack.stride;
   return matrix;
 }
 
 template <class T>
-ARCWELD_INLINE Matrix<T> part(const Ragged<T>& ragged, const Group& group) {
+ARCWELD_INLINE Matrix<T> of_group(const Ragged<T>& ragged, const Group& group) {
   return ragged.whole.row_range(group.begin, group.rows());
 }
 

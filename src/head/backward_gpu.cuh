@@ -37,10 +37,10 @@ void recompute_dz(const gpu::Stream& stream, const Backward& pass, const Backwar
   const LiveTokens& live = rows.live;
   Kernels::with_type(problem.hidden.dtype, [&]<class T>(T) {
     const Matrix<const T> weight = weight_matrix<T>(problem).row_range(slab.first, slab.cols);
-    Kernels::ScoreLoop::launch(
+    Kernels::ScoreMainloop::launch(
         stream, live.job_claims,
-        gemm::Product<T, Major::kDepth, Major::kDepth>{rows.hidden.matrix<T>(), weight, slab.matrix<T>(problem.tokens),
-                                                       problem.allows_tf32},
+        gemm::Gemm<T, Major::kK, Major::kK>{rows.hidden.matrix<T>(), weight, slab.matrix<T>(problem.tokens),
+                                            problem.allows_tf32},
         typename Kernels::ScoreScheduler(live.extent(), slab.cols, {problem.width}),
         MakeDz{Columns::of(problem, problem.asked.map, slab.first, slab.cols), pass.is_plain(),
                pass.column_weights(slab.first), rows.slopes, live.summary, slab.bias_terms});

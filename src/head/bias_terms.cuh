@@ -23,31 +23,31 @@ ARCWELD_DEVICE void exchange_halves(float (&sums)[kPeers], int peer) {
 }
 
 // If a fragment is one strip, `terms` start as zeros, and two warps add to each. Their order can't change its bits.
-template <class Fragment>
-ARCWELD_DEVICE void store_bias_terms(const gemm::Tile& tile, Fragment& dz, const Matrix<float>& terms, int cols) {
+template <class Accumulator>
+ARCWELD_DEVICE void store_bias_terms(const gemm::Tile& tile, Accumulator& dz, const Matrix<float>& terms, int cols) {
   if (terms.data == nullptr || tile.row >= tile.row_end) return;
-  constexpr int kPeers = gpu::kWarpSize / Fragment::kLanesPerRow;
-  static_assert(Fragment::kStrips <= 2 && 4 * kPeers == LiveTokens::kRowsPerBiasTerm);
-  const int peer = gpu::lane_index() / Fragment::kLanesPerRow;
-  const int own_col = tile.col + Fragment::col(peer);
+  constexpr int kPeers = gpu::kWarpSize / Accumulator::kLanesPerRow;
+  static_assert(Accumulator::kStrips <= 2 && 4 * kPeers == LiveTokens::kRowsPerBiasTerm);
+  const int peer = gpu::lane_index() / Accumulator::kLanesPerRow;
+  const int own_col = tile.col + Accumulator::col(peer);
   const int first_term = LiveTokens::bias_term_rows(tile.row - tile.row % LiveTokens::kRowGranule);
   float* out = terms.at(first_term + gpu::warp_index_in_group()) + own_col;
 #pragma unroll
-  for (int c = 0; c < Fragment::kOwnCols; c += kPeers) {
+  for (int c = 0; c < Accumulator::kOwnCols; c += kPeers) {
     float sums[kPeers];
 #pragma unroll
     for (int i = 0; i < kPeers; ++i) {
       sums[i] = dz.at(0, c + i) + dz.at(1, c + i);
-      if constexpr (Fragment::kStrips == 2) {
-        sums[i] += tile.row + Fragment::kStripRows < tile.row_end ? dz.at(2, c + i) + dz.at(3, c + i) : 0;
+      if constexpr (Accumulator::kStrips == 2) {
+        sums[i] += tile.row + Accumulator::kStripRows < tile.row_end ? dz.at(2, c + i) + dz.at(3, c + i) : 0;
       }
     }
-    exchange_halves<Fragment::kLanesPerRow>(sums, peer);
-    if (own_col + Fragment::col_step(c) >= cols) continue;
-    if constexpr (Fragment::kStrips == 2) {
-      out[Fragment::col_step(c)] = sums[0];
+    exchange_halves<Accumulator::kLanesPerRow>(sums, peer);
+    if (own_col + Accumulator::col_step(c) >= cols) continue;
+    if constexpr (Accumulator::kStrips == 2) {
+      out[Accumulator::col_step(c)] = sums[0];
     } else {
-      atomicAdd(out + Fragment::col_step(c), sums[0]);
+      atomicAdd(out + Accumulator::col_step(c), sums[0]);
     }
   }
 }

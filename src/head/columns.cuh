@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/floats.cuh"
-#include "gemm/product.cuh"
+#include "gemm/problems.cuh"
 #include "head/operands.h"
 #include "softmax/math.h"
 
@@ -11,7 +11,7 @@ namespace arcweld::head {
 using gemm::Tile;
 
 // A value for each of a tile's columns. A lane loads one of every 32, and passes it round.
-template <class Fragment>
+template <class Accumulator>
 class ColumnValues {
  public:
   template <class Load>
@@ -22,12 +22,12 @@ class ColumnValues {
 
   // That of the thread's c-th column. For whole warps.
   ARCWELD_DEVICE float operator[](int c) const {
-    return __shfl_sync(gpu::kAllLanes, loaded_[Fragment::col_step(c) / gpu::kWarpSize],
-                       Fragment::col(c) % gpu::kWarpSize);
+    return __shfl_sync(gpu::kAllLanes, loaded_[Accumulator::col_step(c) / gpu::kWarpSize],
+                       Accumulator::col(c) % gpu::kWarpSize);
   }
 
  private:
-  static constexpr int kCount = Fragment::kCols / gpu::kWarpSize;
+  static constexpr int kCount = Accumulator::kCols / gpu::kWarpSize;
 
   float loaded_[kCount];
 };
@@ -52,21 +52,21 @@ struct Columns {
     return value;
   }
 
-  template <class Fragment>
-  ARCWELD_DEVICE void make_scores(const Tile& tile, Fragment& sums) const {
-    if (bias != nullptr || tile.col + Fragment::kCols > count) add_bias(tile, sums);
-    if (map.is_capped()) sums.transform([&](float raw, int /*r*/, int /*c*/) { return map.cap(raw); });
+  template <class Accumulator>
+  ARCWELD_DEVICE void make_scores(const Tile& tile, Accumulator& acc) const {
+    if (bias != nullptr || tile.col + Accumulator::kCols > count) add_bias(tile, acc);
+    if (map.is_capped()) acc.transform([&](float raw, int /*r*/, int /*c*/) { return map.cap(raw); });
   }
 
  private:
-  template <class Fragment>
-  ARCWELD_DEVICE void add_bias(const Tile& tile, Fragment& sums) const {
-    const ColumnValues<Fragment> biases(tile, [&](int col) { return bias_at(col); });
+  template <class Accumulator>
+  ARCWELD_DEVICE void add_bias(const Tile& tile, Accumulator& acc) const {
+    const ColumnValues<Accumulator> biases(tile, [&](int col) { return bias_at(col); });
 #pragma unroll
-    for (int c = 0; c < Fragment::kOwnCols; ++c) {
+    for (int c = 0; c < Accumulator::kOwnCols; ++c) {
       const float value = biases[c];
 #pragma unroll
-      for (int r = 0; r < Fragment::kOwnRows; ++r) sums.at(r, c) += value;
+      for (int r = 0; r < Accumulator::kOwnRows; ++r) acc.at(r, c) += value;
     }
   }
 };

@@ -4,7 +4,7 @@
 // doesn't depend on the rest of the batch.
 #pragma once
 
-#include "gemm/dense_scheduler.cuh"
+#include "gemm/schedulers/tile_scheduler.cuh"
 #include "head/kept_exponentials.cuh"
 #include "head/kept_logs.cuh"
 #include "head/reductions.cuh"
@@ -13,7 +13,7 @@
 namespace arcweld::head {
 
 // The product of the live tokens and the weight, and the merge of its chains.
-template <class Loop, class Scheduler, class T>
+template <class Mainloop, class Scheduler, class T>
 class ScorePass {
  public:
   ScorePass(const Forward& pass, Arena& arena)
@@ -65,10 +65,11 @@ class ScorePass {
   template <class Stored, class Epilogue>
   void multiply(const gpu::Stream& stream, gemm::Extent rows, const Epilogue& epilogue) const {
     using gemm::Major;
-    Loop::launch(stream, live_.job_claims,
-                 gemm::Product<T, Major::kDepth, Major::kDepth, Stored>{
-                     hidden(), weight_matrix<T>(pass_.problem), pass_.kept.logits<Stored>(), pass_.problem.allows_tf32},
-                 tiles(rows), epilogue);
+    Mainloop::launch(
+        stream, live_.job_claims,
+        gemm::Gemm<T, Major::kK, Major::kK, Stored>{hidden(), weight_matrix<T>(pass_.problem),
+                                                    pass_.kept.logits<Stored>(), pass_.problem.allows_tf32},
+        tiles(rows), epilogue);
   }
 
   void finish(const gpu::Stream& stream) const { finish_forward(stream, pass_, live_, rows_, chains_); }
@@ -93,15 +94,15 @@ class ScorePass {
 template <class Kernels, class T>
 void summarize(const Forward& pass, Arena& arena, const Site& site) {
   using enum Kept::Form;
-  using FewRowsLoop = Kernels::FewRowsLoop;
+  using FewRowsMainloop = Kernels::FewRowsMainloop;
   constexpr int kFewRows = 64;
   if (pass.kept.form == kNothing && pass.problem.tokens <= kFewRows) {
-    const ScorePass<FewRowsLoop, gemm::DenseScheduler<FewRowsLoop>, T> scores(pass, arena);
+    const ScorePass<FewRowsMainloop, gemm::TileScheduler<FewRowsMainloop>, T> scores(pass, arena);
     if (!arena.is_measuring()) scores.run(gpu::Stream(site), KeepNothing{});
     return;
   }
 
-  const ScorePass<typename Kernels::ScoreLoop, typename Kernels::ScoreScheduler, T> scores(pass, arena);
+  const ScorePass<typename Kernels::ScoreMainloop, typename Kernels::ScoreScheduler, T> scores(pass, arena);
   int* rows_to_redo = arena.take<int>(1);
   if (arena.is_measuring()) return;
   const gpu::Stream stream(site);

@@ -1,5 +1,5 @@
-// The head on Hopper's main loop for floats.
-#include "gemm/sm90_float_loop.cuh"
+// The head on Hopper's mainloop for floats.
+#include "gemm/sm90/float_mainloop.cuh"
 #include "head/backward_gpu.cuh"
 #include "head/forward_gpu.cuh"
 #include "head/gradient_launches.cuh"
@@ -9,10 +9,10 @@ namespace {
 
 // In each of the roles that kernels_sm90.cuh describes.
 struct FloatKernels {
-  using ScoreLoop = gemm::FloatLoop;
-  using ScoreScheduler = gemm::DenseScheduler<ScoreLoop>;
-  using FewRowsLoop = gemm::FloatLoop;
-  using GradientLoop = gemm::FloatLoop;
+  using ScoreMainloop = gemm::FloatMainloop;
+  using ScoreScheduler = gemm::TileScheduler<ScoreMainloop>;
+  using FewRowsMainloop = gemm::FloatMainloop;
+  using GradientMainloop = gemm::FloatMainloop;
 
   template <class Visit>
   static void with_type(DType /*dtype*/, const Visit& visit) {

@@ -59,7 +59,7 @@ class GradientProducts {
     const auto spare_rows = static_cast<int>(kMostSpareBytes / (int64_t{sizeof(float)} * std::max(pitch, 1)));
     const bool is_wanted = gradients.hidden.is_wanted();
     live.hidden_split =
-        gemm::DepthSplit::plan<Loop>(head.device, head.tokens, head.width, slab_cols, is_wanted ? spare_rows : 0);
+        gemm::SplitK::plan<Mainloop>(head.device, head.tokens, head.width, slab_cols, is_wanted ? spare_rows : 0);
     if (is_wanted) hidden_totals_ = Matrix<float>::take(arena, live.hidden_split.stacked_rows, pitch);
   }
 
@@ -86,7 +86,7 @@ class GradientProducts {
   }
 
  private:
-  using Loop = Kernels::GradientLoop;
+  using Mainloop = Kernels::GradientMainloop;
 
   // Within what `taken_bytes` leave of the bound, and trimmed so that the weight's gradient fills whole waves.
   static int widest_slab(const Operands& head, int other_bytes, int64_t taken_bytes) {
@@ -98,11 +98,11 @@ class GradientProducts {
     const int64_t widest = (std::max(159 * kMiB, tokens * kBytesPerToken) - taken_bytes) / column_bytes;
     if (widest >= round_up(head.vocab, Slab::kColumnStep)) return head.vocab;
 
-    const int64_t workers = Loop::workers(head.device);
-    const int64_t tiles_across = std::max(1, ceil_div(head.width, Loop::kCols));
-    const int64_t waves = widest / Loop::kRows * tiles_across / workers;
-    const int64_t tiles_down = waves > 0 ? waves * workers / tiles_across : widest / Loop::kRows;
-    return static_cast<int>(std::max<int64_t>(tiles_down, 1) * Loop::kRows);
+    const int64_t workers = Mainloop::workers(head.device);
+    const int64_t tiles_across = std::max(1, ceil_div(head.width, Mainloop::kTileN));
+    const int64_t waves = widest / Mainloop::kTileM * tiles_across / workers;
+    const int64_t tiles_down = waves > 0 ? waves * workers / tiles_across : widest / Mainloop::kTileM;
+    return static_cast<int>(std::max<int64_t>(tiles_down, 1) * Mainloop::kTileM);
   }
 
   // In gradient_launches.cuh, which is compiled once for each back end.

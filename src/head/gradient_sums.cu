@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kRowThreads)
   const LiveSummary summary = *live.summary;
   const float row_factor = row >= 0 && row_factors != nullptr ? row_factors[row] : 1;
   // NOLINTNEXTLINE(readability-avoid-nested-conditional-operator)
-  const int parts = row < 0 ? 0 : row < summary.cut.whole_rows ? 1 : summary.cut.parts;
+  const int parts = row < 0 ? 0 : row < summary.cut.whole_rows ? 1 : summary.cut.splits;
   const int64_t part_stride = (summary.count - summary.cut.whole_rows) * totals.row_stride;
   T* destination = gradient + int64_t{gpu::block_index()} * width;
 #pragma unroll 4

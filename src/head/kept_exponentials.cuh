@@ -22,8 +22,8 @@ struct KeepExponentials {
   const float* offsets;
   bool is_capped;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Fragment& logs, const OwnRow& own) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Accumulator& logs, const OwnRow& own) const {
     // The padding that follows the live rows becomes 0.
     const float own_shift = own.index >= 0 ? own.map.log2_below(own.max, offsets[own.index]) : -kInfinity;
     if (is_capped) {
@@ -34,15 +34,15 @@ struct KeepExponentials {
   }
 
  private:
-  template <bool kCapped, class Fragment>
-  ARCWELD_DEVICE static void exponentiate(Fragment& logs, const OwnRow& own, float own_shift) {
+  template <bool kCapped, class Accumulator>
+  ARCWELD_DEVICE static void exponentiate(Accumulator& logs, const OwnRow& own, float own_shift) {
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       const float shift = from_owner(own_shift, r);
       const float max = kCapped ? from_owner(own.max, r) : 0;
       const float score_step = kCapped ? fast_reciprocal(from_owner(own.map.log2_factor, r)) : 0;
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) {
+      for (int c = 0; c < Accumulator::kOwnCols; ++c) {
         float& value = logs.at(r, c);
         const float derivative = kCapped ? ScoreMap::cap_derivative(fmaf(value, score_step, max)) : 1;
         value = fast_exp2(value + shift) * derivative;

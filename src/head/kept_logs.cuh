@@ -20,10 +20,10 @@ struct KeepLogs {
 
   Matrix<float> maxima;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& /*logs*/, const OwnRow& own) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& /*logs*/, const OwnRow& own) const {
 #pragma unroll
-    for (int i = 0; i < Fragment::kCols / Kept::kGroup; ++i) {
+    for (int i = 0; i < Accumulator::kCols / Kept::kGroup; ++i) {
       const int group = tile.col / Kept::kGroup + i;
       if (own.index >= 0 && group < maxima.cols) maxima.at(own.index)[group] = own.max;
     }

@@ -1,16 +1,16 @@
-// The portable main loop, in each of the roles that kernels_sm90.cuh describes.
+// The portable mainloop, in each of the roles that kernels_sm90.cuh describes.
 #pragma once
 
-#include "gemm/dense_scheduler.cuh"
-#include "gemm/portable_mainloop.cuh"
+#include "gemm/portable/mainloop.cuh"
+#include "gemm/schedulers/tile_scheduler.cuh"
 
 namespace arcweld::head {
 
 struct PortableKernels {
-  using ScoreLoop = gemm::PortableLoop;
-  using ScoreScheduler = gemm::DenseScheduler<ScoreLoop>;
-  using FewRowsLoop = gemm::PortableLoop;
-  using GradientLoop = gemm::PortableLoop;
+  using ScoreMainloop = gemm::PortableMainloop;
+  using ScoreScheduler = gemm::TileScheduler<ScoreMainloop>;
+  using FewRowsMainloop = gemm::PortableMainloop;
+  using GradientMainloop = gemm::PortableMainloop;
 
   template <class Visit>
   static void with_type(DType dtype, const Visit& visit) {

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "cuda/runtime.cuh"
-#include "gemm/split_scheduler.cuh"
+#include "gemm/schedulers/split_k_scheduler.cuh"
 #include "head/operands.h"
 
 namespace arcweld::head {
 
 struct LiveSummary {
   int count;
-  gemm::DepthCut cut;  // `hidden_split`'s, for that many rows.
+  gemm::SplitKCut cut;  // `hidden_split`'s, for that many rows.
   // dz is stored times a number that brings its bound near the top of fp16's range.
   // Without it, the gradient of a mean over a large batch would underflow.
   float dz_scale;
@@ -22,7 +22,7 @@ struct LiveTokens {
 
   // Rows of zeros follow the live ones up to a multiple of this, because sums over the tokens take them in such groups.
   static constexpr int kRowGranule = 128;
-  static_assert(kRowGranule % gemm::kDepthGranule == 0);
+  static_assert(kRowGranule % gemm::kGranuleK == 0);
 
   // The bias's gradient is summed in two steps. The first leaves a row of terms for every so many rows of dz.
   static constexpr int kRowsPerBiasTerm = 32;
@@ -40,7 +40,7 @@ struct LiveTokens {
   unsigned* job_claims;  // For the products. Numbering zeroes it, which saves a launch.
   int* row_of_token;
   int* token_of_row;
-  gemm::DepthSplit hidden_split{};  // Of the product for the hidden states' gradient.
+  gemm::SplitK hidden_split{};  // Of the product for the hidden states' gradient.
 };
 
 // The live tokens' hidden states, in their rows.

@@ -20,37 +20,37 @@ struct MakeDz {
   const LiveSummary* summary;
   Matrix<float> bias_terms;  // dz before rounding, summed over each warp's rows. May be null.
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& sums, Carry& /*carry*/) const {
-    columns.make_scores(tile, sums);
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& acc, Carry& /*carry*/) const {
+    columns.make_scores(tile, acc);
     if (is_plain) {
-      differentiate<true>(tile, sums);
+      differentiate<true>(tile, acc);
     } else {
-      differentiate<false>(tile, sums);
+      differentiate<false>(tile, acc);
     }
-    store_bias_terms(tile, sums, bias_terms, columns.count);
+    store_bias_terms(tile, acc, bias_terms, columns.count);
   }
 
  private:
-  template <bool kPlain, class Fragment>
-  ARCWELD_DEVICE void differentiate(const Tile& tile, Fragment& scores) const {
+  template <bool kPlain, class Accumulator>
+  ARCWELD_DEVICE void differentiate(const Tile& tile, Accumulator& scores) const {
     const auto weight_at = [&](int col) { return !kPlain && class_weights.are_given ? class_weights[col] : 1.0F; };
-    const ColumnValues<Fragment> weights(tile, weight_at);
+    const ColumnValues<Accumulator> weights(tile, weight_at);
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       __syncwarp();  // Keeps the compiler to one row at a time. It has no registers to interleave them.
-      const int row = tile.row + Fragment::row(r);
+      const int row = tile.row + Accumulator::row(r);
       const TokenSlopes token = row < tile.row_end ? rows[row] : TokenSlopes{};
       const ScoreMap map = token.map(columns.map);
       const Slopes slopes = token.slopes.times(summary->dz_scale);
-      const int target_step = token.target - (columns.first + tile.col + Fragment::first_col());
+      const int target_step = token.target - (columns.first + tile.col + Accumulator::first_col());
       // A row's target is in one tile of hundreds.
-      const bool has_target = Fragment::has_step(target_step);
+      const bool has_target = Accumulator::has_step(target_step);
       const float target_dz = has_target ? slopes.for_class(weight_at(token.target - columns.first))
                                                .at_target(scores.pick(r, target_step), token.normalizer, map)
                                          : 0;
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) {
+      for (int c = 0; c < Accumulator::kOwnCols; ++c) {
         float& score = scores.at(r, c);
         score = kPlain ? slopes.plain_dz(fast_exp2(token.normalizer.log2_probability(score, map)))
                        : slopes.for_class(weights[c]).at(score, token.normalizer, map);

@@ -30,16 +30,16 @@ ARCWELD_DEVICE void deliver(T part, int r, const Join& join, T& result) {
   result = own_row() == r ? part : result;
 }
 
-// The fold of the thread's own row.
-template <class Fragment, class T, class Join, class Fold>
-ARCWELD_DEVICE T reduce_rows(Fragment& scores, T start, const Join& join, const Fold& fold) {
-  static_assert(Fragment::kLanesPerRow == kLanesPerRow && Fragment::kOwnRows <= kLanesPerRow);
+// Reduces the thread's own row: by `add` within a lane, and by `join` across lanes.
+template <class Accumulator, class T, class Join, class Add>
+ARCWELD_DEVICE T reduce_rows(Accumulator& scores, T start, const Join& join, const Add& add) {
+  static_assert(Accumulator::kLanesPerRow == kLanesPerRow && Accumulator::kOwnRows <= kLanesPerRow);
   T result = start;
 #pragma unroll
-  for (int r = 0; r < Fragment::kOwnRows; ++r) {
+  for (int r = 0; r < Accumulator::kOwnRows; ++r) {
     T part = start;
 #pragma unroll
-    for (int c = 0; c < Fragment::kOwnCols; ++c) part = fold(part, scores.at(r, c), c);
+    for (int c = 0; c < Accumulator::kOwnCols; ++c) part = add(part, scores.at(r, c), c);
     deliver(part, r, join, result);
   }
   return result;

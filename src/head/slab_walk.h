@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/cpu.h"
-#include "gemm/cpu_product.h"
+#include "gemm/cpu/multiply.h"
 #include "head/operands.h"
 #include "softmax/math.h"
 

@@ -65,8 +65,8 @@ struct KeepNothing {
   static constexpr bool kStoresTile = false;
   using Stored = gpu::Float16;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Fragment& /*logs*/, const OwnRow& /*own*/) const {}
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Accumulator& /*logs*/, const OwnRow& /*own*/) const {}
 };
 
 // A thread carries the summary of its `OwnRow` along the chain. One is all that its registers have room for.
@@ -82,8 +82,8 @@ struct Summarize {
   softmax::ClassWeights class_weights;
   Keep keep;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Summary& running) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& scores, Summary& running) const {
     columns.make_scores(tile, scores);
     const auto [own, row] = summarize(tile, scores);
     if (tile.opens_chain) running = {};
@@ -98,16 +98,16 @@ struct Summarize {
     OwnRow row;
   };
 
-  template <class Fragment>
-  ARCWELD_DEVICE OfTile summarize(const Tile& tile, Fragment& scores) const {
-    const int row = tile.row + Fragment::row(own_row());
-    const bool owns_row = own_row() < Fragment::kOwnRows && row < tile.row_end;
+  template <class Accumulator>
+  ARCWELD_DEVICE OfTile summarize(const Tile& tile, Accumulator& scores) const {
+    const int row = tile.row + Accumulator::row(own_row());
+    const bool owns_row = own_row() < Accumulator::kOwnRows && row < tile.row_end;
     const int target = owns_row ? rows[row].target : -1;
     const ScoreMap map{.log2_factor = owns_row ? rows[row].log2_factor : 1};
 
     Summary own;
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) take_target(tile, scores, r, from_owner(target, r));
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) take_target(tile, scores, r, from_owner(target, r));
     own.max = reduce_rows(scores, kLowest, Max{}, [](float max, float score, int /*c*/) { return fmaxf(max, score); });
     if (chains.argmaxes != nullptr) own.argmax = find_argmax(tile, scores, own.max);
     if (chains.allowed_weight != nullptr) {
@@ -139,65 +139,66 @@ struct Summarize {
   using Min = gpu::Min;
 
   // A row's target is in one tile of hundreds, so the search is behind a branch. It leaves the target banned.
-  template <class Fragment>
-  ARCWELD_DEVICE void take_target(const Tile& tile, Fragment& scores, int r, int target) const {
-    const int step = target - tile.col - Fragment::first_col();
-    if (!Fragment::has_step(step)) return;
-    chains.target_scores[tile.row + Fragment::row(r)] = scores.pick(r, step);
+  template <class Accumulator>
+  ARCWELD_DEVICE void take_target(const Tile& tile, Accumulator& scores, int r, int target) const {
+    const int step = target - tile.col - Accumulator::first_col();
+    if (!Accumulator::has_step(step)) return;
+    chains.target_scores[tile.row + Accumulator::row(r)] = scores.pick(r, step);
     scores.put(r, step, -kInfinity);
   }
 
-  template <class Fragment>
-  ARCWELD_DEVICE float sum_by_class(const Tile& tile, Fragment& scores) const {
-    const ColumnValues<Fragment> weights(tile, [&](int col) { return class_weights[first_token + col]; });
-    float parts[Fragment::kOwnRows] = {};
+  template <class Accumulator>
+  ARCWELD_DEVICE float sum_by_class(const Tile& tile, Accumulator& scores) const {
+    const ColumnValues<Accumulator> weights(tile, [&](int col) { return class_weights[first_token + col]; });
+    float parts[Accumulator::kOwnRows] = {};
 #pragma unroll
-    for (int c = 0; c < Fragment::kOwnCols; ++c) {
+    for (int c = 0; c < Accumulator::kOwnCols; ++c) {
       const float weight = weights[c];
 #pragma unroll
-      for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      for (int r = 0; r < Accumulator::kOwnRows; ++r) {
         if (scores.at(r, c) != -kInfinity) parts[r] = fmaf(weight, scores.at(r, c), parts[r]);
       }
     }
     float total = 0;
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) deliver(parts[r], r, Plus{}, total);
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) deliver(parts[r], r, Plus{}, total);
     return total;
   }
 
-  template <class Fragment>
-  ARCWELD_DEVICE int find_argmax(const Tile& tile, Fragment& scores, float own_max) const {
-    int col = Fragment::kCols;
+  template <class Accumulator>
+  ARCWELD_DEVICE int find_argmax(const Tile& tile, Accumulator& scores, float own_max) const {
+    int col = Accumulator::kCols;
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       const float max = from_owner(own_max, r);
-      int step = Fragment::kCols;
+      int step = Accumulator::kCols;
 #pragma unroll
-      for (int c = Fragment::kOwnCols - 1; c >= 0; --c) step = scores.at(r, c) == max ? Fragment::col_step(c) : step;
-      deliver(step + Fragment::first_col(), r, Min{}, col);
+      for (int c = Accumulator::kOwnCols - 1; c >= 0; --c)
+        step = scores.at(r, c) == max ? Accumulator::col_step(c) : step;
+      deliver(step + Accumulator::first_col(), r, Min{}, col);
     }
-    return col < Fragment::kCols ? first_token + tile.col + col : softmax::kNoColumn;
+    return col < Accumulator::kCols ? first_token + tile.col + col : softmax::kNoColumn;
   }
 
-  template <class Fragment>
-  ARCWELD_DEVICE static void subtract_maxima(Fragment& scores, float own_max, const ScoreMap& own_map) {
+  template <class Accumulator>
+  ARCWELD_DEVICE static void subtract_maxima(Accumulator& scores, float own_max, const ScoreMap& own_map) {
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       const float max = from_owner(own_max, r);
       const ScoreMap map{.log2_factor = from_owner(own_map.log2_factor, r)};
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) scores.at(r, c) = map.log2_below(scores.at(r, c), max);
+      for (int c = 0; c < Accumulator::kOwnCols; ++c) scores.at(r, c) = map.log2_below(scores.at(r, c), max);
     }
   }
 
-  template <bool kMoment, class Fragment>
-  ARCWELD_DEVICE static void sum_exponentials(Fragment& logs, Summary& own) {
+  template <bool kMoment, class Accumulator>
+  ARCWELD_DEVICE static void sum_exponentials(Accumulator& logs, Summary& own) {
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       float sum = 0;
       float moment = 0;
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) {
+      for (int c = 0; c < Accumulator::kOwnCols; ++c) {
         const float exponential = fast_exp2(logs.at(r, c));
         sum += exponential;
         if constexpr (kMoment) moment = fmaf(exponential, softmax::finite_log(logs.at(r, c)), moment);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/cpu.h"
-#include "gemm/cpu_product.h"
+#include "gemm/cpu/multiply.h"
 #include "moe/products.h"
 
 namespace arcweld::moe {
@@ -15,11 +15,11 @@ namespace {
 
 constexpr int kBlockRows = 256;
 constexpr int kBlockCols = 256;
-constexpr int kBlockDepth = 1024;
+constexpr int kBlockK = 1024;
 
 struct ThreadScratch {
-  float a[kBlockRows * kBlockDepth];
-  float b[kBlockCols * kBlockDepth];
+  float a[kBlockRows * kBlockK];
+  float b[kBlockCols * kBlockK];
   float sums[kBlockRows * kBlockCols];
 };
 
@@ -72,11 +72,11 @@ void multiply_block(const AnyMatrix& a, const AnyMatrix& b, const std::optional<
   std::array<float, kBlockCols> start{};
   if (bias) bias->load(start.data());
   for (int row = 0; row < sums.rows; ++row) std::copy_n(start.begin(), sums.cols, sums.at(row));
-  static_assert(cpu::kRunDepth % kBlockDepth == 0);
+  static_assert(cpu::kRunK % kBlockK == 0);
   cpu::sum_in_runs(a.cols, sums, [&](int first, int count) {
-    for (int depth = first; depth < first + count; depth += kBlockDepth) {
-      cpu::multiply(a.col_range(depth, kBlockDepth).as_floats(scratch.a),
-                    b.row_range(depth, kBlockDepth).as_floats(scratch.b), sums, cpu::Write::kAdd);
+    for (int depth = first; depth < first + count; depth += kBlockK) {
+      cpu::multiply(a.col_range(depth, kBlockK).as_floats(scratch.a), b.row_range(depth, kBlockK).as_floats(scratch.b),
+                    sums, cpu::Write::kAdd);
     }
   });
   out.store(sums.data);
@@ -96,16 +96,16 @@ AnyMatrix rows_of(const TensorView& tensor, RowRange range) {
   return AnyMatrix::of(tensor).row_range(range.begin, range.end - range.begin);
 }
 
-// Each expert's rows, in equal slices of at most a block.
-std::vector<gemm::Group> list_slices(const Groups& groups) {
-  std::vector<gemm::Group> slices;
+// Each expert's rows, in equal segments of at most a block.
+std::vector<gemm::Group> list_segments(const Groups& groups) {
+  std::vector<gemm::Group> segments;
   for (int expert = 0; expert < groups.count; ++expert) {
     const auto [begin, end] = groups.owned(expert);
     if (begin == end) continue;
     const int height = ceil_div(end - begin, ceil_div(end - begin, kBlockRows));
-    for (int row = begin; row < end; row += height) slices.push_back({expert, row, std::min(row + height, end)});
+    for (int row = begin; row < end; row += height) segments.push_back({expert, row, std::min(row + height, end)});
   }
-  return slices;
+  return segments;
 }
 
 void zero_unowned_rows(const Groups& groups, const MutableTensorView& out) {
@@ -123,16 +123,16 @@ size_t cpu_scratch_bytes(const Context& context) { return cpu::thread_count(cont
 
 void run_cpu(const Projection& product, const Common& common, const Context& context) {
   if (product.zeroes_unowned_rows) zero_unowned_rows(common.groups, product.out);
-  const std::vector<gemm::Group> slices = list_slices(common.groups);
+  const std::vector<gemm::Group> segments = list_segments(common.groups);
   const auto task = [&](int64_t index, int col, ThreadScratch& scratch) {
-    const auto [expert, begin, end] = slices[index];
+    const auto [expert, begin, end] = segments[index];
     std::optional<AnyMatrix> bias;
     if (product.bias) bias = AnyMatrix::of(*product.bias).row_range(expert, 1).col_range(col, kBlockCols);
     multiply_block(rows_of(product.x, {begin, end}),
                    AnyMatrix::of(product.weight, expert).row_range(col, kBlockCols).transposed(), bias,
                    rows_of(product.out, {begin, end}).col_range(col, kBlockCols), scratch);
   };
-  for_each_block(common, context, std::ssize(slices), col_count(product.out), task);
+  for_each_block(common, context, std::ssize(segments), col_count(product.out), task);
 }
 
 void run_cpu(const OuterSums& product, const Common& common, const Context& context) {

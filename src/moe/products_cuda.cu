@@ -1,5 +1,5 @@
-// The grouped products on the portable main loop.
-#include "gemm/portable_mainloop.cuh"
+// The grouped products on the portable mainloop.
+#include "gemm/portable/mainloop.cuh"
 #include "moe/products_gpu.cuh"
 
 namespace arcweld::moe {
@@ -9,7 +9,7 @@ template <class Product>
 void run(const Product& product, const Common& common, const Site& site) {
   const gpu::Stream stream(site.portable());
   gpu::with_float_type(product.out.dtype(),
-                       [&]<class T>(T) { launch<gemm::PortableLoop, T>(stream, product, common); });
+                       [&]<class T>(T) { launch<gemm::PortableMainloop, T>(stream, product, common); });
 }
 
 }  // namespace

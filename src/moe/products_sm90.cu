@@ -1,13 +1,13 @@
-// The grouped products on Hopper's main loop.
+// The grouped products on Hopper's mainloop.
 #include "core/gating.h"
 #include "cuda/pairs.cuh"
-#include "gemm/sm90_mainloop.cuh"
+#include "gemm/sm90/mainloop.cuh"
 #include "moe/products_gpu.cuh"
 
 namespace arcweld::moe {
 namespace {
 
-using Loop = gemm::CooperativeLoop;
+using Mainloop = gemm::CooperativeMainloop;
 
 // A block's two consumers hold the gate and the up of the same 64 features: one has the gates and the other the ups or,
 // if those alternate in the weight, each has 32 pairs.
@@ -23,12 +23,12 @@ struct Gate : gemm::Store {
   AddBias add_bias;
   Gating gating;
   bool interleaved;
-  bool stores_sums;
+  bool stores_tile;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(gemm::Tile tile, Fragment& sums, Carry& carry) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(gemm::Tile tile, Accumulator& acc, Carry& carry) const {
     if (!interleaved) tile.row = Sides::side_of(tile.row) * activated.cols + Sides::strip_start_in_side(tile.row);
-    add_bias(tile, sums, carry);
+    add_bias(tile, acc, carry);
   }
 
   ARCWELD_DEVICE void read_staged(const gemm::Tile& tile, int first_row, Box& first, Box& second) const {
@@ -61,11 +61,11 @@ struct Gate : gemm::Store {
   }
 };
 
-template <class Loop, class T>
+template <class Mainloop, class T>
 void launch(const gpu::Stream& stream, const GatedProjection& product, const Common& common) {
   const int width = col_count(product.activated);
   with_major(product.gate_up, [&]<gemm::Major kMajor>(MajorTag<kMajor>, const TensorView& stored) {
-    gemm::Projection<T, kMajor, gemm::Interleaved<gemm::Stack<const T>>, typename Gate<T>::Sides> operands{
+    gemm::MGroupedGemm<T, kMajor, gemm::Interleaved<gemm::Stack<const T>>, typename Gate<T>::Sides> operands{
         .b = {matrix_of<const T>(product.x)}};
     operands.a.is_one = operands.out.is_one = product.interleaved;
     for (int side = 0; side < 2; ++side) {
@@ -73,24 +73,24 @@ void launch(const gpu::Stream& stream, const GatedProjection& product, const Com
       const int count = product.interleaved ? 2 * width : width;
       auto& weight = operands.a.sides[side] = stack_of<const T>(stored);
       weight.first =
-          kMajor == gemm::Major::kDepth ? weight.first.row_range(first, count) : weight.first.col_range(first, count);
+          kMajor == gemm::Major::kK ? weight.first.row_range(first, count) : weight.first.col_range(first, count);
       if (product.projected) operands.out.sides[side] = {matrix_of<T>(*product.projected).col_range(first, count)};
     }
-    launch_projection<Loop>(stream, common, operands, Gate<T>::Sides::rows_for(width),
-                            product.projected ? &*product.projected : nullptr,
-                            Gate<T>{{},
-                                    matrix_of<T>(product.activated),
-                                    AddBias::of(product.bias),
-                                    gating_of(product.kind),
-                                    product.interleaved,
-                                    product.projected.has_value()});
+    launch_projection<Mainloop>(stream, common, operands, Gate<T>::Sides::rows_for(width),
+                                product.projected ? &*product.projected : nullptr,
+                                Gate<T>{{},
+                                        matrix_of<T>(product.activated),
+                                        AddBias::of(product.bias),
+                                        gating_of(product.kind),
+                                        product.interleaved,
+                                        product.projected.has_value()});
   });
 }
 
 template <class Product>
 void run(const Product& product, DType dtype, const Common& common, const Site& site) {
   const gpu::Stream stream(site);
-  gpu::with_16_bit_type(dtype, [&]<class T>(T) { launch<Loop, T>(stream, product, common); });
+  gpu::with_16_bit_type(dtype, [&]<class T>(T) { launch<Mainloop, T>(stream, product, common); });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Dispatch and combine on a GPU. Hopper runs the same kernels, with dependent launch.
+// Dispatch and combine on a GPU. Hopper runs the same kernels, with PDL.
 //
 // Work goes by token, so a token is read or written once however many slots it has, and nothing needs an atomic.
 #include <algorithm>

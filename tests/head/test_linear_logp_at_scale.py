@@ -110,16 +110,16 @@ def test_the_switch_decides_which_kernel_runs():
     if arcweld.backend("cuda") != "hopper":
         pytest.skip("needs the Hopper back end")
 
-    def product_kernels(call):
+    def gemm_kernels(call):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             call.run()
             torch.cuda.synchronize()
-        names = [event.name for event in profile.events() if "product_kernel" in event.name]
-        return ["hopper" if "sm90::product_kernel" in name else "portable" for name in names]
+        names = [event.name for event in profile.events() if "gemm_kernel" in event.name]
+        return ["hopper" if "sm90::gemm_kernel" in name else "portable" for name in names]
 
-    assert product_kernels(head_call("cuda")) == ["hopper"] * 4
-    assert product_kernels(replace(head_call("cuda"), differentiable=("hidden",))) == ["hopper"] * 3
-    assert product_kernels(head_call("cuda", torch.float32)) == ["portable"] * 4
-    assert product_kernels(head_call("cuda", width=70)) == ["portable"] * 4
+    assert gemm_kernels(head_call("cuda")) == ["hopper"] * 4
+    assert gemm_kernels(replace(head_call("cuda"), differentiable=("hidden",))) == ["hopper"] * 3
+    assert gemm_kernels(head_call("cuda", torch.float32)) == ["portable"] * 4
+    assert gemm_kernels(head_call("cuda", width=70)) == ["portable"] * 4
     with arcweld.force_portable():
-        assert product_kernels(head_call("cuda")) == ["portable"] * 4
+        assert gemm_kernels(head_call("cuda")) == ["portable"] * 4

@@ -25,16 +25,16 @@ ARCWELD_DEVICE void store_if(bool is_wanted, void* out, LogPair left, LogPair ri
 }
 
 // Restates a row's scores in bits below their maximum, which it returns.
-template <class Fragment>
-ARCWELD_DEVICE float subtract_max(Fragment& scores, int r, const ScoreMap& map) {
-  static_assert(Fragment::kLanesPerRow == kLanesPerRow);
+template <class Accumulator>
+ARCWELD_DEVICE float subtract_max(Accumulator& scores, int r, const ScoreMap& map) {
+  static_assert(Accumulator::kLanesPerRow == kLanesPerRow);
   float maxima[] = {kLowest, kLowest};
 #pragma unroll
-  for (int c = 0; c < Fragment::kOwnCols; ++c) maxima[c % 2] = fmaxf(maxima[c % 2], scores.at(r, c));
+  for (int c = 0; c < Accumulator::kOwnCols; ++c) maxima[c % 2] = fmaxf(maxima[c % 2], scores.at(r, c));
   float max = fmaxf(maxima[0], maxima[1]);
   gpu::butterfly_outwards(kLanesPerRow, [&](gpu::Peer peer) { max = fmaxf(max, peer(max)); });
 #pragma unroll
-  for (int c = 0; c < Fragment::kOwnCols; ++c) scores.at(r, c) = map.log2_below(scores.at(r, c), max);
+  for (int c = 0; c < Accumulator::kOwnCols; ++c) scores.at(r, c) = map.log2_below(scores.at(r, c), max);
   return max;
 }
 
@@ -72,23 +72,23 @@ struct Compare {
   Matrix<Summary> chains;
   Kept kept;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& first, Fragment& second, Carry& running) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& first, Accumulator& second, Carry& running) const {
     first_columns.make_scores(tile, first);
     second_columns.make_scores(tile, second);
     float2 maxima{};
     // Only behind a branch does the compiler leave the results in the accumulators' registers.
     if (tile.row < tile.row_end) {
 #pragma unroll
-      for (int r = 0; r < Fragment::kOwnRows; ++r) {
+      for (int r = 0; r < Accumulator::kOwnRows; ++r) {
         const float2 found{subtract_max(first, r, first_columns.map), subtract_max(second, r, second_columns.map)};
-        maxima = own_row() % Fragment::kOwnRows == r ? found : maxima;
+        maxima = own_row() % Accumulator::kOwnRows == r ? found : maxima;
       }
     }
-    const int row = tile.row + Fragment::row(own_row());
-    const bool owns_row = own_row() < Fragment::kOwnRows && row < tile.row_end;
+    const int row = tile.row + Accumulator::row(own_row());
+    const bool owns_row = own_row() < Accumulator::kOwnRows && row < tile.row_end;
     if (kept.exists() && owns_row) {
-      for (int group = 0; group < kept_groups<Fragment>(tile); ++group) {
+      for (int group = 0; group < kept_groups<Accumulator>(tile); ++group) {
         kept.maxima.at(row)[tile.col / Kept::kGroup + group] = maxima;
       }
     }
@@ -102,25 +102,25 @@ struct Compare {
   }
 
  private:
-  template <class Fragment>
+  template <class Accumulator>
   ARCWELD_DEVICE int kept_groups(const Tile& tile) const {
-    return min(kept.maxima.cols - tile.col / Kept::kGroup, Fragment::kCols / Kept::kGroup);
+    return min(kept.maxima.cols - tile.col / Kept::kGroup, Accumulator::kCols / Kept::kGroup);
   }
 
   // Calls `visit(r, logs)` with each of the thread's columns. If it `keeps` them, that work hides the stores.
-  template <class Pair, class Fragment, class Visit>
-  ARCWELD_DEVICE void for_each_pair(const Tile& tile, Fragment& first, Fragment& second, bool keeps,
+  template <class Pair, class Accumulator, class Visit>
+  ARCWELD_DEVICE void for_each_pair(const Tile& tile, Accumulator& first, Accumulator& second, bool keeps,
                                     const Visit& visit) const {
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
-      const int row = tile.row + Fragment::row(r);
-      const int groups = keeps && row < tile.row_end ? kept_groups<Fragment>(tile) : 0;
-      auto* out = kept.at<Pair, 2>(row, tile.col + Fragment::first_col());
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
+      const int row = tile.row + Accumulator::row(r);
+      const int groups = keeps && row < tile.row_end ? kept_groups<Accumulator>(tile) : 0;
+      auto* out = kept.at<Pair, 2>(row, tile.col + Accumulator::first_col());
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; c += 2) {
+      for (int c = 0; c < Accumulator::kOwnCols; c += 2) {
         const LogPair left{first.at(r, c), second.at(r, c)};
         const LogPair right{first.at(r, c + 1), second.at(r, c + 1)};
-        store_if(Fragment::col_step(c) / Kept::kGroup < groups, out + Fragment::col_step(c) / 2, Pair(left),
+        store_if(Accumulator::col_step(c) / Kept::kGroup < groups, out + Accumulator::col_step(c) / 2, Pair(left),
                  Pair(right));
         visit(r, left);
         visit(r, right);
@@ -129,9 +129,9 @@ struct Compare {
   }
 
   // That of the thread's own row.
-  template <Detail kDetail, class Fragment>
-  ARCWELD_DEVICE Summary summarize(const Tile& tile, Fragment& first, Fragment& second, float2 maxima) const {
-    static_assert(Fragment::kOwnRows == 2);
+  template <Detail kDetail, class Accumulator>
+  ARCWELD_DEVICE Summary summarize(const Tile& tile, Accumulator& first, Accumulator& second, float2 maxima) const {
+    static_assert(Accumulator::kOwnRows == 2);
     RunSums<kDetail> rows[2];
     for_each_pair<PackedPair<kDetail == Detail::kLeanAndFirstMoment>>(
         tile, first, second, kept.exists() && kept.is_packed,
@@ -142,7 +142,7 @@ struct Compare {
       const float sum = (keeps_lower ? lower : upper) + gpu::Peer{1}(keeps_lower ? upper : lower);
       return sum + gpu::Peer{2}(sum);
     });
-    return rows[0].summary(maxima.x, maxima.y, Fragment::kCols);
+    return rows[0].summary(maxima.x, maxima.y, Accumulator::kCols);
   }
 };
 
@@ -170,19 +170,19 @@ struct Mix {
   const int* token_of_row;
   Matrix<MixtureSums> chains;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& student, Fragment& teacher, Carry& running) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& student, Accumulator& teacher, Carry& running) const {
     if (tile.row >= tile.row_end) return;
     student_columns.make_scores(tile, student);
     teacher_columns.make_scores(tile, teacher);
     if (tile.opens_chain) running = {};
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
-      const int row = tile.row + Fragment::row(r);
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
+      const int row = tile.row + Accumulator::row(r);
       const Unshift unshift(objective, saved[token_of_row[min(row, tile.row_end - 1)]],
                             {subtract_max(student, r, objective.student), subtract_max(teacher, r, objective.teacher)});
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) {
+      for (int c = 0; c < Accumulator::kOwnCols; ++c) {
         const LogPair logs{student.at(r, c), teacher.at(r, c)};
         running.rows[r].add(objective.mixture, unshift(rounds_as_kept ? PackedPair<false>(logs).unpack() : logs));
       }
@@ -206,17 +206,17 @@ struct MakeDz {
   const LiveSummary* summary;
   Matrix<float> bias_terms;  // Zeros, or null.
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& student, Fragment& teacher, Carry& /*carry*/) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& student, Accumulator& teacher, Carry& /*carry*/) const {
     student_columns.make_scores(tile, student);
     teacher_columns.make_scores(tile, teacher);
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
-      const int row = tile.row + Fragment::row(r);
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
+      const int row = tile.row + Accumulator::row(r);
       const Slopes own = (row < tile.row_end ? slopes[row] : Slopes{}).times(summary->dz_scale);
       objective.differentiate(own, has_entropy, [&](const auto& change) {
 #pragma unroll
-        for (int c = 0; c < Fragment::kOwnCols; ++c) {
+        for (int c = 0; c < Accumulator::kOwnCols; ++c) {
           float& dz = teacher.at(r, c);
           dz = change(objective.column(own.row, student.at(r, c), dz), dz);
         }

@@ -1,8 +1,8 @@
-// Distillation's launches, for both CUDA back ends. `Loop` is a paired loop.
+// Distillation's launches, for both CUDA back ends. `Mainloop` is a dual mainloop.
 #pragma once
 
-#include "gemm/dense_scheduler.cuh"
-#include "gemm/paired_product.cuh"
+#include "gemm/dual_problem.cuh"
+#include "gemm/schedulers/tile_scheduler.cuh"
 #include "head/distill/epilogues.cuh"
 #include "head/distill/tokens.cuh"
 
@@ -18,8 +18,8 @@ struct Side {
 
   [[nodiscard]] Columns columns(int first, int count) const { return Columns::of(head, map, first, count); }
 
-  [[nodiscard]] gemm::PairedProduct::Side operands(int first, int count) const {
-    gemm::PairedProduct::Side side;
+  [[nodiscard]] gemm::DualGemm::Side operands(int first, int count) const {
+    gemm::DualGemm::Side side;
     gpu::with_float_type(head.hidden.dtype, [&, dtype = head.hidden.dtype]<class T>(T) {
       side = {{hidden.matrix<T>(), dtype}, {weight_matrix<T>(head).row_range(first, count), dtype}, head.allows_tf32};
     });
@@ -32,20 +32,20 @@ struct Side {
 };
 
 // Both sides' hidden states share L2.
-inline gemm::Extent joint_depth(const Problem& problem) {
+inline gemm::Extent joint_k(const Problem& problem) {
   return {static_cast<int>(std::min(int64_t{problem.student.width} + problem.teacher.width, kMaxSize))};
 }
 
 // Cuts each row into chains that depend on V alone. So a token's result doesn't depend on the rest of the batch.
-template <class Loop>
-struct ChainScheduler : gemm::DenseScheduler<Loop> {
+template <class Mainloop>
+struct ChainScheduler : gemm::TileScheduler<Mainloop> {
   ChainScheduler(const Problem& problem, const LiveTokens& live)
-      : gemm::DenseScheduler<Loop>(live.extent(), problem.student.vocab, joint_depth(problem), kMostChains) {}
+      : gemm::TileScheduler<Mainloop>(live.extent(), problem.student.vocab, joint_k(problem), kMostChains) {}
 
-  [[nodiscard]] int chain_cols() const { return this->run_tiles_ * Loop::kCols; }
+  [[nodiscard]] int chain_cols() const { return this->run_tiles_ * Mainloop::kTileN; }
 };
 
-template <class Loop>
+template <class Mainloop>
 void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
   const Problem& problem = pass.problem;
   const Objective& objective = problem.objective;
@@ -56,7 +56,7 @@ void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
   auto* const unused = arena.take<std::byte>(live.capacity);
   const Side student(problem.student, objective.student, arena, pass.multiplies());
   const Side teacher(problem.teacher, objective.teacher, arena, pass.multiplies());
-  const ChainScheduler<Loop> tiles(problem, live);
+  const ChainScheduler<Mainloop> tiles(problem, live);
   const auto summaries = Matrix<Summary>::take(arena, live.capacity, tiles.chains_per_row());
   if (arena.is_measuring()) return;
 
@@ -68,10 +68,10 @@ void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
 
   const Side& first = objective.teacher_weighs() ? teacher : student;
   const Side& second = objective.teacher_weighs() ? student : teacher;
-  const gemm::PairedProduct product{{first.operands(0, vocab), second.operands(0, vocab)}};
+  const gemm::DualGemm product{{first.operands(0, vocab), second.operands(0, vocab)}};
   if (pass.compares()) {
-    Loop::launch(stream, live.job_claims, product, tiles,
-                 Compare{first.columns(0, vocab), second.columns(0, vocab), pass.detail(), summaries, kept});
+    Mainloop::launch(stream, live.job_claims, product, tiles,
+                     Compare{first.columns(0, vocab), second.columns(0, vocab), pass.detail(), summaries, kept});
     merge_chains(stream, pass.results, live, summaries);
   }
   if (pass.merges_summaries()) merge_ranks<Summary>(stream, pass.results);
@@ -82,9 +82,9 @@ void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
     if (kept.exists()) {
       mix_kept(stream, pass, live, tiles.chain_cols(), sums);
     } else {
-      Loop::launch(stream, live.job_claims, product, tiles,
-                   Mix{student.columns(0, vocab), teacher.columns(0, vocab), objective, kept.is_packed,
-                       pass.results.saved, live.token_of_row, sums});
+      Mainloop::launch(stream, live.job_claims, product, tiles,
+                       Mix{student.columns(0, vocab), teacher.columns(0, vocab), objective, kept.is_packed,
+                           pass.results.saved, live.token_of_row, sums});
     }
     merge_chains(stream, pass.results, live, sums);
   }
@@ -94,7 +94,7 @@ void run_gpu(const Forward& pass, Arena& arena, const Site& site) {
   }
 }
 
-template <class Loop, class Kernels>
+template <class Mainloop, class Kernels>
 void run_gpu(const Backward& pass, Arena& arena, const Site& site) {
   const Problem& problem = pass.problem;
   const Objective& objective = problem.objective;
@@ -116,12 +116,12 @@ void run_gpu(const Backward& pass, Arena& arena, const Site& site) {
     if (!recomputes) return restore_dz(stream, pass, live, slopes, slab);
     const auto [first, cols, dz, pitch, bias_terms] = slab;
     stream.zero(bias_terms.data, sizeof(float) * bias_terms.rows * bias_terms.row_stride);
-    Loop::launch(stream, live.job_claims,
-                 {{student.operands(first, cols), teacher.operands(first, cols)},
-                  {slab.matrix<void>(live.capacity), problem.student.hidden.dtype}},
-                 gemm::DenseScheduler<Loop>(live.extent(), cols, joint_depth(problem)),
-                 MakeDz{student.columns(first, cols), teacher.columns(first, cols), objective,
-                        pass.upstream.entropy.data != nullptr, slopes, live.summary, bias_terms});
+    Mainloop::launch(stream, live.job_claims,
+                     {{student.operands(first, cols), teacher.operands(first, cols)},
+                      {slab.matrix<void>(live.capacity), problem.student.hidden.dtype}},
+                     gemm::TileScheduler<Mainloop>(live.extent(), cols, joint_k(problem)),
+                     MakeDz{student.columns(first, cols), teacher.columns(first, cols), objective,
+                            pass.upstream.entropy.data != nullptr, slopes, live.summary, bias_terms});
   });
 }
 

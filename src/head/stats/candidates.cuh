@@ -43,15 +43,15 @@ struct Candidates {
   void close(const gpu::Stream& stream, const LiveTokens& live, const Records& records) const;
 
   // Lists the scores of a tile that pass. Its column i is the token `first_id + i * id_step`.
-  template <class Fragment>
-  ARCWELD_DEVICE void sift(const Tile& tile, Fragment& scores, int columns, int first_id, int id_step) const {
-    const int row = tile.row + Fragment::row(own_row());
-    const bool has_work = own_row() < Fragment::kOwnRows && row < tile.row_end && tile.col < columns;
+  template <class Accumulator>
+  ARCWELD_DEVICE void sift(const Tile& tile, Accumulator& scores, int columns, int first_id, int id_step) const {
+    const int row = tile.row + Accumulator::row(own_row());
+    const bool has_work = own_row() < Accumulator::kOwnRows && row < tile.row_end && tile.col < columns;
     const float own_least = has_work ? least_score(thresholds[row], first_id + tile.col * id_step) : kNaN;
-    uint32_t passed[Fragment::kOwnRows][2];
+    uint32_t passed[Accumulator::kOwnRows][2];
     int own_count = 0;
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       const float least = from_owner(own_least, r);
       passed[r][0] = at_least<0>(tile, scores, r, least, columns);
       passed[r][1] = at_least<1>(tile, scores, r, least, columns);
@@ -60,7 +60,7 @@ struct Candidates {
     // All rows make room at once. Behind the products' loads, a few more trips to memory would outlast the next tile.
     const int own_place = own_count > 0 ? atomicAdd(&counts[row], own_count) : 0;
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       int place = from_owner(own_place, r) + sum_of_earlier_lanes(__popc(passed[r][0]) + __popc(passed[r][1]));
       list<0>(tile, scores, r, passed[r][0], place, first_id, id_step);
       list<1>(tile, scores, r, passed[r][1], place, first_id, id_step);
@@ -89,35 +89,35 @@ struct Candidates {
   }
 
   // A bit for each of half of the thread's columns. They fit one register, and are half the work to pick from.
-  template <int kHalf, class Fragment>
-  ARCWELD_DEVICE static uint32_t at_least(const Tile& tile, Fragment& scores, int r, float least, int columns) {
-    constexpr int kCount = Fragment::kOwnCols / 2;
+  template <int kHalf, class Accumulator>
+  ARCWELD_DEVICE static uint32_t at_least(const Tile& tile, Accumulator& scores, int r, float least, int columns) {
+    constexpr int kCount = Accumulator::kOwnCols / 2;
     static_assert(kCount < 32);
     uint32_t passed = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (scores.at(r, kHalf * kCount + i) >= least) passed |= 1U << i;
     }
-    if (tile.col + Fragment::kCols <= columns) return passed;
+    if (tile.col + Accumulator::kCols <= columns) return passed;
     // Columns past the end are banned, and must not pass even where banned tokens do.
-    const int left = min(max(columns - tile.col - Fragment::col(kHalf * kCount), 0), Fragment::col_step(kCount));
+    const int left = min(max(columns - tile.col - Accumulator::col(kHalf * kCount), 0), Accumulator::col_step(kCount));
     return passed & ((1U << (left / 8 * 2 + min(left % 8, 2))) - 1);
   }
 
   // The warp stays together in every loop. Past one that holds an atomic, the compiler wouldn't count on that again,
-  // and would move the main loop's state out of its uniform registers.
-  template <int kHalf, class Fragment>
-  ARCWELD_DEVICE void list(const Tile& tile, Fragment& scores, int r, uint32_t passed, int& place, int first_id,
+  // and would move the mainloop's state out of its uniform registers.
+  template <int kHalf, class Accumulator>
+  ARCWELD_DEVICE void list(const Tile& tile, Accumulator& scores, int r, uint32_t passed, int& place, int first_id,
                            int id_step) const {
-    constexpr int kCount = Fragment::kOwnCols / 2;
-    const int row = tile.row + Fragment::row(r);
+    constexpr int kCount = Accumulator::kOwnCols / 2;
+    const int row = tile.row + Accumulator::row(r);
 #pragma unroll 1
     for (; team::any(passed != 0); passed &= passed - 1) {
       const int chosen = __ffs(static_cast<int>(passed)) - 1;
       float score = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) score = i == chosen ? scores.at(r, kHalf * kCount + i) : score;
-      const int col = tile.col + Fragment::col(kHalf * kCount) + Fragment::col_step(chosen);
+      const int col = tile.col + Accumulator::col(kHalf * kCount) + Accumulator::col_step(chosen);
       const Key key = topk::to_key(score, first_id + col * id_step);
       if (passed != 0 && place < capacity) keys.at(row)[place] = key;
       const bool overflows = passed != 0 && place >= capacity;
@@ -149,20 +149,20 @@ struct SiftSample {
   Candidates candidates;
   bool is_first;  // Then a column is its own place in the list.
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Carry& /*carry*/) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& scores, Carry& /*carry*/) const {
     columns.make_scores(tile, scores);
     if (!is_first) return candidates.sift(tile, scores, columns.count, first_id, id_step);
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       __syncwarp();  // Keeps the compiler to one row at a time.
-      const int row = tile.row + Fragment::row(r);
-      const int first_col = tile.col + Fragment::first_col();
+      const int row = tile.row + Accumulator::row(r);
+      const int first_col = tile.col + Accumulator::first_col();
       const int left = row < tile.row_end ? columns.count - first_col : 0;
       topk::Key* keys = candidates.keys.at(row) + first_col;
 #pragma unroll
-      for (int c = 0; c < Fragment::kOwnCols; ++c) {
-        const int step = Fragment::col_step(c);
+      for (int c = 0; c < Accumulator::kOwnCols; ++c) {
+        const int step = Accumulator::col_step(c);
         if (step < left) keys[step] = topk::to_key(scores.at(r, c), first_id + (first_col + step) * id_step);
       }
     }

@@ -21,8 +21,8 @@ struct Inspect {
   PickIds pick;
   Candidates candidates;
 
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores, Carry& /*carry*/) const {
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& scores, Carry& /*carry*/) const {
     plain.columns.make_scores(tile, scores);
     if (pick.is_wanted()) pick(tile, scores);
     if (candidates.k > 0) candidates.sift(tile, scores, plain.columns.count, plain.first_token, 1);
@@ -47,7 +47,7 @@ class Inspection {
         dense_(pass.summarizing()),
         scores_(dense_, arena),
         tails_{Matrix<Tail>::take(arena, dense_.problem.tokens, scores_.chains_per_row()), pass.collision != nullptr},
-        pick_(pass, scores_.live(), Loop::kCols, arena),
+        pick_(pass, scores_.live(), Mainloop::kTileN, arena),
         candidates_(dense_.problem.tokens, pass.lists.top_k(), arena) {}
 
   template <class Keep>
@@ -64,7 +64,7 @@ class Inspection {
   }
 
  private:
-  using Loop = Kernels::ScoreLoop;
+  using Mainloop = Kernels::ScoreMainloop;
   using Scheduler = Kernels::ScoreScheduler;
 
   // A threshold holds only for the very bits of the dense product, so the samples go through its loop.
@@ -80,17 +80,17 @@ class Inspection {
       sample.row_stride *= step;
       Columns columns = Columns::of(problem, problem.asked.map, 0, sample.rows);
       columns.bias_stride *= step;
-      Loop::launch(stream, live.job_claims,
-                   gemm::Product<T, Major::kDepth, Major::kDepth>{scores_.hidden(), sample, {}, problem.allows_tf32},
-                   Scheduler(live.extent(), sample.rows, {problem.width}),
-                   SiftSample{columns, problem.first_token, step, candidates_, step == widest});
+      Mainloop::launch(stream, live.job_claims,
+                       gemm::Gemm<T, Major::kK, Major::kK>{scores_.hidden(), sample, {}, problem.allows_tf32},
+                       Scheduler(live.extent(), sample.rows, {problem.width}),
+                       SiftSample{columns, problem.first_token, step, candidates_, step == widest});
       candidates_.narrow(stream, live);
     }
   }
 
   const FullForward& pass_;
   Forward dense_;
-  ScorePass<Loop, Scheduler, T> scores_;
+  ScorePass<Mainloop, Scheduler, T> scores_;
   ChainTails tails_;
   PickIds pick_;
   Candidates candidates_;

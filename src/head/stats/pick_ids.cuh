@@ -30,31 +30,31 @@ struct PickIds {
   void index(const gpu::Stream& stream, const LiveTokens& live) const;
 
   // A row's owner finds its ids in the tile, and the lane that has an id's column writes it.
-  template <class Fragment>
-  ARCWELD_DEVICE void operator()(const Tile& tile, Fragment& scores) const {
-    const int row = tile.row + Fragment::row(own_row());
+  template <class Accumulator>
+  ARCWELD_DEVICE void operator()(const Tile& tile, Accumulator& scores) const {
+    const int row = tile.row + Accumulator::row(own_row());
     const int tile_id = first_id + tile.col;
     int own_token = 0;
     int own_first = 0;
     int own_end = 0;
-    if (own_row() < Fragment::kOwnRows && row < tile.row_end && tile.col < columns) {
+    if (own_row() < Accumulator::kOwnRows && row < tile.row_end && tile.col < columns) {
       own_token = token_of_row[row];
       const int start = starts.at(tile.col / bucket_cols)[row];
       const int end = starts.at(tile.col / bucket_cols + 1)[row];
       const Listed* entries = ids.entries.at(own_token);
       own_end = own_first = start + SortedList{entries + start, end - start}.lower_bound(tile_id);
-      while (own_end < end && entries[own_end].id < tile_id + Fragment::kCols) ++own_end;
+      while (own_end < end && entries[own_end].id < tile_id + Accumulator::kCols) ++own_end;
     }
 #pragma unroll
-    for (int r = 0; r < Fragment::kOwnRows; ++r) {
+    for (int r = 0; r < Accumulator::kOwnRows; ++r) {
       __syncwarp();
       const int token = from_owner(own_token, r);
       const int end = from_owner(own_end, r);
 #pragma unroll 1
       for (int index = from_owner(own_first, r); index < end; ++index) {
         const Listed entry = ids.entries.at(token)[index];
-        const int step = entry.id - tile_id - Fragment::first_col();
-        if (Fragment::has_step(step)) records.scores(token)[entry.slot] = scores.pick(r, step);
+        const int step = entry.id - tile_id - Accumulator::first_col();
+        if (Accumulator::has_step(step)) records.scores(token)[entry.slot] = scores.pick(r, step);
       }
     }
     __syncwarp();

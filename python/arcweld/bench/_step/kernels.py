@@ -11,9 +11,9 @@ _PATTERNS = {
     "Inductor": r"^triton_(poi|red|per|for|tem(?!.*flex_attention))_",
     "attention": r"sdpa|flash|fmha|cudnn|flex_attention",
     "optimiser": r"multi_tensor_apply",
-    "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::(Projection|OuterSums)<",
-    # Only the head uses `gemm::Product`.
-    "head, loss": r"arcweld::(head|loss|softmax|gemm::Product<)|cross_entropy|SoftMax|nll_loss|element_mul",
+    "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::[MK]GroupedGemm<",
+    # Only the head uses `gemm::Gemm`.
+    "head, loss": r"arcweld::(head|loss|softmax|gemm::Gemm<)|cross_entropy|SoftMax|nll_loss|element_mul",
     "products": r"nvjet|gemm|cublas|cutlass",
     "layer ops": r"arcweld|norm|rope|swiglu|geglu",
     "other": "",

@@ -1,0 +1,54 @@
+// The barriers of a ring of stages, between one producer thread and the warps that multiply.
+#pragma once
+
+#include "gemm/sm90/shared_tile.cuh"
+
+namespace arcweld::gemm::sm90 {
+
+// A stage is `full` when TMA's bytes have landed, from every block of the cluster. It is `empty` when every warp that
+// reads it, in every block, has finished: the next multicast writes to all of them.
+template <int kStages, int kClusterSize>
+class Ring {
+ public:
+  using Cursor = RingCursor<kStages>;
+
+  static constexpr Cursor kProducerStart{.parity = 1};  // Every stage starts empty.
+
+  ARCWELD_DEVICE void init_barriers(int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(kClusterSize * reading_warps);
+    }
+  }
+
+  // Waits until the producer may fill a stage. Gives the barrier on which those `bytes` are to land.
+  ARCWELD_DEVICE gpu::Barrier& acquire(const Cursor& cursor, int bytes) {
+    gpu::Barrier& full = full_[cursor.stage];
+    empty_[cursor.stage].wait(cursor.parity);
+    full.arrive_expecting(bytes);
+    return full;
+  }
+
+  // For the producer: a block must outlive the others' last arrivals at its barriers.
+  ARCWELD_DEVICE void drain(Cursor cursor) {
+    for (int stage = 0; stage < kStages; ++stage, cursor.advance()) empty_[cursor.stage].wait(cursor.parity);
+  }
+
+  ARCWELD_DEVICE void await_full(const Cursor& cursor) { full_[cursor.stage].wait(cursor.parity); }
+
+  // For a whole warp.
+  ARCWELD_DEVICE void release(int stage) {
+    if (gpu::lane_index() >= kClusterSize) return;
+    if constexpr (kClusterSize > 1) {
+      empty_[stage].arrive_at(gpu::lane_index());
+    } else {
+      empty_[stage].arrive();
+    }
+  }
+
+ private:
+  gpu::Barrier full_[kStages];
+  gpu::Barrier empty_[kStages];
+};
+
+}  // namespace arcweld::gemm::sm90
