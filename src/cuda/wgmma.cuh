@@ -74,8 +74,8 @@ ARCWELD_DEVICE void pin_registers(float (&acc)[kCount]) {
 // clang-format on
 
 // acc[64 x N] = a[64 x 16] * b[16 x N], plus acc if `accumulate`, across a warpgroup. Each thread holds N / 2 sums.
-// An operand is "transposed" when its contiguous dimension is not the summed one.
-template <class T, bool kTransposeA, bool kTransposeB, int kCount>
+// An operand is "transposed" when it is MN-major.
+template <Float16Bit T, bool kTransposeA, bool kTransposeB, int kCount>
 ARCWELD_DEVICE void wgmma(float (&acc)[kCount], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kCount % 16 == 0 && kCount <= 128);
   ARCWELD_WGMMA(32, 16, "%16, %17", "%18", "%19, %20");

@@ -6,7 +6,7 @@
 namespace arcweld::gpu {
 
 // acc[64 x 128] = a[64 x 8] * b[8 x 128], plus acc if `accumulate`. Each warp holds its 16 rows of `a` as for
-// mma.sync. The summed dimension of `b` is its contiguous one.
+// mma.sync. `b` is K-major.
 ARCWELD_DEVICE void wgmma_tf32(float (&acc)[64], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %69, 0;\n"

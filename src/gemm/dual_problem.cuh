@@ -1,9 +1,6 @@
-// Two products whose results have one shape, for an epilogue that needs a tile of both at once.
+// Two GEMMs whose results have one shape, for a `DualEpilogue`, which needs a tile of both at once.
 //
-// A dual mainloop (sm90_paired_loop.cuh, portable_paired_loop.cuh) takes any dense scheduler, and ignores its tiles'
-// depth. Its epilogue is as in product.cuh, but has
-//     void operator()(tile, first, second, carry) const
-// on two fragments of one strip. With `kStoresTile`, it is the second that goes to `out`.
+// A dual mainloop takes each side's K from here, and ignores that of its scheduler's tiles.
 #pragma once
 
 #include "arcweld/tensor.h"
@@ -30,7 +27,7 @@ struct AnyMatrix {
 };
 
 struct DualGemm {
-  // a . b^T, of one type. The sides may differ in that, and in their depth.
+  // a . b^T, of one type. The sides may differ in that, and in their K.
   struct Side {
     AnyMatrix a;
     AnyMatrix b;

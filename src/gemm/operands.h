@@ -1,10 +1,18 @@
-// What a product's operands and result may be. A grouped product has several matrices in each, and a tile works on the
-// one that `part` gives for its group.
+// What a GEMM's operands and result may be. A grouped GEMM has several matrices in each, and a tile works on the one
+// that `of_group` gives.
 #pragma once
+
+#include <cstdint>
 
 #include "core/matrix.h"
 
 namespace arcweld::gemm {
+
+// Which of an operand's dimensions is contiguous.
+enum class Major : std::uint8_t {
+  kK,   // A is stored as [M, K], and B as [N, K].
+  kMN,  // A is stored as [K, M], and B as [K, N].
+};
 
 struct Group {
   int index;
@@ -22,7 +30,7 @@ struct Stack {
   int64_t stride;
 };
 
-// One matrix, of which each group has some rows. The others' are outside its part: never read, and never written.
+// One matrix, of which each group has some rows. The others' are outside it: never read, and never written.
 template <class T>
 struct Ragged {
   Matrix<T> whole;
@@ -42,11 +50,13 @@ struct Interleaved {
 };
 
 template <class Operand>
-inline constexpr bool kIsInterleaved = requires { Operand::sides; };
+inline constexpr bool kIsInterleaved = false;
+template <class Operand>
+inline constexpr bool kIsInterleaved<Interleaved<Operand>> = true;
 
 template <class T>
 ARCWELD_INLINE const Matrix<T>& of_group(const Matrix<T>& matrix, const Group& /*group*/) {
-  return matrix;  // NOLINT(bugprone-return-const-ref-from-parameter): operands outlive their parts.
+  return matrix;  // NOLINT(bugprone-return-const-ref-from-parameter): operands outlive their tiles.
 }
 
 template <class T>

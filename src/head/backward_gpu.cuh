@@ -1,6 +1,7 @@
 // Backward's launches, for both CUDA back ends. They differ in where dz comes from.
 #pragma once
 
+#include "gemm/problems.cuh"
 #include "head/kept_exponentials.cuh"
 #include "head/kept_logs.cuh"
 #include "head/listed_dz.cuh"

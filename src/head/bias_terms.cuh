@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/reduce.cuh"
+#include "gemm/tile/tile.cuh"
 #include "head/live_tokens.cuh"
 
 namespace arcweld::head {
@@ -22,7 +23,7 @@ ARCWELD_DEVICE void exchange_halves(float (&sums)[kPeers], int peer) {
   }
 }
 
-// If a fragment is one strip, `terms` start as zeros, and two warps add to each. Their order can't change its bits.
+// If an accumulator is one strip, `terms` start as zeros, and two warps add to each. Their order can't change its bits.
 template <class Accumulator>
 ARCWELD_DEVICE void store_bias_terms(const gemm::Tile& tile, Accumulator& dz, const Matrix<float>& terms, int cols) {
   if (terms.data == nullptr || tile.row >= tile.row_end) return;

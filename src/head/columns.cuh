@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/floats.cuh"
-#include "gemm/problems.cuh"
+#include "gemm/epilogues/epilogue.cuh"
 #include "head/operands.h"
 #include "softmax/math.h"
 

@@ -4,6 +4,7 @@
 // doesn't depend on the rest of the batch.
 #pragma once
 
+#include "gemm/problems.cuh"
 #include "gemm/schedulers/tile_scheduler.cuh"
 #include "head/kept_exponentials.cuh"
 #include "head/kept_logs.cuh"

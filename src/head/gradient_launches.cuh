@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogues/stores.cuh"
+#include "gemm/problems.cuh"
 #include "gemm/schedulers/tile_scheduler.cuh"
 #include "head/gradient_products.cuh"
 

@@ -53,7 +53,7 @@ class GradientProducts {
   GradientProducts(const Operands& head, const Gradients& gradients, LiveTokens& live, Arena& arena, int slab_cols,
                    WithoutRoom /*tag*/)
       : head_(head), gradients_(gradients), live_(live), room_{0, slab_cols, nullptr, 0} {
-    // The hidden states' gradient has few tiles, each as deep as a slab. The parts of the last take from its memory.
+    // The hidden states' gradient has few tiles, each as deep as a slab. The last ones' splits take from its memory.
     constexpr int64_t kMostSpareBytes = 48 * kMiB;
     const int pitch = PackedHidden::pitch_for(head.width);
     const auto spare_rows = static_cast<int>(kMostSpareBytes / (int64_t{sizeof(float)} * std::max(pitch, 1)));

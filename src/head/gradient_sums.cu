@@ -15,13 +15,13 @@ __global__ void __launch_bounds__(kRowThreads)
   const LiveSummary summary = *live.summary;
   const float row_factor = row >= 0 && row_factors != nullptr ? row_factors[row] : 1;
   // NOLINTNEXTLINE(readability-avoid-nested-conditional-operator)
-  const int parts = row < 0 ? 0 : row < summary.cut.whole_rows ? 1 : summary.cut.splits;
-  const int64_t part_stride = (summary.count - summary.cut.whole_rows) * totals.row_stride;
+  const int splits = row < 0 ? 0 : row < summary.cut.whole_rows ? 1 : summary.cut.splits;
+  const int64_t split_stride = (summary.count - summary.cut.whole_rows) * totals.row_stride;
   T* destination = gradient + int64_t{gpu::block_index()} * width;
 #pragma unroll 4
   for (int col = gpu::thread_index(); col < width; col += kRowThreads) {
-    float total = parts > 0 ? *totals.at(row, col) : 0.0F;
-    for (int part = 1; part < parts; ++part) total += totals.at(row, col)[part * part_stride];
+    float total = splits > 0 ? *totals.at(row, col) : 0.0F;
+    for (int split = 1; split < splits; ++split) total += totals.at(row, col)[split * split_stride];
     destination[col] = summary.gradient_factor * (row_factor * total);
   }
 }

@@ -16,7 +16,7 @@
 namespace arcweld::head {
 
 struct KeepExponentials {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = gemm::Output::kTile;
   using Stored = gpu::BFloat16;
 
   const float* offsets;

@@ -15,7 +15,7 @@ namespace arcweld::head {
 // For inputs of type T.
 template <class T>
 struct KeepLogs {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = gemm::Output::kTile;
   using Stored = std::conditional_t<sizeof(T) == 2, gpu::Float16, float>;
 
   Matrix<float> maxima;

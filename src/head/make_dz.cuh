@@ -10,7 +10,7 @@ namespace arcweld::head {
 
 // Stores dz, times `LiveSummary::dz_scale`. It is 0 in the padding that follows the live rows.
 struct MakeDz {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = gemm::Output::kTile;
   using Carry = gemm::NoCarry;
 
   Columns columns;

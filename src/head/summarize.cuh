@@ -62,7 +62,7 @@ struct ChainSummaries {
 // What `Summarize` leaves of a tile for backward. Such a policy gets each score as log2 of its exponential below its
 // row's maximum in the tile, and what it makes of those is stored as `Stored`.
 struct KeepNothing {
-  static constexpr bool kStoresTile = false;
+  static constexpr auto kOutput = gemm::Output::kNone;
   using Stored = gpu::Float16;
 
   template <class Accumulator>
@@ -72,7 +72,7 @@ struct KeepNothing {
 // A thread carries the summary of its `OwnRow` along the chain. One is all that its registers have room for.
 template <class Keep>
 struct Summarize {
-  static constexpr bool kStoresTile = Keep::kStoresTile;
+  static constexpr auto kOutput = Keep::kOutput;
   using Carry = Summary;
 
   Columns columns;

@@ -1,4 +1,4 @@
-// The grouped products on the portable mainloop.
+// The grouped GEMMs on the portable mainloop.
 #include "gemm/portable/mainloop.cuh"
 #include "moe/products_gpu.cuh"
 

@@ -1,4 +1,4 @@
-// The grouped products on either of the GPU's main loops.
+// The grouped GEMMs on either of the GPU's main loops.
 #pragma once
 
 #include "cuda/floats.cuh"
@@ -9,7 +9,7 @@ namespace arcweld::moe {
 
 // A projection's tile is transposed, so a feature is one of its rows.
 struct AddBias {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = gemm::Output::kTile;
   using Carry = gemm::NoCarry;
 
   Matrix<const void> bias;  // Null for none.

@@ -1,4 +1,4 @@
-// The grouped products on Hopper's mainloop.
+// The grouped GEMMs on Hopper's mainloop.
 #include "core/gating.h"
 #include "cuda/pairs.cuh"
 #include "gemm/sm90/mainloop.cuh"
@@ -13,7 +13,9 @@ using Mainloop = gemm::CooperativeMainloop;
 // if those alternate in the weight, each has 32 pairs.
 // They meet in the staging memory, rounded as backward will see them. There a thread owns 8 features of a row.
 template <class T>
-struct Gate : gemm::Store {
+struct Gate {
+  static constexpr auto kOutput = gemm::Output::kStaged;
+  using Carry = gemm::NoCarry;
   using Box = gemm::sm90::ConsumerStaging::Box;
   using Sides = gemm::Interleaved<gemm::Ragged<T>>;
   static constexpr int kSize = gpu::kVectorSize<T>;
@@ -78,12 +80,8 @@ void launch(const gpu::Stream& stream, const GatedProjection& product, const Com
     }
     launch_projection<Mainloop>(stream, common, operands, Gate<T>::Sides::rows_for(width),
                                 product.projected ? &*product.projected : nullptr,
-                                Gate<T>{{},
-                                        matrix_of<T>(product.activated),
-                                        AddBias::of(product.bias),
-                                        gating_of(product.kind),
-                                        product.interleaved,
-                                        product.projected.has_value()});
+                                Gate<T>{matrix_of<T>(product.activated), AddBias::of(product.bias),
+                                        gating_of(product.kind), product.interleaved, product.projected.has_value()});
   });
 }
 

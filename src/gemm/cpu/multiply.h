@@ -25,7 +25,7 @@ inline int rows_in_whole_panels(int rows) { return round_up(std::max(rows, kFewR
 // Every kernel cuts a product this deep into several chains.
 inline constexpr int kRunK = 4096;
 
-// Calls `add(first, count)` to add each run of a product's depth to `sums`, and ends the chains between runs.
+// Calls `add(first, count)` to add each run of a product's K to `sums`, and ends the chains between runs.
 template <class Add>
 void sum_in_runs(int k, Matrix<float> sums, const Add& add) {
   if (k <= kRunK) return add(0, k);

@@ -1,21 +1,21 @@
 // Epilogues that any op may use.
 #pragma once
 
-#include "gemm/problems.cuh"
+#include "gemm/epilogues/epilogue.cuh"
 
 namespace arcweld::gemm {
 
 struct Store {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = Output::kTile;
   using Carry = NoCarry;
 
   template <class Accumulator>
   ARCWELD_DEVICE void operator()(const Tile& /*tile*/, Accumulator& /*acc*/, Carry& /*carry*/) const {}
 };
 
-// out = factor * sums, with the factor in device memory.
+// out = factor * acc, with the factor in device memory.
 struct ScaleAndStore {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = Output::kTile;
   using Carry = NoCarry;
 
   const float* factor;
@@ -26,12 +26,12 @@ struct ScaleAndStore {
   }
 };
 
-// The group's rows of totals += factor * sums, in fp32.
+// The group's rows of totals += factor * acc, in fp32.
 //
 // The adds are atomic only so that no thread waits for a load. One launch adds once to each element, so the bits are
 // always the same.
 struct AddToTotals {
-  static constexpr bool kStoresTile = false;
+  static constexpr auto kOutput = Output::kNone;
   using Carry = NoCarry;
 
   Matrix<float> totals;

@@ -1,6 +1,7 @@
 // The portable mainloop for a `DualGemm`, of any types and strides.
 //
-// One side's sums fill the registers, so both wait in local memory, and the epilogue takes them a strip at a time.
+// One side's accumulator fills the registers, so both wait in local memory, and the epilogue takes them a strip at a
+// time.
 #pragma once
 
 #include "cuda/with_element.cuh"
@@ -28,7 +29,7 @@ ARCWELD_DEVICE void store_strip(const Matrix<T>& out, const Tile& tile, Strip& a
 }
 
 template <class Scheduler, class Epilogue>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     dual_gemm_kernel(const __grid_constant__ DualGemm problem, const __grid_constant__ Scheduler scheduler,
                      const __grid_constant__ Epilogue epilogue) {
   gpu::await_previous_kernel();
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         second.strips[0][i] = waiting[1].strips[strip][i];
       }
       epilogue(tile, first, second, carries[strip]);
-      if constexpr (Epilogue::kStoresTile) {
+      if constexpr (kHasOutput<Epilogue>) {
         gpu::with_element(problem.out.dtype, [&]<class T>(T) { store_strip(problem.out.as<T>(), tile, second); });
       }
     }
@@ -71,18 +72,13 @@ struct PortableDualMainloop {
   static constexpr int kTileN = PortableMainloop::kTileN;
   static constexpr int kInterleave = 1;
 
-  template <class Scheduler, class Epilogue>
+  template <SchedulerFor<PortableDualMainloop> Scheduler, DualEpilogue Epilogue>
+    requires OutputIsOneOf<Epilogue, Output::kNone, Output::kTile>
   static void launch(const gpu::Stream& stream, unsigned* /*job_claims*/, const DualGemm& problem,
                      const Scheduler& scheduler, const Epilogue& epilogue) {
-    int stage_bytes = 0;
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
-      gpu::with_float_type(dtype, [&]<class T>(T) {
-        stage_bytes = std::max<int>(stage_bytes, sizeof(portable::Stage<Gemm<T, Major::kK, Major::kK>>));
-      });
-    }
     stream.launch(portable::dual_gemm_kernel<Scheduler, Epilogue>,
-                  {scheduler.most_jobs(), portable::kThreads, portable::kStages * stage_bytes}, problem, scheduler,
-                  epilogue);
+                  {scheduler.most_jobs(), portable::kThreads, portable::kStages * portable::kStageBytes}, problem,
+                  scheduler, epilogue);
   }
 };
 

@@ -1,16 +1,20 @@
-// How the portable mainloop keeps one step of an operand in shared memory, and reads it as mma.sync wants it.
+// How the portable mainloop keeps a k-step of an operand in shared memory, and reads it as mma.sync wants it.
 #pragma once
 
 #include "cuda/ptx_sm80.cuh"
-#include "gemm/problems.cuh"
+#include "gemm/tile/accumulator.cuh"
+#include "gemm/tile/tile.cuh"
 
 namespace arcweld::gemm::portable {
 
 inline constexpr int kTileSize = 128;
 inline constexpr int kThreads = gpu::kWarpgroupSize;
 
+using Acc = Accumulator<2, kTileSize>;
+
+inline constexpr int kStepBytes = 128;
 template <class T>
-inline constexpr int kStepK = 128 / static_cast<int>(sizeof(T));
+inline constexpr int kStepK = kStepBytes / static_cast<int>(sizeof(T));
 
 // Of one mma.sync.
 template <class T>
@@ -23,7 +27,7 @@ ARCWELD_DEVICE bool has_aligned_rows(const Matrix<T>& matrix, int elements) {
          reinterpret_cast<std::uintptr_t>(matrix.data) % (elements * sizeof(T)) == 0;
 }
 
-// One step of one operand, the way round that it is stored.
+// One k-step of one operand, the way round that it is stored.
 template <class T, Major kMajor>
 class alignas(128) SharedTile {
  public:
@@ -61,7 +65,7 @@ class alignas(128) SharedTile {
     }
   }
 
-  // An mma's A: this warp's 16 rows of the strip that starts at `outer`.
+  // An mma's A: this warp's 16 rows of the strip that starts at `mn`.
   ARCWELD_DEVICE void read_rows(uint32_t (&out)[4], int mn, int k) const {
     const int lane = gpu::lane_index();
     const int warp_row = gpu::warp_index() * 16;
@@ -74,7 +78,7 @@ class alignas(128) SharedTile {
     }
   }
 
-  // Two mmas' B: 16 columns from `outer` on.
+  // Two mmas' B: 16 columns from `mn` on.
   ARCWELD_DEVICE void read_cols(uint32_t (&out)[4], int mn, int k) const {
     const int lane = gpu::lane_index();
     if constexpr (kReadsWords) {
@@ -115,7 +119,7 @@ class alignas(128) SharedTile {
   }
 
   // Of the sum of a thread's own place and a common one that has no bit of it. In this form the compiler sees that a
-  // few addresses and constant offsets serve a whole step.
+  // few addresses and constant offsets serve a whole k-step.
   ARCWELD_DEVICE static unsigned offset(Place own, Place common) {
     return (offset(own) ^ (offset(common) % kBankBytes)) + offset(common) / kBankBytes * kBankBytes;
   }

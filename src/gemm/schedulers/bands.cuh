@@ -1,5 +1,7 @@
-// The order of a product's tiles.
+// The order of a GEMM's tiles.
 #pragma once
+
+#include <algorithm>
 
 #include "cuda/thread.cuh"
 
@@ -21,5 +23,12 @@ ARCWELD_DEVICE GridPlace place_in_bands(int index, int rows, int cols, int band)
 
 // What a band spans at the least: enough to make a wave about square.
 inline constexpr int kLeastBandRows = 2048;
+
+// As many rows of tiles as have their 16-bit A stay in L2.
+inline int band_for(int k_size, int tile_m) {
+  constexpr int64_t kResidentBytes = 16 * kMiB;
+  const int64_t rows = std::max<int64_t>(kLeastBandRows, kResidentBytes / (2 * int64_t{std::max(k_size, 256)}));
+  return static_cast<int>(rows / tile_m);
+}
 
 }  // namespace arcweld::gemm

@@ -1,9 +1,8 @@
-// `TileScheduler`'s tiles and chains, in jobs that leave fewer of Hopper's SMs idle when a product has few rows.
+// `TileScheduler`'s tiles and chains, in jobs that leave fewer of Hopper's SMs idle when a GEMM has few rows.
 #pragma once
 
-#include "cuda/ptx_sm90.cuh"
 #include "gemm/schedulers/tile_scheduler.cuh"
-#include "gemm/sm90/shared_tile.cuh"
+#include "gemm/sm90/roles.cuh"
 
 namespace arcweld::gemm::sm90 {
 
@@ -15,7 +14,7 @@ namespace arcweld::gemm::sm90 {
 template <class Mainloop>
 class FoldingScheduler : public TileScheduler<Mainloop> {
  public:
-  static_assert(Mainloop::kInterleave == 2);
+  static_assert(Mainloop::kTakesTurns && Mainloop::kInterleave == 2);
   using TileScheduler<Mainloop>::TileScheduler;
 
   [[nodiscard]] int64_t most_jobs() const {

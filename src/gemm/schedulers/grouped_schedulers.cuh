@@ -1,8 +1,9 @@
-// Cuts grouped products into jobs of one tile. Only the device knows the groups' sizes.
+// Cuts grouped GEMMs into jobs of one tile. Only the device knows the groups' sizes.
 #pragma once
 
 #include "gemm/problems.cuh"
 #include "gemm/schedulers/bands.cuh"
+#include "gemm/schedulers/scheduler.cuh"
 
 namespace arcweld::gemm {
 
@@ -24,15 +25,16 @@ struct alignas(16) Segment {
   }
 };
 
-// For a `MGroupedGemm`: each segment meets each tile of its group's weight. A few segments run together and read it
-// once.
+// Each segment meets each tile of its group's weight. A few segments run together and read it once.
 template <class Mainloop>
 struct MGroupedScheduler {
+  using TiledFor = Mainloop;
+
   const Segment* segments;
   Extent segment_count;
   int feature_tiles;
   int k_size;
-  unsigned* finished_jobs = nullptr;  // A word that holds 0, if the loop should keep the jobs in lockstep.
+  unsigned* finished_jobs = nullptr;  // A word that holds 0, if the mainloop should keep the jobs in lockstep.
 
   MGroupedScheduler(const Segment* segments, Extent segment_count, int features, int k_size)
       : segments(segments),
@@ -62,10 +64,11 @@ struct MGroupedScheduler {
   [[nodiscard]] ARCWELD_DEVICE Jobs resolve() const { return {*this, segment_count.get() * feature_tiles}; }
 };
 
-// For `KGroupedGemm`: every group has the same tiles, as deep as it has rows. `Groups` gives `count` and
-// `owned(index)`.
+// Every group has the same tiles, and its rows are their K. `Groups` gives `count` and `owned(index)`.
 template <class Mainloop, class Groups>
 struct KGroupedScheduler {
+  using TiledFor = Mainloop;
+
   Groups groups;
   int row_tiles;
   int col_tiles;

@@ -1,15 +1,15 @@
-// Cuts the last tiles of a dense product along their depth too, where they would leave workers idle.
+// Split-K for the last tiles of a GEMM, where they would leave workers idle.
 #pragma once
 
 #include <algorithm>
 
-#include "gemm/problems.cuh"
 #include "gemm/schedulers/bands.cuh"
+#include "gemm/schedulers/scheduler.cuh"
 
 namespace arcweld::gemm {
 
-// The rows after `whole_rows` are summed in parts. Each part's sums follow those of the one before, in one matrix, for
-// the caller to add in order.
+// The rows after `whole_rows` are summed in splits of K. Each split's sums follow those of the one before, in one
+// matrix, for the caller to add in order.
 struct SplitKCut {
   int whole_rows;
   int splits;
@@ -17,7 +17,7 @@ struct SplitKCut {
 
 // Chooses the cut for any number of rows up to a bound.
 struct SplitK {
-  static constexpr int kMostWaves = 8;  // Of parts.
+  static constexpr int kMostWaves = 8;  // Of splits.
 
   int workers = 1;
   int tile_rows = 1;
@@ -25,7 +25,7 @@ struct SplitK {
   int most_splits = 1;
   int stacked_rows = 0;  // That there is room for.
 
-  // Has room for what `rows` rows would best take, and for one wave of parts of fewer, within `spare_rows` more.
+  // Has room for what `rows` rows would best take, and for one wave of splits of fewer, within `spare_rows` more.
   template <class Mainloop>
   static SplitK plan(Device device, int rows, int cols, int k_size, int spare_rows) {
     constexpr int kLeastK = 512;
@@ -40,7 +40,7 @@ struct SplitK {
 
   [[nodiscard]] ARCWELD_INLINE int tiles(int rows) const { return ceil_div(rows, tile_rows) * col_tiles; }
 
-  // What doesn't fit in whole waves tries to fill each small number of them. More parts must pay for their sums.
+  // What doesn't fit in whole waves tries to fill each small number of them. More splits must pay for their sums.
   [[nodiscard]] ARCWELD_INLINE SplitKCut cut(int rows) const {
     const int whole_rows = tiles(rows) / workers * workers / col_tiles * tile_rows;
     if (whole_rows >= rows) return {whole_rows, 1};
@@ -60,9 +60,11 @@ struct SplitK {
   }
 };
 
-// A job is a whole tile or, after those, one part of a tile. A part is a group, which begins as far down as its sums.
+// A job is a whole tile or, after those, one split of a tile. A split is a group, which begins at its sums.
 template <class Mainloop>
 struct SplitKScheduler {
+  using TiledFor = Mainloop;
+
   SplitK split;
   Extent rows;
   const SplitKCut* cut;  // `split.cut` of the rows, on the device.
@@ -90,18 +92,18 @@ struct SplitKScheduler {
       const bool is_cut = job >= whole;
       const int span = is_cut ? rows - cut.whole_rows : cut.whole_rows;
       const int index = is_cut ? job - whole : job;
-      const int part = index / plan.split.tiles(span);
+      const int which = index / plan.split.tiles(span);
       const GridPlace place = place_in_bands(index % plan.split.tiles(span), ceil_div(span, Mainloop::kTileM),
                                              plan.split.col_tiles, kLeastBandRows / Mainloop::kTileM);
       const int split_k_size = round_up(ceil_div(plan.k_size, is_cut ? cut.splits : 1), kGranuleK);
-      const int start = part * split_k_size;
+      const int start = which * split_k_size;
       visit(Tile{.row = (is_cut ? cut.whole_rows : 0) + place.row * Mainloop::kTileM,
                  .col = place.col * Mainloop::kTileN,
                  .row_end = rows,
                  .col_end = plan.cols,
                  .k_size = max(0, min(split_k_size, plan.k_size - start)),
                  .k_start = start < plan.k_size ? start : 0,
-                 .group = {part, part * span, part * span + rows}});
+                 .group = {which, which * span, which * span + rows}});
     }
   };
 

@@ -1,10 +1,10 @@
-// Cuts one dense product into jobs.
+// Cuts a GEMM into jobs along M and N.
 #pragma once
 
 #include <algorithm>
 
-#include "gemm/problems.cuh"
 #include "gemm/schedulers/bands.cuh"
+#include "gemm/schedulers/scheduler.cuh"
 
 namespace arcweld::gemm {
 
@@ -14,6 +14,8 @@ namespace arcweld::gemm {
 template <class Mainloop>
 class TileScheduler {
  public:
+  using TiledFor = Mainloop;
+
   // Cuts each row into at most `most_chains` chains, a multiple of the interleave, in a way that depends on `cols`
   // alone. By default each tile is a job.
   TileScheduler(Extent rows, int cols, Extent k_size, int most_chains = 0)
@@ -23,7 +25,7 @@ class TileScheduler {
         col_tiles_(ceil_div(cols, Mainloop::kTileN)),
         run_tiles_(most_chains == 0 ? 1 : kInterleave * std::max(1, ceil_div(col_tiles_, most_chains))),
         runs_(ceil_div(col_tiles_, run_tiles_)),
-        band_(band_for(k_size.bound)) {}
+        band_(band_for(k_size.bound, Mainloop::kTileM)) {}
 
   [[nodiscard]] int64_t most_jobs() const { return int64_t{ceil_div(rows_.bound, Mainloop::kTileM)} * runs_; }
 
@@ -62,13 +64,6 @@ class TileScheduler {
             .chain = run * kInterleave + index % kInterleave,
             .opens_chain = index < kInterleave,
             .closes_chain = index + kInterleave >= length};
-  }
-
-  // As many rows of tiles as stay in L2.
-  static int band_for(int k_size) {
-    constexpr int64_t kResidentBytes = 16 * kMiB;
-    const int64_t rows = std::max<int64_t>(kLeastBandRows, kResidentBytes / (2 * int64_t{std::max(k_size, 256)}));
-    return static_cast<int>(rows / Mainloop::kTileM);
   }
 
   Extent rows_;

@@ -8,7 +8,7 @@
 
 #include "cuda/ptx_sm90.cuh"
 #include "gemm/epilogues/row_epilogue.cuh"
-#include "gemm/problems.cuh"
+#include "gemm/tile/accumulator.cuh"
 
 namespace arcweld::gemm::sm90 {
 

@@ -1,30 +1,35 @@
 // Stores a consumer's tile while it multiplies the next.
 //
 // Rounding frees the accumulators, and takes half as many registers. So the tensor cores wait only for that, and the
-// tile leaves in boxes of 64 by 64, one after each step of the next product. A consumer's four warps fill a box
+// tile leaves in boxes of 64 by 64, one after each k-step of the next. A consumer's four warps fill a box
 // together, and one thread sends it. They alternate between two boxes.
 #pragma once
 
+#include "gemm/epilogues/epilogue.cuh"
 #include "gemm/sm90/store.cuh"
 
 namespace arcweld::gemm::sm90 {
-
-// An epilogue that wants both consumers' rounded sums, to combine them. All their threads call
-// `read_staged(tile, first_col, first_box, second_box)`. The sums are stored only if its `stores_tile` is true.
-template <class Epilogue>
-concept ReadsStaging = requires { Epilogue::stores_tile; };
-
-template <class Epilogue>
-ARCWELD_INLINE bool stores_tile(const Epilogue& epilogue) {
-  if constexpr (ReadsStaging<Epilogue>) return epilogue.stores_tile;
-  return Epilogue::kStoresTile;
-}
 
 struct alignas(1024) ConsumerStaging {
   using Box = StagedBox<64>;
 
   Box boxes[2][kConsumers];
 };
+
+// An epilogue that combines both consumers' rounded accumulators. All their threads call `read_staged`, with a box of
+// each. The tile is stored too, if `stores_tile`.
+template <class Epilogue>
+concept ReadsStaging = OutputIsOneOf<Epilogue, Output::kStaged> &&
+                       requires(const Epilogue epilogue, const Tile tile, int first_col, ConsumerStaging::Box box) {
+                         epilogue.read_staged(tile, first_col, box, box);
+                         { epilogue.stores_tile } -> std::convertible_to<bool>;
+                       };
+
+template <class Epilogue>
+ARCWELD_INLINE bool stores_tile(const Epilogue& epilogue) {
+  if constexpr (ReadsStaging<Epilogue>) return epilogue.stores_tile;
+  return kHasOutput<Epilogue>;
+}
 
 // A thread's part, in registers.
 template <class Problem, int kCols, class Epilogue>

@@ -1,6 +1,6 @@
-// Hopper's mainloop for floats: the portable loop's copies, tiles and bits, on wgmma. It takes any strides.
+// Hopper's mainloop for floats: the portable mainloop's copies, tiles and bits, on wgmma. It takes any strides.
 //
-// wgmma reads B from shared memory, where it can neither round floats nor transpose them. So at each step the block
+// wgmma reads B from shared memory, where it can neither round floats nor transpose them. So at each k-step the block
 // passes B through its registers, into panels that wgmma can read. A stays in registers. Meanwhile the multiprocessor's
 // other block has the tensor cores.
 #pragma once
@@ -14,12 +14,11 @@ namespace sm90 {
 
 class FloatMma {
   using Acc = portable::Acc;
-  static constexpr int kStages = 2;
   static constexpr int kStepK = portable::kStepK<float>;
   static constexpr int kMmaK = portable::kMmaK<float>;
   static constexpr int kMmas = kStepK / kMmaK;
 
-  // One step of B, depth-major, in the 128-byte swizzle.
+  // One k-step of B, K-major, in the 128-byte swizzle.
   class alignas(1024) Panel {
    public:
     // What `read_rows` gave.
@@ -38,6 +37,9 @@ class FloatMma {
     gpu::Vector<float> vectors_[portable::kTileSize][2 * kMmas];
   };
 
+  static constexpr int kStages =
+      kStagesThatFit<bytes_left(kHopperSmBytes, portable::kBlocksPerSm, 2 * sizeof(Panel)), portable::kStageBytes>;
+
  public:
   template <class Problem>
   struct Shared {
@@ -50,7 +52,7 @@ class FloatMma {
   ARCWELD_DEVICE static void sum(const Problem& problem, const Tile& tile, Acc& acc) {
     auto& shared = gpu::dynamic_shared<Shared<Problem>>();
     const int steps = ceil_div(tile.k_size, kStepK);
-    // Every step ends its reads of its stage with a barrier, so the tile before has left them all.
+    // Every k-step ends its reads of its stage with a barrier, so the tile before has left them all.
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) shared.stages[step].load(problem, tile, step);
     acc.clear();
@@ -112,7 +114,7 @@ class FloatMma {
     for (auto& strip : acc.strips) gpu::pin_registers(strip);
   }
 
-  // Beside the sums, the registers have room for one strip's parts, and for one of its two partial sums.
+  // Beside the accumulator, the registers have room for one strip's parts, and for one of its two partial sums.
   template <class Stage, class Refill>
   ARCWELD_DEVICE static void multiply_high_low(const Stage& stage, Panel& high, Panel& low, Acc& acc,
                                                const Refill& refill) {

@@ -4,8 +4,8 @@
 // same operand no longer meet in L2.
 #pragma once
 
-#include "cuda/ptx_sm90.cuh"
-#include "gemm/sm90/shared_tile.cuh"
+#include "gemm/sm90/ring.cuh"
+#include "gemm/sm90/roles.cuh"
 
 namespace arcweld::gemm::sm90 {
 
@@ -17,13 +17,16 @@ class JobQueue {
   ARCWELD_DEVICE void init_barriers() {
     for (int slot = 0; slot < kSlots; ++slot) {
       posted_[slot].init(1);
-      taken_[slot].init(kClusterSize * kReaders);
+      taken_[slot].init(kWorkerClusterSize * kReaders);
     }
   }
 
   // Posts this cluster's jobs after its first, and then a number past the end. `claims` is 0 before and after a kernel.
-  ARCWELD_DEVICE void dispatch(int jobs, unsigned* claims) {
-    Cursor cursor{.parity = 1};  // Every slot starts free.
+  template <class Scheduler>
+  ARCWELD_DEVICE void dispatch(const Scheduler& scheduler, unsigned* claims) {
+    if (gpu::rank_in_cluster() != 0) return;
+    const int jobs = scheduler.resolve().count();
+    Cursor cursor = Cursor::of_producer();
     for (int job = worker_index(), round = 1; job < jobs; ++round, cursor.advance()) {
       taken_[cursor.stage].wait(cursor.parity);
       // Jobs that are wanted at once are dealt in turn, or the first cluster to start could claim several.
@@ -31,7 +34,7 @@ class JobQueue {
       const int last_claim = jobs - kSlots * worker_count() - 1;
       job = round <= kSlots ? job + worker_count()
                             : (kSlots + 1) * worker_count() + static_cast<int>(atomicInc(claims, last_claim));
-      for (int rank = 0; rank < kClusterSize; ++rank) posted_[cursor.stage].send(rank, &jobs_[cursor.stage], job);
+      for (int rank = 0; rank < kWorkerClusterSize; ++rank) posted_[cursor.stage].send(rank, &jobs_[cursor.stage], job);
     }
     // The block must outlive the arrivals for the last real job.
     taken_[cursor.stage].wait(cursor.parity);

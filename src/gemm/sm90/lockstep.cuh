@@ -1,12 +1,12 @@
 // Starts the jobs of a wave together.
 //
-// Deep tiles share their operands through L2 only while they are at about the same depth. Tiles of one size stay so by
+// Deep tiles share their operands through L2 only while they are at about the same k. Tiles of one size stay so by
 // themselves. Tiles of several sizes drift further apart with each wave, until each reads all its operands from memory.
 #pragma once
 
 #include <cuda/atomic>
 
-#include "gemm/sm90/shared_tile.cuh"
+#include "gemm/sm90/roles.cuh"
 
 namespace arcweld::gemm::sm90 {
 
@@ -18,7 +18,7 @@ class Lockstep {
 
   ARCWELD_DEVICE void await_wave(int job) {
     if (finished_ == nullptr) return;
-    const unsigned earlier = job * kClusterSize / gpu::block_count() * gpu::block_count();
+    const unsigned earlier = job * kWorkerClusterSize / gpu::block_count() * gpu::block_count();
     const unsigned arrived = cycles();
     const unsigned patience = (arrived - started_) / 4;  // Of the last job's time.
     while (counter().load(::cuda::memory_order_relaxed) < earlier && cycles() - arrived < patience) {

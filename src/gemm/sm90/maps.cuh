@@ -1,5 +1,5 @@
 // How TMA reaches each kind of operand. A `Mapped` is made on the host and passed to the kernel, where `box` finds the
-// box that starts at (row, col) of a group's part, as it is stored. Whatever lies outside that part is out of bounds to
+// box that starts at (row, col) of a group's matrix, as it is stored. Whatever lies outside that is out of bounds to
 // TMA, which loads it as zeros and drops it from a store.
 #pragma once
 
@@ -76,7 +76,7 @@ struct Mapped<Interleaved<Operand>> {
   }
 };
 
-// The box that starts at `outer` among the result's rows or columns, and at `other` in the other dimension.
+// The box that starts at `mn` among the result's rows or columns, and at `other` in the other dimension.
 template <bool kIsMNMajor, class Operand>
 ARCWELD_DEVICE auto box_at(const Mapped<Operand>& mapped, const Group& group, int mn, int other) {
   return kIsMNMajor ? mapped.box(group, other, mn) : mapped.box(group, mn, other);
@@ -95,7 +95,7 @@ struct TensorMaps {
   Mapped<decltype(Problem::b)> b;
   Mapped<decltype(Problem::out)> out;
 
-  ARCWELD_DEVICE void prefetch_operands() const {
+  ARCWELD_DEVICE void prefetch_maps() const {
     a.prefetch();
     b.prefetch();
   }

@@ -1,9 +1,31 @@
 // The barriers of a ring of stages, between one producer thread and the warps that multiply.
 #pragma once
 
-#include "gemm/sm90/shared_tile.cuh"
+#include "cuda/ptx_sm90.cuh"
 
 namespace arcweld::gemm::sm90 {
+
+// One thread's place in a ring. The parity flips with each lap.
+template <int kStages>
+struct RingCursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  // Every stage starts empty, so the first lap of whoever fills them waits for nothing.
+  ARCWELD_DEVICE static RingCursor of_producer() { return {.parity = 1}; }
+
+  ARCWELD_DEVICE void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1U;
+  }
+
+  ARCWELD_DEVICE void skip(int steps) {
+    const auto position = static_cast<uint32_t>(stage + steps);
+    stage = static_cast<int>(position % kStages);
+    parity ^= position / kStages % 2;
+  }
+};
 
 // A stage is `full` when TMA's bytes have landed, from every block of the cluster. It is `empty` when every warp that
 // reads it, in every block, has finished: the next multicast writes to all of them.
@@ -11,8 +33,6 @@ template <int kStages, int kClusterSize>
 class Ring {
  public:
   using Cursor = RingCursor<kStages>;
-
-  static constexpr Cursor kProducerStart{.parity = 1};  // Every stage starts empty.
 
   ARCWELD_DEVICE void init_barriers(int reading_warps) {
     for (int stage = 0; stage < kStages; ++stage) {

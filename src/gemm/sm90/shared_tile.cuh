@@ -1,93 +1,70 @@
-// The shared memory of Hopper's mainloop: how operands lie in a stage, and how stages change hands.
+// Operands in shared memory, and their product into an accumulator.
 #pragma once
 
-#include "cuda/wgmma.cuh"
-#include "gemm/problems.cuh"
-#include "gemm/sm90/maps.cuh"
+#include "gemm/sm90/k_step.cuh"
+#include "gemm/tile/accumulator.cuh"
 
 namespace arcweld::gemm::sm90 {
 
-inline constexpr int kClusterSize = 2;
-inline constexpr int kStepK = 64;  // Of one stage.
-inline constexpr int kMmaK = 16;
-static_assert(kGranuleK % kStepK == 0);
+// Of a shared tile, and so the least that anything beside one takes.
+inline constexpr int kTileAlignment = 1024;
 
-// A worker is a cluster.
-ARCWELD_DEVICE int worker_index() { return gpu::block_index() / kClusterSize; }
-ARCWELD_DEVICE int worker_count() { return gpu::block_count() / kClusterSize; }
-
-// `kSizeMN` by 64 elements of one operand, of which each of `kClusterSize` blocks loads a part for all.
+// One k-step of `kSize` rows of A or columns of B, as TMA writes it and wgmma reads it.
 //
-// Either way round it is rows of 128 swizzled bytes. Depth-major: one row for each outer index. Outer-major: panels of
-// 64 outer indices, with one row for each depth.
-template <class Operand, int kSizeMN, Major kMajor, int kClusterSize, int kMostPerBox = kSizeMN / kClusterSize>
-struct alignas(1024) SharedTile {
-  static constexpr bool kTransposed = kMajor == Major::kMN;
-  static constexpr int kRowBytes = 128;
-  static constexpr int kPanelBytes = kStepK * kRowBytes;
-  static constexpr int kPerBox = kTransposed ? gpu::kBoxCols : kMostPerBox;
-  static_assert(kSizeMN % kPerBox == 0 && kPerBox % 8 == 0);
-  static constexpr bool kHasEqualShares = kSizeMN % (kClusterSize * kPerBox) == 0;
+// Either way round it is lines of 128 swizzled bytes. K-major: one line for each index of M or N. MN-major: panels of a
+// line's worth of those, with one line for each k.
+template <class KStepType, int kSize, Major kLayout>
+struct alignas(kTileAlignment) SharedTile {
+  using Step = KStepType;
+  static constexpr int kSizeMN = kSize;
+  static constexpr Major kMajor = kLayout;
+  static constexpr bool kIsMNMajor = kMajor == Major::kMN;
+  static_assert(!kIsMNMajor || Step::kTakesMNMajor);
 
-  unsigned char bytes[kSizeMN * kRowBytes];
+  unsigned char bytes[kSizeMN * kSwizzleBytes];
 
-  static Mapped<Operand> map(const Operand& operand) {
-    return Mapped<Operand>::of(operand, kTransposed ? kStepK : kPerBox);
-  }
-
-  // Loads the first `count` of the outer indices, which fill whole boxes.
-  ARCWELD_DEVICE void load(const Mapped<Operand>& operand, const Group& group, int mn, int count, int k, int rank,
-                           gpu::Barrier& landed) {
-    const int share = round_up(count / kClusterSize, kPerBox);
-#pragma unroll
-    for (int offset = 0; offset < kSizeMN / kClusterSize; offset += kPerBox) {
-      const int first = rank * share + offset;
-      if ((count < kSizeMN || !kHasEqualShares) && (offset >= share || first >= count)) break;
-      const auto box = box_at<kTransposed>(operand, group, mn + first, k);
-      if constexpr (kClusterSize == 1) {
-        gpu::tma_load(bytes + first * kRowBytes, box, landed);
-      } else {
-        gpu::tma_multicast<kClusterSize>(bytes + first * kRowBytes, box, landed);
-      }
-    }
-  }
-
-  // Loads every part, for this block only.
-  ARCWELD_DEVICE void load_alone(const Mapped<Operand>& operand, const Group& group, int mn, int k,
-                                 gpu::Barrier& landed) {
-#pragma unroll
-    for (int first = 0; first < kSizeMN; first += kPerBox) {
-      gpu::tma_load(bytes + first * kRowBytes, box_at<kTransposed>(operand, group, mn + first, k), landed);
-    }
-  }
+  // `mn` starts a swizzle atom of eight lines, or a panel.
+  ARCWELD_DEVICE void* at(int mn) { return bytes + mn * kSwizzleBytes; }
 
   [[nodiscard]] ARCWELD_DEVICE uint64_t descriptor() const {
-    return gpu::describe_operand(gpu::shared_address(bytes), kPanelBytes);
+    return gpu::describe_operand(gpu::shared_address(bytes), Step::kK * kSwizzleBytes);
   }
 
-  // `outer` is a multiple of 64, and `depth` of 16.
+  // `mn` is as for `at`, and `k` a multiple of `Step::kMmaK`.
   ARCWELD_DEVICE static uint64_t advance(uint64_t descriptor, int mn, int k) {
-    return gpu::advance_operand(descriptor, mn * kRowBytes + k * (kTransposed ? kRowBytes : 2));
+    return gpu::advance_operand(descriptor,
+                                mn * kSwizzleBytes + k * (kIsMNMajor ? kSwizzleBytes : Step::kElementBytes));
   }
 };
 
-// One thread's place in the ring of stages. The parity flips with each lap.
-template <int kStages>
-struct RingCursor {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  ARCWELD_DEVICE void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    parity ^= 1U;
+// Starts acc = a * b, or acc += a * b, on the rows of `a` from `first_row` on. For a whole warpgroup. The wgmmas are
+// one committed group, which the caller awaits.
+template <class Element, bool kAccumulate, class Acc, class A, class B>
+ARCWELD_DEVICE void mma(Acc& acc, const A& a, int first_row, const B& b) {
+  using Step = KStep<sizeof(Element)>;
+  static_assert(std::is_same_v<typename A::Step, Step> && std::is_same_v<typename B::Step, Step>);
+  static_assert(Acc::kCols <= B::kSizeMN);
+  const uint64_t rows = A::advance(a.descriptor(), first_row, 0);
+  const uint64_t cols = b.descriptor();
+  gpu::wgmma_begin();
+#pragma unroll
+  for (int k = 0; k < Step::kK; k += Step::kMmaK) {
+#pragma unroll
+    for (int strip = 0; strip < Acc::kStrips; ++strip) {
+      Step::template wgmma<Element, A::kMajor, B::kMajor>(acc.strips[strip],
+                                                          A::advance(rows, strip * Acc::kStripRows, k),
+                                                          B::advance(cols, 0, k), kAccumulate || k > 0);
+    }
   }
+  gpu::wgmma_commit();
+}
 
-  ARCWELD_DEVICE void skip(int steps) {
-    const auto position = static_cast<uint32_t>(stage + steps);
-    stage = static_cast<int>(position % kStages);
-    parity ^= position / kStages % 2;
-  }
-};
+// Waits for all of this warp's wgmmas. Only then may it read `acc`.
+template <class Acc>
+ARCWELD_DEVICE void await_mma(Acc& acc) {
+  gpu::wgmma_await<0>();
+#pragma unroll
+  for (auto& strip : acc.strips) gpu::pin_registers(strip);
+}
 
 }  // namespace arcweld::gemm::sm90

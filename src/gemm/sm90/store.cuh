@@ -1,14 +1,12 @@
-// Takes the consumers' fragments from registers to global memory, through staging memory and TMA.
+// Takes the consumers' accumulators from registers to global memory, through staging memory and TMA.
 #pragma once
 
 #include "cuda/floats.cuh"
-#include "gemm/problems.cuh"
 #include "gemm/sm90/maps.cuh"
+#include "gemm/sm90/roles.cuh"
+#include "gemm/tile/tile.cuh"
 
 namespace arcweld::gemm::sm90 {
-
-inline constexpr int kConsumers = 2;
-inline constexpr int kWarpsPerConsumer = gpu::kWarpgroupSize / gpu::kWarpSize;
 
 // Rows of 64 elements, in units of 16 bytes. The swizzle XORs a unit's index with its row's.
 template <int kRowCount>
@@ -69,7 +67,7 @@ class alignas(1024) WarpStaging {
     }
   }
 
-  Box boxes_[kConsumers][kWarpsPerConsumer];
+  Box boxes_[kConsumers][kWarpsPerWarpgroup];
 };
 
 }  // namespace arcweld::gemm::sm90

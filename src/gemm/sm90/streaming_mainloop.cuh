@@ -1,4 +1,4 @@
-// Hopper's loop for products of few rows, whose time is that of reading B.
+// Hopper's mainloop for GEMMs of few rows, whose time is that of reading B.
 //
 // A block owns one chain of 64x192 tiles, and two blocks fit on an SM. So the chains all run at once, and share the
 // memory's bandwidth evenly. One warpgroup multiplies, and a thread of a fifth warp loads.
@@ -9,36 +9,18 @@
 #include "gemm/sm90/mainloop.cuh"
 
 namespace arcweld::gemm {
-
-struct StreamingMainloop {
-  static constexpr int kTileM = 64;
-  static constexpr int kTileN = PingPongMainloop::kTileN;
-  static constexpr int kInterleave = PingPongMainloop::kInterleave;
-  static constexpr int kStages = 3;
-  static constexpr int kThreads = gpu::kWarpgroupSize + gpu::kWarpSize;
-
-  template <class Problem>
-  using Pipeline = sm90::Pipeline<Problem, kTileM, kTileN, kStages, 1>;
-
-  // No matrix is empty, and each has contiguous rows that start on 16 bytes.
-  template <class Problem, class Scheduler, class Epilogue>
-  static void launch(const gpu::Stream& stream, unsigned* job_claims, const Problem& problem,
-                     const Scheduler& scheduler, const Epilogue& epilogue);
-};
-
 namespace sm90 {
 
-template <class Problem, class Scheduler, class Epilogue>
-__global__ void __launch_bounds__(StreamingMainloop::kThreads, 2)
+template <class Mainloop, class Problem, class Scheduler, class Epilogue>
+__global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kBlocksPerSm)
     streaming_gemm_kernel(const __grid_constant__ TensorMaps<Problem> maps, const __grid_constant__ Scheduler scheduler,
                           const __grid_constant__ Epilogue epilogue) {
-  using Stages = StreamingMainloop::Pipeline<Problem>;
-  constexpr int kChainsPerJob = StreamingMainloop::kInterleave;
-  auto& stages = gpu::dynamic_shared<Stages>();
+  using Pipe = Mainloop::template Pipe<Problem>;
+  constexpr int kChainsPerJob = Mainloop::kInterleave;
+  auto& pipeline = gpu::dynamic_shared<Pipe>();
   if (gpu::thread_index() == 0) {
-    maps.a.prefetch();
-    maps.b.prefetch();
-    stages.init_barriers(kWarpsPerConsumer);
+    maps.prefetch_maps();
+    pipeline.init_barriers(kWarpsPerWarpgroup);
     gpu::publish_shared_to_tma();
   }
   __syncthreads();
@@ -53,32 +35,43 @@ __global__ void __launch_bounds__(StreamingMainloop::kThreads, 2)
     });
   };
 
-  if (gpu::uniform_warp_index() < kWarpsPerConsumer) {
-    typename Stages::Cursor cursor;
+  if (gpu::uniform_warp_index() < kWarpsPerWarpgroup) {
+    typename Pipe::Cursor cursor;
     typename Epilogue::Carry carry;
     for_each_tile([&](const Tile& tile) {
-      Accumulator<1, StreamingMainloop::kTileN> acc;
-      stages.multiply(acc, Stages::steps(tile), 0, cursor, NoChore{}, [] {});
+      Accumulator<1, Mainloop::kTileN> acc;
+      pipeline.multiply(acc, Pipe::steps(tile), 0, cursor, NoChore{}, [] {});
       epilogue(tile, acc, carry);
       __syncwarp();
     });
   } else if (gpu::elect_one()) {
-    auto cursor = Stages::kProducerStart;
-    for_each_tile([&](const Tile& tile) { stages.load(maps, tile, cursor); });
+    auto cursor = Pipe::Cursor::of_producer();
+    for_each_tile([&](const Tile& tile) { pipeline.load(maps, tile, cursor); });
   }
 }
 
 }  // namespace sm90
 
-template <class Problem, class Scheduler, class Epilogue>
-void StreamingMainloop::launch(const gpu::Stream& stream, unsigned* /*job_claims*/, const Problem& problem,
-                               const Scheduler& scheduler, const Epilogue& epilogue) {
-  static_assert(!Epilogue::kStoresTile);
-  using Stages = Pipeline<Problem>;
-  const sm90::TensorMaps<Problem> maps{Stages::StageA::map(problem.a), Stages::StageB::map(problem.b), {}};
-  stream.launch(sm90::streaming_gemm_kernel<Problem, Scheduler, Epilogue>,
-                {.blocks = scheduler.most_jobs() * kInterleave, .threads = kThreads, .shared_bytes = sizeof(Stages)},
-                maps, scheduler, epilogue);
-}
+struct StreamingMainloop {
+  static constexpr int kTileM = 64;
+  static constexpr int kTileN = PingPongMainloop::kTileN;
+  static constexpr int kInterleave = PingPongMainloop::kInterleave;
+  static constexpr int kThreads = gpu::kWarpgroupSize + gpu::kWarpSize;
+  static constexpr int kBlocksPerSm = 2;
+
+  template <class Problem>
+  using Pipe = sm90::Pipeline<Problem, kTileM, kTileN, 1, bytes_left(kHopperSmBytes, kBlocksPerSm, 0)>;
+
+  // No matrix is empty, and each has contiguous rows that start on 16 bytes.
+  template <class Problem, SchedulerFor<StreamingMainloop> Scheduler, TileEpilogue Epilogue>
+    requires OutputIsOneOf<Epilogue, Output::kNone>
+  static void launch(const gpu::Stream& stream, unsigned* /*job_claims*/, const Problem& problem,
+                     const Scheduler& scheduler, const Epilogue& epilogue) {
+    const gpu::Grid grid{
+        .blocks = scheduler.most_jobs() * kInterleave, .threads = kThreads, .shared_bytes = sizeof(Pipe<Problem>)};
+    stream.launch(sm90::streaming_gemm_kernel<StreamingMainloop, Problem, Scheduler, Epilogue>, grid,
+                  Pipe<Problem>::map_operands(problem), scheduler, epilogue);
+  }
+};
 
 }  // namespace arcweld::gemm

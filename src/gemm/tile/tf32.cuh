@@ -2,12 +2,12 @@
 //
 // To keep fp32's accuracy, a float is split into a high and a low part, and
 //     a * b = a.high * b.high + (a.low * b.high + a.high * b.low)
-// but for about 2^-22 of it. Tensor cores truncate their sums, which biases a long one. So they sum one step at a time
-// from zero, the leading product apart from the two corrections, and ordinary additions take it from there.
+// but for about 2^-22 of it. Tensor cores truncate their sums, which biases a long one. So they sum one k-step at a
+// time from zero, the leading product apart from the two corrections, and ordinary additions take it from there.
 #pragma once
 
 #include "core/long_sum.h"
-#include "gemm/problems.cuh"
+#include "cuda/thread.cuh"
 
 namespace arcweld::gemm::tf32 {
 
@@ -62,7 +62,7 @@ ARCWELD_DEVICE void add_leading(float* acc, const float (&leading)[kCount]) {
   for (int i = 0; i < kCount; ++i) acc[i] += leading[i];
 }
 
-// Keeps the chains of a deep sum short. The sums fill the registers, so their totals are in local memory.
+// Keeps the chains of a deep sum short. The accumulator fills the registers, so its totals are in local memory.
 template <class Acc>
 class Totals {
  public:
@@ -81,7 +81,7 @@ class Totals {
   }
 
  private:
-  static constexpr int kChainSteps = kLongestChain / 4;  // A step adds to each sum at most four times.
+  static constexpr int kChainSteps = kLongestChain / 4;  // A k-step adds to each sum at most four times.
 
   volatile float totals_[Acc::kOwnRows][Acc::kOwnCols];
 };

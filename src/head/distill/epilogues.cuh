@@ -63,7 +63,7 @@ class HalfSummary {
 
 // Forward's: a `Summary` of each row and chain. It also keeps the logits, if there is room for them.
 struct Compare {
-  static constexpr bool kStoresTile = false;
+  static constexpr auto kOutput = gemm::Output::kNone;
   using Carry = HalfSummary;
 
   Columns first_columns;
@@ -157,7 +157,7 @@ ARCWELD_DEVICE MixtureSums across_row(MixtureSums sums) {
 // JSD's second sweep, with the student first. A lane adds its columns in order along a whole chain. So does
 // `mix_kept`, and from logits that are rounded alike it gets the same bits.
 struct Mix {
-  static constexpr bool kStoresTile = false;
+  static constexpr auto kOutput = gemm::Output::kNone;
   struct Carry {
     MixtureSums rows[2];
   };
@@ -195,7 +195,7 @@ struct Mix {
 
 // Backward's, with the student first. It leaves dz in the teacher's place, and 0 in the padding after the live rows.
 struct MakeDz {
-  static constexpr bool kStoresTile = true;
+  static constexpr auto kOutput = gemm::Output::kTile;
   using Carry = gemm::NoCarry;
 
   Columns student_columns;

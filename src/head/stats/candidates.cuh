@@ -140,7 +140,7 @@ struct Candidates {
 
 // The epilogue of a sample's product.
 struct SiftSample {
-  static constexpr bool kStoresTile = false;
+  static constexpr auto kOutput = gemm::Output::kNone;
   using Carry = gemm::NoCarry;
 
   Columns columns;

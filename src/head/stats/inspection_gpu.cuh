@@ -13,7 +13,7 @@ namespace arcweld::head {
 // It has no registers to carry anything along a chain, so the owner of a row adds to the chain's sums in memory.
 template <class Keep>
 struct Inspect {
-  static constexpr bool kStoresTile = Keep::kStoresTile;
+  static constexpr auto kOutput = Keep::kOutput;
   using Carry = gemm::NoCarry;
 
   Summarize<Keep> plain;

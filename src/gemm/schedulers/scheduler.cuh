@@ -1,0 +1,34 @@
+// A scheduler cuts a GEMM into jobs of one or more tiles, which workers take in order.
+#pragma once
+
+#include <concepts>
+
+#include "cuda/thread.cuh"
+#include "gemm/tile/tile.cuh"
+
+namespace arcweld::gemm {
+
+// A size that only the device may know. Operands hold zeros from a device-side K up to the next multiple of kGranuleK,
+// or end there.
+struct Extent {
+  int bound;
+  const int* on_device = nullptr;
+
+  [[nodiscard]] ARCWELD_DEVICE int get() const { return on_device == nullptr ? bound : *on_device; }
+};
+
+template <class Scheduler, class Mainloop>
+concept SchedulerFor = requires(const Scheduler scheduler, int job, void (*visit)(const Tile&)) {
+  requires std::same_as<typename Scheduler::TiledFor, Mainloop>;
+  // On the host, a bound.
+  { scheduler.most_jobs() } -> std::same_as<int64_t>;
+  // On the device, where `resolve` reads the sizes.
+  { scheduler.resolve().count() } -> std::same_as<int>;
+  scheduler.resolve().for_each_tile(job, visit);
+};
+
+// A hint, which no result depends on: sm90/lockstep.cuh.
+template <class Scheduler>
+concept MayAskForLockstep = std::same_as<decltype(Scheduler::finished_jobs), unsigned*>;
+
+}  // namespace arcweld::gemm
