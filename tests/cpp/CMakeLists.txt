@@ -18,6 +18,12 @@ if(ARCWELD_HAS_CUDA)
     routing_launch_test.cu topk_launch_test.cu)
   target_link_libraries(arcweld_tests PRIVATE CUDA::cudart_static)
 endif()
+if(ARCWELD_HAS_HOPPER)
+  # It passes by compiling.
+  add_library(arcweld_gemm_contracts OBJECT gemm_contracts.cu)
+  target_link_libraries(arcweld_gemm_contracts PRIVATE arcweld_internal)
+  set_target_properties(arcweld_gemm_contracts PROPERTIES CUDA_ARCHITECTURES 90a-real)
+endif()
 
 include(GoogleTest)
 gtest_discover_tests(arcweld_tests DISCOVERY_MODE PRE_TEST)

@@ -29,7 +29,7 @@ struct NoCarry {};
 // Whole warps call it. `Carry` is what a thread keeps from one tile of a chain to the next.
 template <class Epilogue, class... Accumulators>
 concept EpilogueOn =
-    requires(const Epilogue epilogue, const Tile tile, Accumulators&... accumulators, typename Epilogue::Carry carry) {
+    requires(const Epilogue epilogue, const Tile tile, Epilogue::Carry carry, Accumulators&... accumulators) {
       requires std::same_as<decltype(Epilogue::kOutput), const Output>;
       epilogue(tile, accumulators..., carry);
     };

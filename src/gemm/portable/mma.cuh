@@ -16,7 +16,7 @@ struct Stage {
   using T = Problem::Element;
   using A = SharedTile<T, Problem::kMajorA>;
   using B = SharedTile<T, Problem::kMajorB>;
-  static_assert(sizeof(A) + sizeof(B) == kStageBytes);
+  static_assert(int{sizeof(A) + sizeof(B)} == kStageBytes);
 
   // Starts one group of copies, which is empty after the tile's last k-step.
   ARCWELD_DEVICE void load(const Problem& problem, const Tile& tile, int step) {
