@@ -1,7 +1,6 @@
 // A pack of a float type that isn't worth another copy of the kernel.
 #pragma once
 
-#include "cuda/with_element.cuh"
 #include "gemm/epilogues/row_epilogue.cuh"
 
 namespace arcweld::dense {
@@ -22,16 +21,15 @@ class AnyPack {
     if (is_float32) high_ = static_cast<const uint4*>(first)[1];
   }
 
-  ARCWELD_DEVICE void widen(DType dtype, Floats& values) const {
-    gpu::with_element(dtype, [&]<class T>(T) {
-      if constexpr (sizeof(T) == 2) {
-        dense::widen(std::bit_cast<gemm::RowPack<T>>(low_), values);
-      } else {
-        const uint32_t words[] = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
+  template <class T>
+  ARCWELD_DEVICE void widen(Floats& values) const {
+    if constexpr (sizeof(T) == 2) {
+      dense::widen(std::bit_cast<gemm::RowPack<T>>(low_), values);
+    } else {
+      const uint32_t words[] = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
 #pragma unroll
-        for (int i = 0; i < gemm::kPackSize; ++i) values[i] = __uint_as_float(words[i]);
-      }
-    });
+      for (int i = 0; i < gemm::kPackSize; ++i) values[i] = __uint_as_float(words[i]);
+    }
   }
 
  private:

@@ -33,9 +33,14 @@ dense::Transform check_transform(Checks& check, std::string_view name, const Ten
   }
   dense::check_packs(check, "cos", transform.angles.cos);
   dense::check_packs(check, "sin", transform.angles.sin);
+  if (rotation.pairs > 0 && rotation.sin.strides != rotation.cos.strides) {
+    check.fail("sin must have strides ", to_string(transform.angles.cos.strides()), " like cos, but has ",
+               to_string(transform.angles.sin.strides()));
+  }
   return {.norms = {check_norm(check, "q_norm.weight", transform.q_norm, head_dim),
                     check_norm(check, "k_norm.weight", transform.k_norm, head_dim)},
-          .rotation = rotation};
+          .rotation = rotation,
+          .inverse_head_dim = 1.0F / static_cast<float>(head_dim)};
 }
 
 // Gives the width of a token's heads.

@@ -10,37 +10,44 @@ template <class T>
 struct DifferentiateGate {
   using Element = T;
   using Pack = gemm::RowPack<T>;
-  struct Inputs {
-    Pack gate;
-    Pack up;
+
+  struct Lane {
+    struct Inputs {
+      Pack gate;
+      Pack up;
+    };
+
+    [[nodiscard]] ARCWELD_DEVICE Inputs load(int row) const { return {gate.load(row), up.load(row)}; }
+
+    ARCWELD_DEVICE void prefetch(int row) const {
+      gate.prefetch(row);
+      up.prefetch(row);
+    }
+
+    ARCWELD_DEVICE void operator()(int row, Pack grad, const Inputs& inputs) const {
+      float results[3][gemm::kPackSize];
+      with_gating(*gating, [&](const auto& kind) {
+#pragma unroll
+        for (int i = 0; i < gemm::kPackSize; ++i) {
+          constexpr auto kBothWays = elementwise::Operation::kGateBothWays;
+          const auto each = elementwise::evaluate<kBothWays>(kind, {inputs.gate[i], inputs.up[i], grad[i]}, 0);
+          for (int result = 0; result < 3; ++result) results[result][i] = each[result];
+        }
+      });
+      grad_gate.store(row, Pack::rounded(results[0]));
+      grad_up.store(row, Pack::rounded(results[1]));
+      activated.store(row, Pack::rounded(results[2]));
+    }
+
+    const Gating* gating;
+    gemm::ColumnView<const T> gate, up;
+    gemm::ColumnView<T> grad_gate, grad_up, activated;
   };
 
-  [[nodiscard]] ARCWELD_DEVICE Inputs load(const gemm::Place& place) const {
-    return {gate_up.load(place, place.column.joined), gate_up.load(place, width + place.column.joined)};
-  }
-
-  ARCWELD_DEVICE void prefetch(const gemm::Place& place) const {
-    gate_up.prefetch(place, place.column.joined);
-    gate_up.prefetch(place, width + place.column.joined);
-  }
-
-  ARCWELD_DEVICE void operator()(const gemm::Place& place, Pack grad, const Inputs& inputs) const {
-    float grad_gate[gemm::kPackSize];
-    float grad_up[gemm::kPackSize];
-    float values[gemm::kPackSize];
-    with_gating(gating, [&](const auto& kind) {
-#pragma unroll
-      for (int i = 0; i < gemm::kPackSize; ++i) {
-        constexpr auto kBothWays = elementwise::Operation::kGateBothWays;
-        const auto results = elementwise::evaluate<kBothWays>(kind, {inputs.gate[i], inputs.up[i], grad[i]}, 0);
-        grad_gate[i] = results[0];
-        grad_up[i] = results[1];
-        values[i] = results[2];
-      }
-    });
-    grad_gate_up.store(place, place.column.joined, Pack::rounded(grad_gate));
-    grad_gate_up.store(place, width + place.column.joined, Pack::rounded(grad_up));
-    activated.store(place, place.column.joined, Pack::rounded(values));
+  [[nodiscard]] ARCWELD_DEVICE Lane open(const gemm::Column& column, int /*first_row*/) const {
+    const auto from = [&](const auto& view, int start) { return view.from(start + column.joined, column.is_live); };
+    return {&gating,           from(gate_up, 0), from(gate_up, width), from(grad_gate_up, 0), from(grad_gate_up, width),
+            from(activated, 0)};
   }
 
   Gating gating;

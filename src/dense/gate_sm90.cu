@@ -8,27 +8,39 @@ namespace {
 template <class T>
 struct Activate {
   using Element = T;
-  struct Inputs {};
+  static constexpr int kHalf = gemm::kPackSize / 2;
 
-  [[nodiscard]] ARCWELD_DEVICE static Inputs load(const gemm::Place& /*place*/) { return {}; }
+  struct Lane {
+    struct Nothing {};
 
-  ARCWELD_DEVICE void operator()(const gemm::Place& place, gemm::RowPack<T> pack, Inputs /*inputs*/) const {
-    constexpr int kHalf = gemm::kPackSize / 2;
-    using Half = gpu::Pack<T, kHalf>;
-    gate_up.store(place, place.column.joined, pack);
+    [[nodiscard]] ARCWELD_DEVICE static Nothing load(int /*row*/) { return {}; }
 
-    const bool has_up = place.column.part == 1;
-    const auto words = std::bit_cast<uint4>(pack);
-    const uint2 traded{__shfl_xor_sync(gpu::kAllLanes, has_up ? words.x : words.z, 1),
-                       __shfl_xor_sync(gpu::kAllLanes, has_up ? words.y : words.w, 1)};
-    const auto gate = std::bit_cast<Half>(uint2{has_up ? traded.x : words.x, has_up ? traded.y : words.y});
-    const auto up = std::bit_cast<Half>(uint2{has_up ? words.z : traded.x, has_up ? words.w : traded.y});
-    float values[kHalf];
-    with_gating(gating, [&](const auto& kind) {
+    ARCWELD_DEVICE void operator()(int row, gemm::RowPack<T> pack, Nothing /*inputs*/) const {
+      using Half = gpu::Pack<T, kHalf>;
+      gate_up.store(row, pack);
+
+      const bool has_up = gpu::lane_index() % 2 == 1;
+      const auto words = std::bit_cast<uint4>(pack);
+      const uint2 traded{__shfl_xor_sync(gpu::kAllLanes, has_up ? words.x : words.z, 1),
+                         __shfl_xor_sync(gpu::kAllLanes, has_up ? words.y : words.w, 1)};
+      const auto gate = std::bit_cast<Half>(uint2{has_up ? traded.x : words.x, has_up ? traded.y : words.y});
+      const auto up = std::bit_cast<Half>(uint2{has_up ? words.z : traded.x, has_up ? words.w : traded.y});
+      float values[kHalf];
+      with_gating(*gating, [&](const auto& kind) {
 #pragma unroll
-      for (int i = 0; i < kHalf; ++i) values[i] = gated(kind, gate[i], up[i]);
-    });
-    activated.store(place, place.column.in_part + (has_up ? kHalf : 0), Half::rounded(values));
+        for (int i = 0; i < kHalf; ++i) values[i] = gated(kind, gate[i], up[i]);
+      });
+      activated.store(row, Half::rounded(values));
+    }
+
+    const Gating* gating;
+    gemm::ColumnView<T> activated;
+    gemm::ColumnView<T> gate_up;
+  };
+
+  [[nodiscard]] ARCWELD_DEVICE Lane open(const gemm::Column& column, int /*first_row*/) const {
+    return {&gating, activated.from(column.in_part + column.part * kHalf, column.is_live),
+            gate_up.from(column.joined, column.is_live)};
   }
 
   Gating gating;

@@ -8,28 +8,37 @@ namespace {
 template <class T>
 struct TransformHeads {
   using Element = T;
-  using Inputs = Angles;
 
-  [[nodiscard]] ARCWELD_DEVICE Inputs load(const gemm::Place& place) const {
-    Angles angles;
-    if (place.is_live() && place.column.part < kTransformedParts) angles.load(transform, place.row);
-    return angles;
-  }
+  struct Lane {
+    [[nodiscard]] ARCWELD_DEVICE Rotation::Angles load(int row) const {
+      return is_transformed ? rotation.load(row) : Rotation::Angles{};
+    }
 
-  ARCWELD_DEVICE void operator()(const gemm::Place& place, gemm::RowPack<T> pack, const Inputs& angles) const {
-    const int part = place.column.part;
-    if (part < kTransformedParts) {
-      unnormed[part].store(place, place.column.in_part, pack);
+    ARCWELD_DEVICE void operator()(int row, gemm::RowPack<T> pack, const Rotation::Angles& angles) const {
+      if (!is_transformed) return out.store(row, pack);
+      unnormed.store(row, pack);
       Floats x;
       widen(pack, x);
-      if (const Norm& norm = transform.norms[part]; norm.is_on) {
-        normalize(transform, norm, x);
-        apply_weight(transform, norm, x);
+      if (norm.is_on()) {
+        norm.normalize(x);
+        norm.apply_weight(x);
       }
-      angles.rotate<false>(transform, x);
-      pack = gemm::RowPack<T>::rounded(x);
+      rotation.turn<false>(angles, x);
+      out.store(row, gemm::RowPack<T>::rounded(x));
     }
-    outs[part].store(place, place.column.in_part, pack);
+
+    bool is_transformed;
+    HeadNorm norm;
+    Rotation rotation;
+    gemm::ColumnView<T> out, unnormed;
+  };
+
+  [[nodiscard]] ARCWELD_DEVICE Lane open(const gemm::Column& column, int first_row) const {
+    // The shuffle tells the compiler that the warp agrees on it.
+    const int part = __shfl_sync(gpu::kAllLanes, column.part, 0);
+    const int side = min(part, kTransformedParts - 1);
+    return {part < kTransformedParts, HeadNorm(transform, side), Rotation(transform, first_row),
+            outs[part].from(column.in_part, column.is_live), unnormed[side].from(column.in_part, column.is_live)};
   }
 
   Transform transform;

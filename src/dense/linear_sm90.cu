@@ -7,50 +7,52 @@ namespace {
 
 using gemm::kPackSize;
 using gemm::Major;
-using gemm::Place;
 
 template <class T>
 struct AddResidual {
   using Element = T;
-  using Inputs = AnyPack;
 
-  [[nodiscard]] ARCWELD_DEVICE Inputs load(const Place& place) const {
-    AnyPack pack;
-    if (residual.data != nullptr && place.is_live()) pack.load(residual_at(place), is_float32);
-    return pack;
-  }
+  struct Lane {
+    [[nodiscard]] ARCWELD_DEVICE AnyPack load(int row) const {
+      AnyPack pack;
+      if (residual.is_live) pack.load(residual.at<const void>(row), is_float32);
+      return pack;
+    }
 
-  ARCWELD_DEVICE void prefetch(const Place& place) const {
-    if (residual.data != nullptr && place.is_live()) gpu::prefetch_line(residual_at(place));
-  }
+    ARCWELD_DEVICE void prefetch(int row) const { residual.prefetch(row); }
 
-  [[nodiscard]] ARCWELD_DEVICE const void* residual_at(const Place& place) const {
-    const int64_t index = place.row * residual.row_stride + place.column.joined;
-    return static_cast<const std::byte*>(residual.data) + index * (is_float32 ? 4 : 2);
-  }
-
-  ARCWELD_DEVICE void operator()(const Place& place, gemm::RowPack<T> pack, const Inputs& loaded) const {
-    const int col = place.column.joined;
-    if (residual.data != nullptr) {
+    ARCWELD_DEVICE void operator()(int row, gemm::RowPack<T> pack, const AnyPack& loaded) const {
+      if (!residual.is_live) return out.store(row, pack);
       Floats sums;
-      loaded.widen(is_float32 ? DType::kFloat32 : (gpu::kIsBFloat16<T> ? DType::kBFloat16 : DType::kFloat16), sums);
+      if (is_float32)
+        loaded.widen<float>(sums);
+      else
+        loaded.widen<T>(sums);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sums[i] += pack[i];
-      if (is_float32) {
-        using Half = gpu::Pack<float, kPackSize / 2>;
-        wide_out.store(place, col, Half::rounded({sums[0], sums[1], sums[2], sums[3]}));
-        wide_out.store(place, col + kPackSize / 2, Half::rounded({sums[4], sums[5], sums[6], sums[7]}));
-        return;
-      }
-      pack = gemm::RowPack<T>::rounded(sums);
+      if (!is_float32) return out.store(row, gemm::RowPack<T>::rounded(sums));
+      out.at<float4>(row)[0] = {sums[0], sums[1], sums[2], sums[3]};
+      out.at<float4>(row)[1] = {sums[4], sums[5], sums[6], sums[7]};
     }
-    out.store(place, col, pack);
+
+    gemm::ColumnView<std::byte> out;
+    gemm::ColumnView<const std::byte> residual;
+    bool is_float32;
+  };
+
+  explicit AddResidual(const Plain& problem)
+      : element_bytes(problem.is_float32 ? sizeof(float) : sizeof(T)),
+        out(static_cast<std::byte*>(problem.out.data), problem.out.row_stride * element_bytes),
+        residual(static_cast<std::byte*>(problem.residual.data), problem.residual.row_stride * element_bytes) {}
+
+  [[nodiscard]] ARCWELD_DEVICE Lane open(const gemm::Column& column, int /*first_row*/) const {
+    const int64_t offset = int64_t{column.joined} * element_bytes;
+    return {out.from(offset, column.is_live), residual.from(offset, column.is_live), element_bytes == sizeof(float)};
   }
 
-  gemm::RowView<T> out;
-  gemm::RowView<float> wide_out;  // In its place, with a float32 residual.
-  Matrix<void> residual;
-  bool is_float32;
+  int element_bytes;  // Of both.
+  gemm::RowView<std::byte> out;
+  gemm::RowView<const std::byte> residual;
 };
 
 template <Major kMajorB, size_t kIndex = 0, class Epilogue>
@@ -66,8 +68,7 @@ void launch_with_tile(gemm::TileShape tile, const gpu::Stream& stream, const gem
 template <Major kMajorB>
 void launch_major(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims) {
   gpu::with_16_bit_type(problem.operands.dtype, [&]<class T>(T) {
-    const AddResidual<T> epilogue{view_of<T>(problem.out), view_of<float>(problem.out), problem.residual,
-                                  problem.is_float32};
+    const AddResidual<T> epilogue(problem);
     launch_with_tile<kMajorB>(tile_for<kMajorB>(problem.operands, stream.device()), stream, problem.operands, epilogue,
                               job_claims);
   });

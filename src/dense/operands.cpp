@@ -7,7 +7,7 @@ using gemm::DenseOperands;
 using gemm::kMostParts;
 using gemm::kPackSize;
 
-constexpr int64_t kMostSize = 1 << 29;  // So that three padded widths, or a padded M, fit an int.
+constexpr int64_t kMostSize = 1 << 28;  // So that three padded widths, or a padded M, fit an int.
 constexpr std::array<std::string_view, kMostParts> kWeights{"weight 0", "weight 1", "weight 2"};
 constexpr std::array<std::string_view, kMostParts> kBiases{"bias 0", "bias 1", "bias 2"};
 
@@ -55,7 +55,10 @@ void check_packs(Checks& check, std::string_view name, const TensorView& tensor)
   bool fits = tensor.shape()[last] % kPackSize == 0 && tensor.strides()[last] == 1;
   for (int axis = 0; axis < last; ++axis) {
     const int64_t stride = tensor.strides()[axis];
-    fits &= tensor.shape()[axis] == 1 || (stride % kPackSize == 0 && stride >= tensor.shape()[last]);
+    if (tensor.shape()[axis] == 1) continue;
+    fits &= stride % kPackSize == 0 && stride >= tensor.shape()[last];
+    // Only the batch axis of [B, S, heads, D] may have more.
+    if (last - axis <= 2) check.at_most("a row's stride", stride, gemm::kMostRowStride);
   }
   if (fits) return;
   check.fail(name, " must have contiguous rows, whose length and strides are multiples of ", kPackSize,

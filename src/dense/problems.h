@@ -44,7 +44,8 @@ inline constexpr int kTransformedParts = 2;
 
 struct Transform {
   std::array<Norm, kTransformedParts> norms;
-  rope::Problem rotation;  // Only its tables and sizes are read.
+  rope::Problem rotation;  // Only its sizes and tables are read. Those have the same strides, and none is negative.
+  float inverse_head_dim;
 };
 
 struct Heads {

@@ -15,8 +15,9 @@ namespace arcweld::gemm {
 
 inline constexpr int kMostParts = 3;
 inline constexpr int kMostTerms = 4;
-inline constexpr int kMostWeights = 6;  // Terms times parts.
-inline constexpr int kPackSize = 8;     // Elements in 16 bytes.
+inline constexpr int kMostWeights = 6;                    // Terms times parts.
+inline constexpr int64_t kMostRowStride = (1 << 30) - 1;  // Of what an epilogue reads or writes.
+inline constexpr int kPackSize = 8;                       // Elements in 16 bytes.
 
 struct Column {
   int part;

@@ -87,7 +87,10 @@ class Heads:
 
     def _fused_arguments(self) -> Args:
         args = self._args
-        fused = self._angles | {"cos": aligned(args["cos"]), "sin": aligned(args["sin"])}
+        cos, sin = args["cos"], args["sin"]
+        if cos.stride() != sin.stride() or (cos.data_ptr() - sin.data_ptr()) % 16:  # Both are copied, or neither.
+            cos, sin = cos.contiguous(), sin.contiguous()
+        fused = self._angles | {"cos": aligned(cos), "sin": aligned(sin)}
         for names in NORMED:
             fused[names.weight], fused[names.unnormed] = aligned(args[names.weight]), aligned(args[names.unnormed])
             fused[names.eps], fused[names.zero_centered] = args[names.eps], args[names.zero_centered]

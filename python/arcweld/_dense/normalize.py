@@ -9,14 +9,14 @@ from torch.autograd.function import once_differentiable
 from arcweld._arguments import needs_gradient
 from arcweld._dense.layers import Norm
 from arcweld._layer.norm import differentiate_sum, rms_norm
-from arcweld._library import is_plain_call
+from arcweld._library import is_transformed
 
 
 def normalize(x: Tensor, norm: Norm | None, dtype: torch.dtype, *, passes_on: bool) -> tuple[Tensor, Tensor]:
     """The products' input, and `x`. If it `passes_on`, the norm's backward adds what arrives for the latter."""
     if norm is None:
         return x.to(dtype), x
-    if passes_on and needs_gradient(x) and is_plain_call({"x": x, "weight": norm.weight}, ("x", "weight")):
+    if passes_on and needs_gradient(x) and not is_transformed():
         forked: tuple[Tensor, Tensor] = _Fork.apply(x, *norm, dtype)
         return forked
     return rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered, out_dtype=dtype), x

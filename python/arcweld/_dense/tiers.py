@@ -9,6 +9,7 @@ from arcweld._modes import is_portable_forced
 from arcweld._native import native
 
 _ALIGNMENT = 16  # Bytes.
+_STRIDE_LIMIT = 2**30
 PACK = 8  # Elements that a thread moves at once.
 
 
@@ -34,7 +35,7 @@ def _is_aligned(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return True
     *outer, inner = tensor.stride()
-    return inner == 1 and all(stride % PACK == 0 and stride >= tensor.shape[-1] for stride in outer)
+    return inner == 1 and all(stride % PACK == 0 and tensor.shape[-1] <= stride < _STRIDE_LIMIT for stride in outer)
 
 
 def aligned(tensor: Tensor | None) -> Tensor | None:

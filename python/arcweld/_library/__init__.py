@@ -2,7 +2,7 @@
 
 from arcweld._library.binding import CONSTANTS, call_native, check_native
 from arcweld._library.declaration import Args
-from arcweld._library.eager import is_plain_call
+from arcweld._library.eager import is_transformed
 from arcweld._library.op import Allocator, Op, like
 from arcweld._library.writing import define_writing_op
 
@@ -14,6 +14,6 @@ __all__ = [
     "call_native",
     "check_native",
     "define_writing_op",
-    "is_plain_call",
+    "is_transformed",
     "like",
 ]

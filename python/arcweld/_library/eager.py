@@ -20,7 +20,7 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return bool(
         is_compiling()
         or _len_torch_dispatch_stack()
@@ -32,7 +32,7 @@ def _is_transformed() -> bool:
 
 def is_plain_call(args: Args, tensors: tuple[str, ...]) -> bool:
     """Whether nothing watches or transforms the call, and each of its tensors is just what its memory holds."""
-    if _is_transformed() or _profiler_enabled():
+    if is_transformed() or _profiler_enabled():
         return False
     for name in tensors:
         tensor = args[name]
@@ -83,7 +83,7 @@ def with_short_cut(
         "increment_version": torch._C._increment_version,
         "is_checked": is_checked,
         "is_portable_forced": is_portable_forced,
-        "is_transformed": _is_transformed,
+        "is_transformed": is_transformed,
         "otherwise": otherwise,
     }
     exec(compile(source, f"<arcweld.{declared.name}>", "exec"), scope)

@@ -18,25 +18,25 @@ inline constexpr int kWarpCols = gpu::kWarpSize * kPackSize;
 template <class T>
 using RowPack = gpu::Pack<T, kPackSize>;
 
-// Of a lane's pack. A lane outside the result still runs the epilogue, for its shuffles, on values that mean nothing.
-struct Place {
-  int row;
-  Column column;
+// The most rows that follow one `open`.
+inline constexpr int kWarpRows = 16;
 
-  [[nodiscard]] ARCWELD_DEVICE bool is_live() const { return column.is_live; }
-};
-
-// `load` starts the reads of an epilogue's `Inputs`, some k-steps ahead of the call that takes them. It uses none of
-// them, or the warp would wait there. Whole warps make both calls.
+// `open` gives a lane what it needs for its column, from `first_row` on. That `Lane` then runs on each row, where every
+// instruction counts: beside wgmmas, a warp issues only one every few cycles.
+//
+// `load` starts a row's reads, some k-steps ahead of the call that takes them. It uses none of them, or the warp would
+// wait there. With the large tile whole warps make all three calls, and a lane whose column isn't live gets values that
+// mean nothing.
 template <class Epilogue>
-concept RowEpilogue = requires(const Epilogue epilogue, Place place, RowPack<typename Epilogue::Element> pack) {
-  { epilogue.load(place) } -> std::same_as<typename Epilogue::Inputs>;
-  epilogue(place, pack, epilogue.load(place));
+concept RowEpilogue = requires(const Epilogue epilogue, const Epilogue::Lane lane, Column column, int row,
+                               RowPack<typename Epilogue::Element> pack) {
+  { epilogue.open(column, row) } -> std::same_as<typename Epilogue::Lane>;
+  lane(row, pack, lane.load(row));
 };
 
 // One that reads as much as it gets also asks L2 for it.
-template <class Epilogue>
-concept Prefetches = requires(const Epilogue epilogue, Place place) { epilogue.prefetch(place); };
+template <class Lane>
+concept Prefetches = requires(const Lane lane, int row) { lane.prefetch(row); };
 
 // Which pack of its row a lane gets. Of paired parts, an even lane has the first's, and the next lane its partner.
 template <int kTileN>
@@ -46,31 +46,48 @@ ARCWELD_DEVICE int pack_of_lane(const Parts& parts) {
   return parts.is_paired ? lane / 2 + lane % 2 * (kPacks / 2) : lane;
 }
 
-// A matrix that an epilogue reads or writes. Without data, as outside the result, it reads zeros and drops writes.
+// One lane's columns of a matrix. Unless it is live, it reads zeros and drops writes.
 template <class T>
-struct RowView {
+struct ColumnView {
   using Value = std::remove_const_t<T>;
 
-  template <int kSize = kPackSize>
-  [[nodiscard]] ARCWELD_DEVICE gpu::Pack<Value, kSize> load(const Place& place, int col) const {
-    gpu::Pack<Value, kSize> pack{};
-    if (has(place)) pack = *reinterpret_cast<const gpu::Pack<Value, kSize>*>(data + place.row * row_stride + col);
+  [[nodiscard]] ARCWELD_DEVICE RowPack<Value> load(int row) const {
+    RowPack<Value> pack{};
+    if (is_live) pack = *at<const RowPack<Value>>(row);
     return pack;
   }
 
-  ARCWELD_DEVICE void prefetch(const Place& place, int col) const {
-    if (has(place)) gpu::prefetch_line(data + place.row * row_stride + col);
+  ARCWELD_DEVICE void prefetch(int row) const {
+    if (is_live) gpu::prefetch_line(at<T>(row));
   }
 
-  template <int kSize>
-  ARCWELD_DEVICE void store(const Place& place, int col, const gpu::Pack<T, kSize>& pack) const {
-    if (has(place)) *reinterpret_cast<gpu::Pack<T, kSize>*>(data + place.row * row_stride + col) = pack;
+  template <class Pack>
+  ARCWELD_DEVICE void store(int row, const Pack& pack) const {
+    if (is_live) *at<Pack>(row) = pack;
   }
 
-  [[nodiscard]] ARCWELD_DEVICE bool has(const Place& place) const { return place.is_live() && data != nullptr; }
+  template <class Target>
+  [[nodiscard]] ARCWELD_DEVICE Target* at(int row) const {
+    return reinterpret_cast<Target*>(first + uint64_t{static_cast<uint32_t>(row)} * row_bytes);
+  }
+
+  std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>* first;
+  uint32_t row_bytes;
+  bool is_live;
+};
+
+// A matrix that an epilogue reads or writes, if it has data. With a stride of 32 bits, an address is one instruction.
+template <class T>
+struct RowView {
+  RowView() = default;
+  RowView(T* data, int64_t row_stride) : data(data), row_bytes(static_cast<uint32_t>(row_stride * sizeof(T))) {}
+
+  [[nodiscard]] ARCWELD_DEVICE ColumnView<T> from(int64_t col, bool is_live) const {
+    return {reinterpret_cast<decltype(ColumnView<T>::first)>(data + col), row_bytes, is_live && data != nullptr};
+  }
 
   T* data = nullptr;
-  int64_t row_stride = 0;
+  uint32_t row_bytes = 0;
 };
 
 namespace rows {
@@ -84,11 +101,12 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarpSize)
                     int tiles, const __grid_constant__ Epilogue epilogue) {
   const int row = gpu::block_index() / tiles * kWarps + gpu::warp_index();
   const int tile_col = gpu::block_index() % tiles * kWarpCols;
-  const Place place{row, parts.locate<kWarpCols>(tile_col, pack_of_lane<kWarpCols>(parts) * kPackSize)};
+  const Column column = parts.locate<kWarpCols>(tile_col, pack_of_lane<kWarpCols>(parts) * kPackSize);
   gpu::await_previous_kernel();
   if (row >= rows) return;
-  const auto pack = result.load(place, place.column.joined);
-  epilogue(place, pack, epilogue.load(place));
+  const auto pack = result.from(column.joined, column.is_live).load(row);
+  const auto lane = epilogue.open(column, row);
+  lane(row, pack, lane.load(row));
 }
 
 }  // namespace rows

@@ -12,8 +12,6 @@
 
 namespace arcweld::gemm::sm90 {
 
-inline constexpr int kWarpRows = 16;
-
 template <int kTileN>
 struct WarpRows {
   static constexpr int kPacks = kTileN / kPackSize;
@@ -35,13 +33,18 @@ class DeferredRows {
   static constexpr int kPasses = kWarpRows / kRowsPerPass;
 
   ARCWELD_DEVICE DeferredRows(Staging& staging, const Parts& parts, int rows, const Epilogue& epilogue)
-      : staging_(staging), parts_(parts), rows_(rows), epilogue_(epilogue) {}
+      : staging_(staging),
+        parts_(parts),
+        rows_(rows),
+        epilogue_(epilogue),
+        lane_(epilogue.open({}, 0)),
+        first_row_(rows) {}
 
   // The tile before is done. The next has the warp's rows from `first_row` of the result on.
   ARCWELD_DEVICE void aim_at(int first_row, int tile_col) {
-    column_ = parts_.locate<kTileN>(tile_col, pack_of_lane<kTileN>(parts_) * kPackSize);
+    const Column column = parts_.locate<kTileN>(tile_col, pack_of_lane<kTileN>(parts_) * kPackSize);
+    lane_ = epilogue_.open(column, min(first_row, rows_ - 1));
     first_row_ = first_row;
-    live_rows_ = rows_ - first_row;
   }
 
   // Takes over that tile's accumulators.
@@ -59,23 +62,22 @@ class DeferredRows {
   ARCWELD_DEVICE void run(const Meanwhile& meanwhile) {
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Place place = place_of(pass);
-      const auto inputs = epilogue_.load(place);
+      const int row = row_of(pass);
+      const auto inputs = lane_.load(min(row, rows_ - 1));
       __syncwarp();
       meanwhile(pass);
-      if (pass * kRowsPerPass >= live_rows_) continue;
+      if (row >= rows_) continue;
       if (kHoldsLowerHalf && pass == kPasses / 2) stage(lower_, kWarpRows / 2);
-      const uint4 words = staging_.at(place.row - first_row_, pack_of_lane<kTileN>(parts_));
-      epilogue_(place, std::bit_cast<RowPack<Element>>(words), inputs);
+      lane_(row, std::bit_cast<RowPack<Element>>(staging_.at(row - first_row_, pack_of_lane<kTileN>(parts_))), inputs);
     }
     __syncwarp();
   }
 
   // For the last tile, whose loads have nothing to hide behind.
   ARCWELD_DEVICE void finish() {
-    if constexpr (Prefetches<Epilogue>) {
+    if constexpr (Prefetches<typename Epilogue::Lane>) {
 #pragma unroll 1
-      for (int pass = 1; pass < kPasses; ++pass) epilogue_.prefetch(place_of(pass));
+      for (int pass = 1; pass < kPasses; ++pass) lane_.prefetch(min(row_of(pass), rows_ - 1));
     }
     run([](int /*pass*/) {});
   }
@@ -105,11 +107,8 @@ class DeferredRows {
     __syncwarp();
   }
 
-  [[nodiscard]] ARCWELD_DEVICE Place place_of(int pass) const {
-    const int row = pass * kRowsPerPass + gpu::lane_index() / Staging::kPacks;
-    Place place{first_row_ + row, column_};
-    place.column.is_live &= row < live_rows_;
-    return place;
+  [[nodiscard]] ARCWELD_DEVICE int row_of(int pass) const {
+    return first_row_ + pass * kRowsPerPass + gpu::lane_index() / Staging::kPacks;
   }
 
   Staging& staging_;
@@ -117,10 +116,9 @@ class DeferredRows {
   int rows_;
   const Epilogue& epilogue_;
 
+  Epilogue::Lane lane_;
+  int first_row_;
   Half lower_ = {};
-  Column column_{};
-  int first_row_ = 0;
-  int live_rows_ = 0;
 };
 
 }  // namespace arcweld::gemm::sm90
