@@ -78,7 +78,9 @@ class DenseBlock {
   ARCWELD_DEVICE void consume(ConsumerWarp warp, const DenseProblem& problem, const Order& order,
                               const Epilogue& epilogue) {
     using Element = Epilogue::Element;
-    const int first_row = warp.consumer * Config::kStripRows;
+    // From `warp.consumer`, ptxas would work the offset out again at every k-step.
+    const int strip = warp.index * kWarpRows / Config::kStripRows;
+    const int first_row = strip * Config::kStripRows;
     DeferredRows<kN, Epilogue> rows(staging_[warp.index], problem.parts, problem.rows, epilogue);
     Cursor cursor;
     for_each_job<true>(order, [&](int job) __attribute__((always_inline)) {
@@ -97,7 +99,7 @@ class DenseBlock {
       if constexpr (Config::kIsPersistent) {
         // The warpgroups' passes alternate, so that one of them keeps the tensor cores busy.
         rows.run([&](int pass) __attribute__((always_inline)) {
-          multiply_until((2 * pass + 2 + warp.consumer) * problem.steps / (2 * rows.kPasses + 2));
+          multiply_until((2 * pass + 2 + strip) * problem.steps / (2 * rows.kPasses + 2));
         });
       }
       multiply_until(problem.steps);
