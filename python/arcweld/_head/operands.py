@@ -17,10 +17,10 @@ def head_operands(
     hidden_name, weight_name, bias_name = f"{prefix}hidden", f"{prefix}weight", f"{prefix}bias"
     require(op, TENSOR, **{hidden_name: hidden, weight_name: weight})
     require(op, OPTIONAL_TENSOR, **{bias_name: bias})
+    weight = local_tensor(op, weight_name, weight, shard)
     if bias is not None:
         bias = local_tensor(op, bias_name, bias, shard)
         bias = bias.float() if bias.dtype == torch.float64 else bias
-    weight = local_tensor(op, weight_name, weight, shard)
     return {hidden_name: autocast_operand(hidden), weight_name: autocast_operand(weight), bias_name: bias}
 
 
