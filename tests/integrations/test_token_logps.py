@@ -1,11 +1,12 @@
 """`token_logps` against the softmax of a model's own logits."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from accelerate.utils import convert_outputs_to_fp32
 
 import arcweld
-from arcweld.integrations._transformers.guards import forget_warnings
 from arcweld.integrations.transformers import apply, token_logps
 from harness.models import (
     VOCAB,
@@ -120,7 +121,6 @@ def test_a_model_that_does_more_to_its_logits_computes_them_and_is_restored(chan
 
     model.forward = forward
     logp, entropy, _ = from_logits(model, **inputs)
-    forget_warnings()
     with pytest.warns(UserWarning, match=f"the model's logits go through {cause}"):
         stats = token_logps(model, **inputs)
     assert_same(with_gradients(model, stats.logp, stats.entropy), with_gradients(model, logp, entropy))
@@ -131,12 +131,10 @@ def test_a_model_that_does_more_to_its_logits_computes_them_and_is_restored(chan
 def test_a_hook_on_the_head_gets_logits():
     model, inputs = tiny_model("llama"), batch()
     model.lm_head.register_forward_hook(lambda _module, _args, logits: logits / 4)
-    forget_warnings()
     with pytest.warns(UserWarning, match="its head has a hook"):
         assert relative_error(token_logps(model, **inputs).logp, from_logits(model, **inputs)[0]) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore:Arcweld leaves the logits")
 @pytest.mark.parametrize("needs_logits", [False, True])
 @pytest.mark.parametrize("has_support", [False, True])
 def test_the_heads_other_statistics(needs_logits, has_support, device):
@@ -155,9 +153,9 @@ def test_the_heads_other_statistics(needs_logits, has_support, device):
     expected = results(arcweld.reference.linear_token_stats(*head, softcap=2.0, ids=ids[:, 1:], **options))
     if needs_logits:
         model.lm_head.register_forward_hook(lambda *_: None)
-    torch.testing.assert_close(
-        results(token_logps(model, **inputs, ids=ids, **options)), expected, atol=1e-3, rtol=1e-4
-    )
+    with pytest.warns(UserWarning, match="its head has a hook") if needs_logits else nullcontext():
+        stats = token_logps(model, **inputs, ids=ids, **options)
+    torch.testing.assert_close(results(stats), expected, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True}])

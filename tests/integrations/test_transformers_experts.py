@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from arcweld.integrations._transformers.guards import Skip, forget_warnings
+from arcweld.integrations._transformers.guards import Skip
 from arcweld.integrations._transformers.select import patch_module
 from arcweld.integrations.transformers import apply
 from harness.models import OpCounter, assert_same, batch, gradients, relative_error, tiny_model, train_once
@@ -195,7 +195,6 @@ def test_a_clamped_mlp_with_another_activation_is_left_alone(activation):
     plain, patched = clamped_module("DeepseekV4MLP"), clamped_module("DeepseekV4MLP")
     patch_module(patched)
     plain.act_fn = patched.act_fn = activation()
-    forget_warnings()
     with pytest.warns(UserWarning, match="Arcweld leaves an MLP"):
         assert_same(results(patched), results(plain))
     assert "activation" in patch_module(plain).skipped
@@ -206,7 +205,6 @@ def test_a_clamped_mlp_calls_its_hooked_layers():
     patch_module(patched)
     for module in (plain, patched):
         module.up_proj.register_forward_hook(lambda _layer, _inputs, out: out.cos())
-    forget_warnings()
     with pytest.warns(UserWarning, match="Arcweld leaves a linear layer"):
         assert_same(results(patched), results(plain))
 
@@ -234,7 +232,6 @@ def test_llama4_follows_a_hook_that_makes_every_expert_count(child):
     apply(patched)
     for model in (plain, patched):
         model.get_submodule(f"{BLOCK}.{child}").register_forward_hook(shift)
-    forget_warnings()
     with pytest.warns(UserWarning, match="Arcweld leaves experts"):
         assert_same(train_once(patched, batch()), train_once(plain, batch()))
     assert "hooked" in apply(plain).skipped[BLOCK]
