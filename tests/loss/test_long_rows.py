@@ -77,7 +77,7 @@ def test_a_token_has_the_same_bits_in_any_batch_and_mode(gpu, dtype, vocab):
 @pytest.mark.parametrize("seed", [0, 1], ids=["upstream 1", "another upstream"])
 def test_the_gradient_is_the_only_large_buffer(gpu, make_loss, seed):
     call = make_loss(gpu, rows=(8, 65), vocab=32_768, seed=seed)
-    call = call.map(lambda tensor: tensor[:, :-1] if tensor.ndim else tensor)
+    call = call.map(lambda tensor: tensor[:, :-1] if tensor.ndim > 1 else tensor)
     small = 1024 * 512
     assert peak_extra_bytes(call.forward) <= small
     with torch.no_grad():

@@ -56,6 +56,13 @@ def with_class_weights(call):
     return call.with_tensors(class_weight=class_weight)
 
 
+def _with_a_last_token_that_counts(call):
+    """For the test of huge calls, which looks at that token's gradient."""
+    call = with_class_weights(call)
+    call.tensors["class_weight"][call.tensors["target"].flatten()[-1:].clamp(min=0)] = 1
+    return call
+
+
 def frozen(call):
     return replace(call, differentiable=("hidden",)).with_options(recompute=None)
 
@@ -130,7 +137,7 @@ OPS = [
     ),
     head_op(
         "linear_cross_entropy",
-        changed(partial(head_loss_call, bias=False), with_class_weights),
+        changed(partial(head_loss_call, bias=False), _with_a_last_token_that_counts),
         parameters=("weight",),
         tile_edges={"rows": (64, 75, 128, 149, 299), "width": (16, 64), "vocab": (8, 64, 128, 192, 384)},
         huge=HUGE | {"reduction": "sum"},
