@@ -83,7 +83,7 @@ DENSE_MAKERS = {
 
 
 class Repeater:
-    """A graph of runs of a call, on a stream of its own. The device notes any bit that differs from a first run's.
+    """A graph of runs of a call, on a side stream. The device notes any bit that differs from a first run's.
 
     Runs alternate between two sets of inputs, and results are wiped once compared. So a read that comes too early, or
     a write that is missing, doesn't find the right value left over.
@@ -93,8 +93,9 @@ class Repeater:
         self._calls = [make(device, seed=seed) for seed in (0, 2)] * (RUNS_IN_A_GRAPH // 2)
         self._expected = self._words(self._run())
         self._differences = torch.zeros_like(self._expected)
-        self.stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=self.stream):
+        # PyTorch has only 32 streams. One that is also the rival's might never be found idle, hence the event.
+        self._stream, self._graph, self.done = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.Event()
+        with torch.cuda.graph(self._graph, stream=self._stream):
             results = self._run()
             self._differences |= self._words(results).bitwise_xor_(self._expected)
             torch._foreach_zero_([result.view(torch.uint8) for result in results])
@@ -107,8 +108,9 @@ class Repeater:
         return torch.cat([result.view(torch.uint8) for result in results])
 
     def replay(self):
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self._stream):
             self._graph.replay()
+            self.done.record()
 
     def has_changed(self):
         return bool(self._differences.any())
@@ -123,7 +125,7 @@ def find_changing(makers, device, repeats):
         for _ in range(math.ceil(repeats / RUNS_IN_A_GRAPH)):
             for repeater in repeaters.values():
                 repeater.replay()
-            while not all(repeater.stream.query() for repeater in repeaters.values()):
+            while not all(repeater.done.query() for repeater in repeaters.values()):
                 rival.synchronize()
                 (matrix @ matrix).clone()
     torch.cuda.synchronize()
