@@ -36,8 +36,10 @@ sanitize() {
 # A test asks for a GPU that isn't there, and the library checks every call's status itself.
 memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }
 racecheck() { sanitize racecheck; }
-# The tool doesn't see TMA's stores, so it would report every copy or load of what Hopper's products wrote.
-initcheck() { chosen="not (hopper and reads_tma_stores)" sanitize initcheck --check-api-memory-access no; }
+# The tool doesn't see TMA's stores, so it would report every copy or load of what they wrote.
+initcheck() {
+  chosen="not (reads_cublas_stores or (hopper and reads_tma_stores))" sanitize initcheck --check-api-memory-access no
+}
 synccheck() { sanitize synccheck; }
 
 for stage in "$@"; do

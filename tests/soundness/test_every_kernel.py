@@ -164,16 +164,21 @@ def test_rotary(device, dtype):
     check(rotary.rotary_call("cpu", dtype, name="rotary_", table_rows=7), device)
 
 
-@pytest.mark.reads_tma_stores
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_dense_layers(device, dtype):
+def dense_calls(dtype):
     in_fp32 = dict.fromkeys(("lora", "norm", "residual", "tables"), FP32)
     for dtypes in ({}, in_fp32):
-        check(dense.full_linear_call("cpu", dtype, dtypes=dtypes), device)
-    check(dense.full_mlp_call("cpu", dtype), device)
+        yield dense.full_linear_call("cpu", dtype, dtypes=dtypes)
+    yield dense.full_mlp_call("cpu", dtype)
     for head_dim, pairs, interleaved in [(64, 32, False), (128, 16, True), (256, 32, False)]:
         angles = {"pairs": pairs, "interleaved": interleaved, "table_rows": 7 if interleaved else None}
-        check(dense.full_attention_call("cpu", dtype, rows=(2, 9), head_dim=head_dim, **angles), device)
+        yield dense.full_attention_call("cpu", dtype, rows=(2, 9), head_dim=head_dim, **angles)
+
+
+@pytest.mark.reads_cublas_stores
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_dense_layers(device, dtype):
+    for call in dense_calls(dtype):
+        check(call, device)
 
 
 DENSE_TILES = {
@@ -189,11 +194,37 @@ DENSE_TILES = {
 
 
 @pytest.mark.gpu
-@pytest.mark.reads_tma_stores
+@pytest.mark.reads_cublas_stores
 @pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
 @pytest.mark.parametrize("name", DENSE_TILES)
 def test_dense_tiles(gpu, name):
     check(DENSE_TILES[name]("cpu"), gpu)
+
+
+def without_cublas(call):
+    """On Hopper, cuBLAS runs only in backward: for the layers' parameters, for adapters and for a lone layer."""
+    yield replace(call, differentiable=())
+    if "weight" not in call.tensors:
+        bare = call.without(*(name for name in call.tensors if name.endswith(("_a", "_b"))))
+        yield replace(bare, differentiable=("x", *(name for name in dense.ATTENTION_NORMS if name in call.tensors)))
+
+
+DENSE_KERNELS = {
+    "bf16": partial(dense_calls, BF16),
+    "fp16": partial(dense_calls, FP16),
+    **{name: lambda make=make: [make("cpu")] for name, make in DENSE_TILES.items() if name != "backward"},
+    "backward": lambda: [dense.mlp_call("cpu", rows=(129,), depth=25_608, inner=8, width=8)],
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
+@pytest.mark.parametrize("name", DENSE_KERNELS)
+def test_dense_kernels_alone(gpu, name):
+    """The same kernels, in calls that initcheck can follow."""
+    for call in DENSE_KERNELS[name]():
+        for part in without_cublas(call):
+            check(part, gpu)
 
 
 def test_routing(device, dtype):
