@@ -134,10 +134,11 @@ class Rotation {
     const bool is_later = gpu::lane_index() % 2 == 1;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const auto [first, second] = rope::rotate({x[2 * i], x[2 * i + 1]}, is_later ? cos[kPairs + i] : cos[i],
+      const int even = 2 * i;
+      const auto [first, second] = rope::rotate({x[even], x[even + 1]}, is_later ? cos[kPairs + i] : cos[i],
                                                 sign * (is_later ? sin[kPairs + i] : sin[i]));
-      x[2 * i] = first;
-      x[2 * i + 1] = second;
+      x[even] = first;
+      x[even + 1] = second;
     }
   }
 

@@ -58,7 +58,7 @@ struct AddResidual {
 template <Major kMajorB, size_t kIndex = 0, class Epilogue>
 void launch_with_tile(gemm::TileShape tile, const gpu::Stream& stream, const gemm::DenseOperands& operands,
                       const Epilogue& epilogue, unsigned* job_claims) {
-  if constexpr (kIndex + 1 < kTileCount<kMajorB>) {
+  if constexpr (kIndex + 1 < tile_count(kMajorB)) {
     if (tile != gemm::kTiles[kIndex])
       return launch_with_tile<kMajorB, kIndex + 1>(tile, stream, operands, epilogue, job_claims);
   }

@@ -8,6 +8,14 @@
 namespace arcweld::head {
 namespace {
 
+// Gives `count` if there is none.
+ARCWELD_INLINE int find(const float* scores, int count, float score) {
+  int first = count;
+#pragma omp simd reduction(min : first)
+  for (int i = 0; i < count; ++i) first = std::min(first, scores[i] == score ? i : count);
+  return first;
+}
+
 // The caller has taken the target out.
 ARCWELD_VECTORIZED Summary summarize(const float* scores, int count, int first_token, const Results& results,
                                      const ScoreMap map) {
@@ -23,26 +31,24 @@ ARCWELD_VECTORIZED Summary summarize(const float* scores, int count, int first_t
     sum += exponential;
     moment += exponential * softmax::finite_log(log);
   }
-  int first_max = count;
-  if (results.needs_argmax()) {
-#pragma omp simd reduction(min : first_max)
-    for (int i = 0; i < count; ++i) first_max = std::min(first_max, scores[i] == max ? i : count);
-  }
+  const int first_max = results.needs_argmax() ? find(scores, count, max) : count;
   float total = 0;
   int allowed = 0;
   float weight = 0;
   if (results.objective.weighs_columns()) {
     for (int i = 0; i < count; ++i) {
-      const float own = scores[i] == -kInfinity ? 0 : results.objective.class_weights[first_token + i];
+      if (scores[i] == -kInfinity) continue;
+      const float own = results.objective.class_weights[first_token + i];
       total += softmax::weighed(own, scores[i]);
-      allowed += scores[i] == -kInfinity ? 0 : 1;
+      ++allowed;
       weight += own;
     }
   } else if (results.needs_total()) {
 #pragma omp simd reduction(+ : total, allowed)
     for (int i = 0; i < count; ++i) {
-      total += scores[i] == -kInfinity ? 0 : scores[i];
-      allowed += scores[i] == -kInfinity ? 0 : 1;
+      const bool is_allowed = scores[i] != -kInfinity;
+      total += is_allowed ? scores[i] : 0;
+      allowed += static_cast<int>(is_allowed);
     }
   }
   const int argmax = first_max < count ? first_token + first_max : softmax::kNoColumn;

@@ -45,13 +45,13 @@ __global__ void __launch_bounds__(kThreads)
 
   const int token = live.token_of_row[row];
   const Summary* own = pass.exchange.own;
-  const float max = pass.exchange.only_summarizes ? fmaxf(own[token].max, own[token].target_score)
-                                                  : pass.results.saved.load(token).normalizer.max;
+  const float best_score = pass.exchange.only_summarizes ? fmaxf(own[token].max, own[token].target_score)
+                                                         : pass.results.saved.load(token).normalizer.max;
   float& offset = pass.kept.notes.data[row];
   // No offset would help a row whose scores are all banned, or infinite, or NaN.
-  if (!(fabsf(max) < -kLowest)) return;
-  if (fabsf(pass.problem.asked[token].map.log2_below(max, offset)) <= kFarthestOffset) return;
-  offset = max;
+  if (!(fabsf(best_score) < -kLowest)) return;
+  if (fabsf(pass.problem.asked[token].map.log2_below(best_score, offset)) <= kFarthestOffset) return;
+  offset = best_score;
   *rows_to_redo = count;
 }
 

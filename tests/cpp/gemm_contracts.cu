@@ -14,6 +14,7 @@ concept Serves = requires(gpu::Stream stream, Problem problem, Scheduler schedul
   Mainloop::launch(stream, nullptr, problem, scheduler, epilogue);
 };
 
+// NOLINTBEGIN(misc-use-internal-linkage): their functions are only declared.
 struct Undeclared {
   using Carry = NoCarry;
 
@@ -42,6 +43,7 @@ struct Dual {
   template <class Acc>
   void operator()(const Tile& tile, Acc& first, Acc& second, Carry& carry) const;
 };
+// NOLINTEND(misc-use-internal-linkage)
 
 template <class Mainloop>
 constexpr std::array<bool, 3> kServed{Serves<Mainloop, Declared<Output::kNone>>,

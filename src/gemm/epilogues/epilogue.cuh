@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include "gemm/callable.h"
 #include "gemm/tile/accumulator.cuh"
 #include "gemm/tile/tile.cuh"
 
@@ -28,11 +29,8 @@ struct NoCarry {};
 
 // Whole warps call it. `Carry` is what a thread keeps from one tile of a chain to the next.
 template <class Epilogue, class... Accumulators>
-concept EpilogueOn =
-    requires(const Epilogue epilogue, const Tile tile, Epilogue::Carry carry, Accumulators&... accumulators) {
-      requires std::same_as<decltype(Epilogue::kOutput), const Output>;
-      epilogue(tile, accumulators..., carry);
-    };
+concept EpilogueOn = std::same_as<decltype(Epilogue::kOutput), const Output> &&
+                     kIsCallable<Epilogue, const Tile&, Accumulators&..., typename Epilogue::Carry&>;
 
 // It is a template over the accumulator, whose size is the mainloop's choice.
 template <class Epilogue>

@@ -8,6 +8,7 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/runtime.cuh"
+#include "gemm/callable.h"
 #include "gemm/dense_operands.h"
 
 namespace arcweld::gemm {
@@ -28,10 +29,9 @@ inline constexpr int kWarpRows = 16;
 // wait there. With the large tile whole warps make all three calls, and a lane whose column isn't live gets values that
 // mean nothing.
 template <class Epilogue>
-concept RowEpilogue = requires(const Epilogue epilogue, const Epilogue::Lane lane, Column column, int row,
-                               RowPack<typename Epilogue::Element> pack) {
+concept RowEpilogue = requires(const Epilogue epilogue, const Epilogue::Lane lane, Column column, int row) {
   { epilogue.open(column, row) } -> std::same_as<typename Epilogue::Lane>;
-  lane(row, pack, lane.load(row));
+  requires kIsCallable<typename Epilogue::Lane, int, RowPack<typename Epilogue::Element>, decltype(lane.load(row))>;
 };
 
 // One that reads as much as it gets also asks L2 for it.

@@ -17,14 +17,19 @@ struct Extent {
   [[nodiscard]] ARCWELD_DEVICE int get() const { return on_device == nullptr ? bound : *on_device; }
 };
 
+// A variable, for the reason that `kIsCallable` gives.
+template <class Jobs>
+inline constexpr bool kHasTiles =
+    requires(const Jobs jobs, int job, void (*visit)(const Tile&)) { jobs.for_each_tile(job, visit); };
+
 template <class Scheduler, class Mainloop>
-concept SchedulerFor = requires(const Scheduler scheduler, int job, void (*visit)(const Tile&)) {
+concept SchedulerFor = requires(const Scheduler scheduler) {
   requires std::same_as<typename Scheduler::TiledFor, Mainloop>;
   // On the host, a bound.
   { scheduler.most_jobs() } -> std::same_as<int64_t>;
   // On the device, where `resolve` reads the sizes.
   { scheduler.resolve().count() } -> std::same_as<int>;
-  scheduler.resolve().for_each_tile(job, visit);
+  requires kHasTiles<decltype(scheduler.resolve())>;
 };
 
 // A hint, which no result depends on: sm90/lockstep.cuh.

@@ -133,6 +133,15 @@ class DenseBlock {
     }
   }
 
+  ARCWELD_DEVICE static int cols_of_live_boxes(const Parts& parts, int col) {
+    int cols = 0;
+#pragma unroll
+    for (int offset = 0; offset < kN; offset += LoaderB::kPerBox) {
+      if (parts.locate<kN>(col, offset).is_live) cols += LoaderB::kPerBox;
+    }
+    return cols;
+  }
+
   // A box that lies wholly outside the result is left out, and its accumulators mean nothing.
   ARCWELD_DEVICE void load_tile(const DenseProblem& problem, GridPlace corner, Cursor& cursor) {
     const auto [row, col] = corner;
@@ -140,10 +149,7 @@ class DenseBlock {
     constexpr int kBoxN = LoaderB::kPerBox;
     constexpr int kOwnBoxes = kN / kBoxN / Config::kCluster;
     const int strips = min(kStrips, ceil_div(max(problem.rows - row, 0), Config::kStripRows));
-    int lines = strips * problem.box_rows;
-#pragma unroll
-    for (int offset = 0; offset < kN; offset += kBoxN)
-      lines += problem.parts.locate<kN>(col, offset).is_live ? kBoxN : 0;
+    const int lines = strips * problem.box_rows + cols_of_live_boxes(problem.parts, col);
     const int own_offset = rank() * kOwnBoxes * kBoxN;
     const Column own = problem.parts.locate<kN>(col, own_offset);
     const int own_cols = problem.parts.widths[own.part] - own.in_part;
@@ -161,7 +167,7 @@ class DenseBlock {
         for (int first = 0; first < kOwnBoxes * kBoxN; first += kBoxN) {
           if (first >= own_cols) break;
           const int n = own.in_part + first;
-          const gpu::GlobalBox<2> box{b, {LoaderB::kIsMNMajor ? n : k, LoaderB::kIsMNMajor ? k : n}};
+          const auto box = LoaderB::kIsMNMajor ? gpu::GlobalBox<2>{b, {n, k}} : gpu::GlobalBox<2>{b, {k, n}};
           LoaderB::load_box(stages_.b[cursor.stage], own_offset + first, box, landed);
         }
       }

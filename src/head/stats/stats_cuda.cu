@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kThreads) sort_lists(const __grid_constant__ S
   }
   is_bad = __syncthreads_or(is_bad ? 1 : 0) != 0;
 
+  const int64_t bad_target = job.asked.ignore_index == -1 ? -2 : -1;
   if (gpu::thread_index() == 0) {
-    const int64_t bad_target = job.asked.ignore_index == -1 ? -2 : -1;
     job.targets[token] = is_bad ? bad_target : job.asked.target.integer(token);
     job.sorted.sizes[token] = is_bad ? 0 : size;
   }
