@@ -5,14 +5,16 @@ import pytest
 
 from arcweld._cli import main
 from arcweld.bench import _run
+from arcweld.bench._clock import Clock
 from bench.planted import CEILINGS
 
 Outcome = namedtuple("Outcome", "code out err")
 
 
 @pytest.fixture
-def arcweld(capsys):
-    """Runs the command line in this process."""
+def arcweld(capsys, monkeypatch):
+    """Runs the command line in this process, on a CPU whose cache is quick to flush."""
+    monkeypatch.setattr(Clock, "cache_bytes", 1 << 16)
 
     def run(*arguments):
         with pytest.raises(SystemExit) as exit_info:

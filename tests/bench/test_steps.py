@@ -55,8 +55,7 @@ def run(arcweld, known_ceilings, monkeypatch, tmp_path):
         return outcome, case, {row.variant: row for row in case.passes[0].rows}
 
     gc.freeze()  # The runner collects before each model, and would spend most of a test on the libraries' objects.
-    yield run
-    gc.unfreeze()
+    return run
 
 
 def only(*names):

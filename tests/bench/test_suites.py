@@ -1,11 +1,12 @@
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from arcweld import reference
-from arcweld.bench import Case, Suite, Variant, Work, _chunks, _peers, _results
+from arcweld.bench import Case, Suite, Variant, Work, _chunks, _peers, _results, _run
 from arcweld.bench._selection import find_suites, parse_shape
 from arcweld.bench._suites import head, loss
 
@@ -14,11 +15,30 @@ SOURCES = [*(suite.name for suite in find_suites([]) if isinstance(suite, Suite)
 CPU = {"dtype": torch.float32, "device": torch.device("cpu")}
 
 
+@pytest.fixture(scope="module")
+def _ceilings_measured_once():
+    measure, measured = _run.measure_ceilings, {}
+
+    def remembered(clock, dtype, turn_seconds):
+        if (key := (clock.device, dtype)) not in measured:
+            measured[key] = measure(clock, dtype, turn_seconds)
+        return measured[key]
+
+    with mock.patch.object(_run, "measure_ceilings", remembered):
+        yield
+
+
+def tiny_shape(suite, device):
+    most = {"E": 8, "H": 64, "F": 64, "heads": 4, "kv_heads": 2} if device == "cpu" else {}
+    return [min(size, most.get(dim, 192)) for dim, size in zip(suite.dims, suite.shapes[0], strict=True)]
+
+
+@pytest.mark.usefixtures("_ceilings_measured_once")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: Path(source).stem)
 def test_suite_runs_at_a_tiny_shape(arcweld, tmp_path, source, device):
     (suite,) = find_suites([source])
-    shape = [f"--shape={','.join(str(min(size, 192)) for size in suite.shapes[0])}"] if suite.dims else []
+    shape = [f"--shape={','.join(map(str, tiny_shape(suite, device)))}"] if suite.dims else []
     options = ["--device", device, "--budget", 0.001, "--turn", 0.001, "--min-reps", 2, "--json", tmp_path / "out.json"]
     # Tracing is what the runner has to get right. Generating code would add a minute.
     with torch.compiler.set_stance(force_backend="aot_eager"):
