@@ -9,6 +9,7 @@ import sys
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from harness.models import batch, tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.unsanitized])]
 
 
@@ -40,9 +42,21 @@ def assert_learns_from_a_flat_start(losses, vocab):
     assert losses[-1] < losses[0] - 1
 
 
+def save_first_layers(folder, layers):
+    """Of a real model, with its tokenizer."""
+    AutoModelForCausalLM.from_pretrained(PRETRAINED, num_hidden_layers=layers).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(PRETRAINED).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    return save_first_layers(tmp_path_factory.mktemp("pretrained"), 2)
+
+
 @pytest.mark.download
-def test_grpo(run):
-    output = run("grpo.py", "--device cpu --steps 2 --questions 1 --group 4")
+def test_grpo(run, pretrained):
+    output = run("grpo.py", f"--model {pretrained} --device cpu --steps 2 --questions 1 --group 4")
     assert [0 <= reward <= 1 for reward in figures(output, "reward")] == [True, True]
     assert all(entropy > 0 for entropy in figures(output, "entropy"))
 
@@ -64,25 +78,16 @@ def test_a_grpo_step_favours_the_rewarded_answer(family):
 
 
 @pytest.mark.download
-def test_distill(run, tmp_path):
-    """A real model's first layers, into fewer of them."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    for folder, layers in ("teacher", 2), ("student", 1):
-        AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=layers).save_pretrained(tmp_path / folder)
-    AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "teacher")
-    models = f"--teacher {tmp_path}/teacher --student {tmp_path}/student"
+def test_distill(run, pretrained, tmp_path):
+    models = f"--teacher {pretrained} --student {save_first_layers(tmp_path, 1)}"
     output = run("distill.py", f"{models} --device cpu --steps 2 --questions 2 --answer-tokens 4")
     before, after = figures(output, "held-out")
     assert 0 < after < before
 
 
 @pytest.mark.download
-def test_lora(run, tmp_path):
-    """On a real model's first layers."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(tmp_path)
-    AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
-    output = run("lora.py", f"--model {tmp_path} --device cpu --steps 3 --questions 2 --save {tmp_path}/adapters")
+def test_lora(run, pretrained, tmp_path):
+    output = run("lora.py", f"--model {pretrained} --device cpu --steps 3 --questions 2 --save {tmp_path}/adapters")
     before, after = figures(output, "held-out")
     assert 0 < after < before
     assert "linear × 14" in output
@@ -109,20 +114,21 @@ def test_decode_graph(run, device):
     assert len(set(decoded["eager"].split(", "))) > 4
 
 
-def vocab_parallel_losses(device, ranks):
-    torchrun = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
-    sizes = f"--device {device} --vocab 1001 --width 128 --tokens 64 --steps 6"
-    command = [sys.executable, *torchrun.split(), EXAMPLES / "vocab_parallel.py", *sizes.split()]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    return figures(subprocess.check_output(command, env=loopback, text=True, timeout=180), "loss")
-
-
 @pytest.mark.parametrize("device", DEVICES)
-def test_vocab_parallel(device):
-    losses = vocab_parallel_losses(device, 1)
+def test_vocab_parallel(run, monkeypatch, device):
+    """One rank runs in this process, and two under torchrun."""
+    sizes = f"--device {device} --vocab 1001 --width 128 --tokens 64 --steps 6"
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    with mock.patch.dict(os.environ, alone):
+        losses = figures(run("vocab_parallel.py", sizes), "loss")
     assert_learns_from_a_flat_start(losses, vocab=1001)
     if device == "cpu" or torch.cuda.device_count() > 1:
-        assert vocab_parallel_losses(device, 2) == pytest.approx(losses, abs=2e-4 if device == "cpu" else 2e-2)
+        torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+        command = [sys.executable, *torchrun.split(), EXAMPLES / "vocab_parallel.py", *sizes.split()]
+        output = subprocess.check_output(command, text=True, timeout=180)
+        assert figures(output, "loss") == pytest.approx(losses, abs=2e-4 if device == "cpu" else 2e-2)
 
 
 @pytest.mark.parametrize("device", DEVICES)

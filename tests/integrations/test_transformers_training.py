@@ -190,7 +190,8 @@ def test_a_compiled_layer_that_changes_later():
 @pytest.mark.download
 def test_a_pretrained_model(device):
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
-    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).to(device)
+    layers = {"num_hidden_layers": 6} if device.type == "cpu" else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32, **layers).to(device)
     tokens = tokenizer("An arc welder joins two pieces of steel by", return_tensors="pt").input_ids.to(device)
 
     def run():
