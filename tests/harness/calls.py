@@ -105,7 +105,10 @@ def _fetch(tensors):
 
 
 def assert_accurate(call, results=None):
-    """Floats are within twice plain PyTorch's error in the same dtype, or 1e-5 if that is more. Integers are exact."""
+    """Floats are within twice plain PyTorch's error in the same dtype, or 1e-5 if that is more. Integers are exact.
+
+    Returns the truth.
+    """
     results = results or call.run()
     truth, plain = call.truth(), call.run(call.reference)
     assert results.keys() == truth.keys()
@@ -118,6 +121,7 @@ def assert_accurate(call, results=None):
             assert torch.equal(result, truth[name]), name
     for name, (error, plain_error) in _fetch(errors).items():
         assert error <= max(1e-5, 2 * plain_error), name
+    return truth
 
 
 def bits(tensor):

@@ -1,5 +1,7 @@
 """Seeded inputs for the head and the losses, and the bound on their per-token results."""
 
+from dataclasses import replace
+
 import torch
 
 IGNORED = -100
@@ -35,9 +37,9 @@ def with_temperatures(call):
     return call.with_tensors(temperature=Draw(target.device, 200).uniform(*target.shape) + 0.5)
 
 
-def assert_keeps_fp32_accuracy(call, results):
+def assert_keeps_fp32_accuracy(call, results, truth=None):
     """Log-probs, entropies and losses are within 2e-4 of the truth, whatever the inputs' dtype."""
-    truth = call.truth()
+    truth = truth or replace(call, differentiable=()).truth()
     for name in results.keys() - call.differentiable:
         torch.testing.assert_close({name: results[name].to(truth[name].dtype)}, {name: truth[name]}, rtol=0, atol=2e-4)
 

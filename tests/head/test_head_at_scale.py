@@ -26,8 +26,8 @@ def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, recompute)
     ):
         call = call.with_options(recompute=recompute)
         results = call.run()
-        assert_accurate(call, results)
-        assert_keeps_fp32_accuracy(call, results)
+        truth = assert_accurate(call, results)
+        assert_keeps_fp32_accuracy(call, results, truth)
         assert_same_bits(call.run(), results)
 
 

@@ -28,8 +28,8 @@ def test_options(device, dtype, options, rows, reduction, recompute):
     call = head_loss_call(device, dtype, rows=rows, reduction=reduction, vocab=2500, bias=options != "plain")
     call = call.with_options(recompute=recompute, **OPTIONS[options])
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
@@ -51,8 +51,8 @@ def test_class_weights(device, dtype, options, recompute):
         call.tensors["bias"][1100:] = -math.inf
         call.tensors["target"].clamp_(max=1099)
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1, 1.0])

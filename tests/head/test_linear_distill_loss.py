@@ -37,8 +37,8 @@ def make(device, recompute):
 
 def assert_right(call):
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
     return results
 
 

@@ -31,8 +31,8 @@ def first_logp(hidden, weight, **options):
 def test_options(device, dtype, options, bias):
     call = head_call(device, dtype, width=256, vocab=2500, bias=bias).with_options(**OPTIONS[options])
     results = call.run()
-    assert_accurate(call, results)
-    assert (results["output"] - call.truth()["output"]).abs().max() < 2e-4
+    truth = assert_accurate(call, results)
+    assert (results["output"] - truth["output"]).abs().max() < 2e-4
 
 
 @pytest.mark.parametrize(("deviation", "shift"), [(0.01, 0), (12, 0), (3, 60), (3, -60)])

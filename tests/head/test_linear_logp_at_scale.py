@@ -21,8 +21,8 @@ MIB = 2**20
 def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, options):
     call = head_call(gpu, dtype, rows=(tokens,), width=width, vocab=vocab).with_options(**options)
     results = call.run()
-    assert_accurate(call, results)
-    assert (results["output"] - call.truth()["output"]).abs().max() < 2e-4
+    truth = assert_accurate(call, results)
+    assert (results["output"] - truth["output"]).abs().max() < 2e-4
     assert_same_bits(call.run(), results)
 
 

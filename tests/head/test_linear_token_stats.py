@@ -27,8 +27,8 @@ def test_options(device, dtype, options, rows, recompute):
     call = head_stats_call(device, dtype, rows=rows, width=128, vocab=2500, bias=options != "plain")
     call = call.with_options(recompute=recompute, **OPTIONS[options])
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @with_or_without_cap
@@ -159,8 +159,8 @@ def test_a_temperature_broadcasts_to_the_tokens(device, shape, softcap, recomput
     for call in (head_call(device), head_stats_call(device)):
         call = call.with_tensors(temperature=temperature).with_options(softcap=softcap, recompute=recompute)
         results = call.run()
-        assert_accurate(call, results)
-        assert_keeps_fp32_accuracy(call, results)
+        truth = assert_accurate(call, results)
+        assert_keeps_fp32_accuracy(call, results, truth)
 
 
 def test_a_temperature_of_any_float_dtype_gets_no_gradient(device, dtype):

@@ -33,8 +33,8 @@ def test_options(device, dtype, kind, teacher_format, reduction):
     if teacher_format == "logits":
         call = call.with_options(teacher_temperature=1.25)
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @every_kind

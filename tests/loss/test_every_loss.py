@@ -17,8 +17,8 @@ from harness.tokens import assert_keeps_fp32_accuracy
 def test_is_accurate_row_by_row(make_unreduced, device, dtype):
     call = make_unreduced(device, dtype, vocab=5000)
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 def test_is_accurate_in_one_pass(make_loss, device, dtype):

@@ -19,8 +19,8 @@ def test_options(device, dtype, reduction):
     call = call.with_options(eps_low=0.1, eps_high=0.28, kl_coef=0.3)
     results = call.run()
     assert 0.1 < results["clip_fraction"] < 0.5
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @either_path

@@ -26,8 +26,8 @@ def test_any_length_in_one_pass_and_in_two(gpu, dtype, make, vocab):
 def test_every_op_keeps_its_accuracy(gpu, make_unreduced, vocab):
     call = make_unreduced(gpu, rows=(9,), vocab=vocab)
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @pytest.mark.unsanitized

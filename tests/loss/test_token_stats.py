@@ -33,8 +33,8 @@ def one_row(device, logits, target=0, dtype=torch.float32):
 def test_options_of_the_statistics(device, dtype, options):
     call = stats_call(device, dtype, vocab=2500).with_options(**options)
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -51,8 +51,8 @@ def test_options_of_the_statistics(device, dtype, options):
 def test_options_of_the_loss(device, dtype, options, reduction):
     call = cross_entropy_call(device, dtype, vocab=2500, reduction=reduction).with_options(**options)
     results = call.run()
-    assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results)
+    truth = assert_accurate(call, results)
+    assert_keeps_fp32_accuracy(call, results, truth)
 
 
 @pytest.mark.parametrize("ignore_index", [IGNORED, 0])

@@ -82,8 +82,7 @@ def assert_fp32_statistics(results, truth):
 
 def judge(call, results):
     call = with_its_own_top(call, results)
-    assert_accurate(call, results)
-    assert_fp32_statistics(results, replace(call, differentiable=()).truth())
+    assert_fp32_statistics(results, assert_accurate(call, results))
 
 
 _op = partial(
