@@ -1,4 +1,6 @@
 import fcntl
+import gc
+import os
 from importlib import metadata
 from pathlib import Path
 
@@ -9,6 +11,9 @@ from hypothesis import HealthCheck, settings
 import arcweld
 
 pytest.register_assert_rewrite("harness")
+
+# Inductor would build and load a probe for each of the CPU's vector extensions, in every process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -26,6 +31,17 @@ def pytest_addoption(parser):
 
 def pytest_report_header():
     return ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "apache-tvm-ffi"))
+
+
+def pytest_collection_finish():
+    """The garbage collector would take a tenth of the time. A GPU's memory can't wait as long for it."""
+    gc.freeze()
+    if arcweld.backend("cuda") is None:
+        gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or extension modules report their frozen objects as leaks.
 
 
 @pytest.hookimpl(wrapper=True)
