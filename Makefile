@@ -10,8 +10,9 @@ CXX_FILES = $(shell find include src bindings examples tests -name '*.h' -o -nam
 SANITIZER_TOOL ?= memcheck
 TEST_PACKAGES := $(VENV)/test.installed $(VENV)/verl.installed
 # Two threads each keep the CPU kernels' splitting of work under test. The processes fill the cores, so none may spin.
-PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
-	--numprocesses logical --maxprocesses 8 --dist worksteal
+# With these thresholds, malloc reuses the references' large tensors instead of mapping them afresh.
+PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 \
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-newest-ffi test-gpu test-asan sanitize lint lint-quick tidy format performance-page build \
 	runtime venv clean
