@@ -1,4 +1,5 @@
 // `pack_adapters`: argument checks.
+#include "core/matrix_of.h"
 #include "dense/operands.h"
 #include "dense/problems.h"
 
@@ -12,8 +13,7 @@ Matrix<void> check_packed(Checks& check, std::string_view name, const MutableTen
   check.tensor(name, packed).dtype({dtype}).shape({rows, cols}).contiguous();
   dense::check_packs(check, name, packed);
   for (const int64_t each : packed.shape()) check.at_most("a matrix's size", each, kMostSize);
-  const int width = static_cast<int>(packed.shape()[1]);
-  return {packed.mutable_data(), static_cast<int>(packed.shape()[0]), width, width};
+  return matrix_of<void>(packed);
 }
 
 AnyStrided<2> strided(const TensorView& matrix) {

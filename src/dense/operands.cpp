@@ -1,5 +1,7 @@
 #include "dense/operands.h"
 
+#include "core/matrix_of.h"
+
 namespace arcweld::dense {
 namespace {
 
@@ -11,21 +13,12 @@ constexpr int64_t kMostSize = 1 << 28;  // So that three padded widths, or a pad
 constexpr std::array<std::string_view, kMostParts> kWeights{"weight 0", "weight 1", "weight 2"};
 constexpr std::array<std::string_view, kMostParts> kBiases{"bias 0", "bias 1", "bias 2"};
 
-int size(const TensorView& tensor, int axis) { return static_cast<int>(tensor.shape()[axis]); }
-
-// The stride of a single row means nothing, and is made a usual one.
-template <class T>
-Matrix<T> matrix_of(const TensorView& tensor) {
-  const int64_t row_stride = size(tensor, 0) > 1 ? tensor.strides()[0] : size(tensor, 1);
-  return {static_cast<T*>(const_cast<void*>(tensor.data())), size(tensor, 0), size(tensor, 1), row_stride};
-}
-
 DenseOperands::Bits check_operand(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, Dim rows,
                                   Dim cols) {
   check.tensor(name, tensor).dtype({dtype}).shape({rows, cols});
   check_packs(check, name, tensor);
   for (const int64_t each : tensor.shape()) check.at_most("a matrix's size", each, kMostSize);
-  if (size(tensor, 1) == 0) check.fail(name, " must have columns, but has shape ", to_string(tensor.shape()));
+  if (col_count(tensor) == 0) check.fail(name, " must have columns, but has shape ", to_string(tensor.shape()));
   return matrix_of<const std::uint16_t>(tensor);
 }
 

@@ -27,9 +27,9 @@ moe::Slots check_inputs(Checks& check, const MoeMlpInputs& inputs) {
   moe::check_weights(check, inputs.weights, inputs.plan);
   moe::check_expert_weight(check, "gate_up", inputs.gate_up, inputs.x, slots.groups, {"2F", "H"});
   moe::check_expert_weight(check, "down", inputs.down, inputs.x, slots.groups, {"H", "F"});
-  if (moe::row_count(inputs.gate_up) != 2 * moe::col_count(inputs.down)) {
-    check.fail("gate_up must have shape [E, 2 * F, H] with F = ", moe::col_count(inputs.down),
-               " from down, but has shape ", to_string(inputs.gate_up.shape()));
+  if (row_count(inputs.gate_up) != 2 * col_count(inputs.down)) {
+    check.fail("gate_up must have shape [E, 2 * F, H] with F = ", col_count(inputs.down), " from down, but has shape ",
+               to_string(inputs.gate_up.shape()));
   }
   moe::check_expert_bias(check, "gate_up_bias", inputs.gate_up_bias, "2F");
   moe::check_expert_bias(check, "down_bias", inputs.down_bias, "H");
@@ -49,10 +49,10 @@ auto forward_pass(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, cons
     const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
     const moe::Products products(slots.groups, x.device(), context, arena);
     const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
-    const MutableTensorView routed = take_rows(moe::row_count(down));  // The experts' inputs, and then their outputs.
-    const MutableTensorView activated = take_rows(moe::col_count(down));
+    const MutableTensorView routed = take_rows(row_count(down));  // The experts' inputs, and then their outputs.
+    const MutableTensorView activated = take_rows(col_count(down));
     std::optional<MutableTensorView> projected = outputs.projected;
-    if (!projected && !products.fuses(gate_up)) projected = take_rows(moe::row_count(gate_up));
+    if (!projected && !products.fuses(gate_up)) projected = take_rows(row_count(gate_up));
     if (arena.is_measuring()) return;
 
     moe_dispatch(x, plan, routed, context);
@@ -97,14 +97,14 @@ moe::GateBackward gate_backward(const MoeMlpInputs& inputs, const moe::Slots& sl
           .gating = gating_of(inputs.kind),
           .interleaved = inputs.interleaved,
           .dtype = inputs.x.dtype(),
-          .width = moe::col_count(inputs.down),
+          .width = col_count(inputs.down),
           .projected = projected.data(),
           .upstream = passes_down(gradients) ? buffers.inner.data() : nullptr,
           .weighted = gradients.down ? buffers.inner.mutable_data() : nullptr,
           .grad_projected = reaches_gate(gradients) ? buffers.grad_projected.mutable_data() : nullptr,
           .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr,
           .row_weights = buffers.row_weights,
-          .down_bias = reads_bias ? moe::matrix_of<const void>(*inputs.down_bias) : Matrix<const void>{},
+          .down_bias = reads_bias ? matrix_of<const void>(*inputs.down_bias) : Matrix<const void>{},
           .down_bias_dtype = reads_bias ? inputs.down_bias->dtype() : inputs.x.dtype(),
           .grad_out = buffers.routed.data()};
 }
@@ -120,9 +120,9 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
     const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
     const moe::Products products(slots.groups, x.device(), context, arena);
     const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
-    const Buffers buffers{.routed = take_rows(moe::row_count(down)),
-                          .inner = take_rows(moe::col_count(down)),
-                          .grad_projected = take_rows(reaches_gate(gradients) ? moe::row_count(gate_up) : 0),
+    const Buffers buffers{.routed = take_rows(row_count(down)),
+                          .inner = take_rows(col_count(down)),
+                          .grad_projected = take_rows(reaches_gate(gradients) ? row_count(gate_up) : 0),
                           .row_weights = gradients.down_bias ? arena.take<float>(slots.groups.rows) : nullptr};
     if (arena.is_measuring() || !(passes_down(gradients) || gradients.down || gradients.down_bias)) return;
 
