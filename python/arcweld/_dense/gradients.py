@@ -40,7 +40,6 @@ class Upstream:
         self._grad_xa: Tensor | None = None
         if args["lora_b"] is not None and (wants_a or args["grad_x"] is not None):
             self._grad_xa = _product(self._rows, args["lora_b"], self._rows.dtype)
-        self._wants_a = wants_a
         self._weights = cast_weights(args, self._rows.dtype) if args["grad_x"] is not None else []
 
     def is_fused(self) -> bool:
@@ -67,14 +66,14 @@ class Upstream:
     def parameter_gradients(self, x: Tensor | None) -> None:
         """Fills those that the arguments hold. The adapters share one pass over `x`, and one over the upstream."""
         args, grad_lora_a, grad_lora_b = self._args, None, None
-        if self._wants_a and self._grad_xa is not None and x is not None:
-            grad_lora_a = _product(self._grad_xa.T, x, torch.float32)
         for slot, rows, ranks in blocks(args):
             if (out := args[f"grad_{slot.weight}"]) is not None and x is not None:
                 _multiply(self._rows[:, rows].T, x, out)
             if (out := args[f"grad_{slot.bias}"]) is not None:
                 torch.sum(self._rows[:, rows], 0, dtype=out.dtype, out=out)
-            if (out := args[f"grad_{slot.a}"]) is not None and grad_lora_a is not None:
+            if (out := args[f"grad_{slot.a}"]) is not None and self._grad_xa is not None and x is not None:
+                if grad_lora_a is None:
+                    grad_lora_a = _product(self._grad_xa.T, x, torch.float32)
                 out.copy_(grad_lora_a[ranks])
             if (out := args[f"grad_{slot.b}"]) is not None:
                 if grad_lora_b is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from arcweld._dense.products import Product
-from arcweld._dense.tiers import PACK, aligned, as_rows, is_fused
+from arcweld._dense.tiers import ALIGNMENT, PACK, aligned, as_rows, is_fused
 from arcweld._layer.rotary import check_positions
 from arcweld._library import Args, call_native
 
@@ -45,7 +45,9 @@ class Heads:
         product.run_composed([as_rows(each.flatten(-2)) for each in (*projected, args["v"])])
         for names, x in zip(NORMED, projected, strict=True):
             if args[names.eps] is not None:
-                call_native("rms_norm", self._norm(names, x) | {"out": (x := torch.empty_like(x))})
+                normed = torch.empty_like(x)
+                call_native("rms_norm", self._norm(names, x) | {"out": normed})
+                x = normed
             call_native("rotary", {"x": x, **self._angles, "out": args[names.heads]})
         return None
 
@@ -88,7 +90,8 @@ class Heads:
     def _fused_arguments(self) -> Args:
         args = self._args
         cos, sin = args["cos"], args["sin"]
-        if cos.stride() != sin.stride() or (cos.data_ptr() - sin.data_ptr()) % 16:  # Both are copied, or neither.
+        # The kernel needs equal strides, so `aligned` must copy both or neither.
+        if cos.stride() != sin.stride() or (cos.data_ptr() - sin.data_ptr()) % ALIGNMENT:
             cos, sin = cos.contiguous(), sin.contiguous()
         fused = self._angles | {"cos": aligned(cos), "sin": aligned(sin)}
         for names in NORMED:

@@ -61,7 +61,7 @@ def mlp(
         x, _ = normalize(x, norm, check.dtype, passes_on=False)
     gating = gate_arguments(kind)
     is_recorded = needs_gradient(x, *(tensor for layer in (gate, up, down) for tensor in _parameters(layer)))
-    hidden = _gated.by_name({"x": x, **with_adapters(x, [gate, up]), **gating, "wants_out": is_recorded, "op": "mlp"})
+    hidden = _gated.by_name({"x": x, **with_adapters(x, [gate, up]), **gating, "wants_out": is_recorded})
     activated = hidden["activated"]
     if not is_recorded:
         return apply_layer(activated, down, residual)
@@ -122,7 +122,7 @@ def _run_down_backward(args: Args) -> None:
 
 
 _gated = Op(
-    f"gated_linear(Tensor x, {layers_schema(2)}, {PACKED_SCHEMA}, {GATE_SCHEMA}, bool wants_out, str op)"
+    f"gated_linear(Tensor x, {layers_schema(2)}, {PACKED_SCHEMA}, {GATE_SCHEMA}, bool wants_out)"
     " -> (Tensor? out, Tensor activated)",
     results={
         "out": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args))),

@@ -8,7 +8,7 @@ from torch import Tensor
 from arcweld._modes import is_portable_forced
 from arcweld._native import native
 
-_ALIGNMENT = 16  # Bytes.
+ALIGNMENT = 16  # Bytes.
 _STRIDE_LIMIT = 2**30
 PACK = 8  # Elements that a thread moves at once.
 
@@ -30,7 +30,7 @@ def is_fused(x: Tensor, *weights: Tensor) -> bool:
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    if tensor.data_ptr() % _ALIGNMENT:
+    if tensor.data_ptr() % ALIGNMENT:
         return False
     if tensor.is_contiguous():
         return True
