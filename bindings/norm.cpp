@@ -21,6 +21,11 @@ void add_rms_forward(Call& call) {
                         call.tensor("out"), call.tensor("summed"));
 }
 
+void gated_forward(Call& call) {
+  call.run_in_workspace(gated_rms_norm_workspace_bytes, gated_rms_norm, problem(call), call.tensor("gate"),
+                        call.tensor("out"));
+}
+
 void layer_forward(Call& call) {
   call.run_in_workspace(layer_norm_workspace_bytes, layer_norm, problem(call), call.optional_tensor("bias"),
                         call.tensor("out"));
@@ -40,6 +45,14 @@ void add_rms_backward(Call& call) {
                                          .residual = call.optional_tensor("grad_residual")});
 }
 
+void gated_backward(Call& call) {
+  call.run_in_workspace(gated_rms_norm_backward_workspace_bytes, gated_rms_norm_backward, problem(call),
+                        call.tensor("gate"), call.tensor("grad_out"),
+                        GatedRmsNormGradients{.x = call.optional_tensor("grad_x"),
+                                              .weight = call.optional_tensor("grad_weight"),
+                                              .gate = call.optional_tensor("grad_gate")});
+}
+
 void layer_backward(Call& call) {
   call.run_in_workspace(layer_norm_backward_workspace_bytes, layer_norm_backward, problem(call),
                         call.tensor("grad_out"),
@@ -50,6 +63,7 @@ void layer_backward(Call& call) {
 
 const Exports kExports{{"rms_norm", rms_forward},         {"rms_norm_backward", rms_backward},
                        {"add_rms_norm", add_rms_forward}, {"add_rms_norm_backward", add_rms_backward},
+                       {"gated_rms_norm", gated_forward}, {"gated_rms_norm_backward", gated_backward},
                        {"layer_norm", layer_forward},     {"layer_norm_backward", layer_backward}};
 
 }  // namespace

@@ -54,6 +54,8 @@ add_library(arcweld SHARED
   layer/norm_cpu.cpp
   layer/rotary.cpp
   layer/rotary_cpu.cpp
+  linear_attention/conv.cpp
+  linear_attention/conv_cpu.cpp
   loss/logit_losses.cpp
   loss/logit_losses_cpu.cpp
   loss/policy.cpp
@@ -137,6 +139,7 @@ if(ARCWELD_HAS_CUDA)
     layer/elementwise_cuda.cu
     layer/norm_cuda.cu
     layer/rotary_cuda.cu
+    linear_attention/conv_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
     moe/gate_backward_cuda.cu
@@ -154,7 +157,7 @@ set_property(SOURCE head/distill/distill_cuda.cu head/distill/distill_sm90.cu he
   head/distill/tokens.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE loss/logit_losses_cuda.cu loss/logit_losses_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
-set_property(SOURCE layer/norm_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
+set_property(SOURCE layer/norm_cuda.cu linear_attention/conv_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 
 if(ARCWELD_HAS_HOPPER)
   arcweld_add_objects(arcweld_sm90

@@ -10,6 +10,7 @@
 #include "arcweld/head/stats.h"
 #include "arcweld/info.h"
 #include "arcweld/layer.h"
+#include "arcweld/linear_attention.h"
 #include "arcweld/loss.h"
 #include "arcweld/moe.h"
 #include "arcweld/reduction.h"

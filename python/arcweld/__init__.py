@@ -15,6 +15,9 @@ from arcweld._layer.activation import Swiglu, activation, gated_activation
 from arcweld._layer.norm import add_rms_norm, layer_norm, rms_norm
 from arcweld._layer.pointwise import add, copy_, fill_
 from arcweld._layer.rotary import rotary, rotary_
+from arcweld._linear_attention.conv import causal_conv1d
+from arcweld._linear_attention.delta_rule import chunked_delta_rule, gdn_chunked
+from arcweld._linear_attention.sequences import Scan
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
 from arcweld._loss.policy import PolicyLoss, policy_loss
 from arcweld._loss.stats import token_stats
@@ -34,6 +37,7 @@ __all__ = [
     "MoePlan",
     "Norm",
     "PolicyLoss",
+    "Scan",
     "Swiglu",
     "TokenStats",
     "VocabShard",
@@ -45,7 +49,9 @@ __all__ = [
     "block_topk",
     "block_topk_pages",
     "build_info",
+    "causal_conv1d",
     "checked",
+    "chunked_delta_rule",
     "copy_",
     "cross_entropy",
     "distill_loss",
@@ -53,6 +59,7 @@ __all__ = [
     "force_portable",
     "gated_activation",
     "gated_delta_rule",
+    "gdn_chunked",
     "gdn_decode",
     "grouped_linear",
     "grpo_loss",

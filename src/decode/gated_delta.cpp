@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "arcweld/detail/binding.h"
-#include "core/checks.h"
+#include "core/bounds.h"
 
 namespace arcweld {
 namespace {
@@ -48,13 +48,7 @@ void require_distinct_elements(const Checks& check, std::string_view name, const
 Sequences check_sequences(Checks& check, const std::optional<TensorView>& slots,
                           const std::optional<TensorView>& cu_seqlens, int64_t batch, int64_t tokens, int64_t pool_size,
                           int64_t pad_slot) {
-  int64_t count = batch;
-  if (cu_seqlens) {
-    check.tensor("cu_seqlens", *cu_seqlens).index().shape({"N + 1"});
-    if (batch != 1) check.fail("q's batch size B must be 1 with cu_seqlens, but is ", batch);
-    count = cu_seqlens->shape()[0] - 1;
-    if (count < 0) check.fail("cu_seqlens must have at least one entry, but has none");
-  }
+  const int64_t count = cu_seqlens ? check_packing(check, *cu_seqlens, "q", batch) : batch;
   check.at_most("the number of sequences N", count, kMaxTokens);
   check.at_most("q's length T", tokens, kMaxTokens);
   if (slots) check.tensor("slots", *slots).index().shape({static_cast<int>(count)});
@@ -71,14 +65,7 @@ Sequences check_sequences(Checks& check, const std::optional<TensorView>& slots,
 
 // Reads the indices, which must be in host memory.
 void check_indices(const Checks& check, const Sequences& sequences) {
-  for (int64_t index = 0, previous = 0; sequences.is_packed() && index <= sequences.count; ++index) {
-    const int64_t bound = sequences.bounds[index];
-    if (bound < previous || bound > sequences.tokens) {
-      check.fail<IndexError>("cu_seqlens must not fall or leave [0, ", sequences.tokens, "], but is ", bound,
-                             " at entry ", index);
-    }
-    previous = bound;
-  }
+  check_bounds(check, sequences.bounds, sequences.count, sequences.tokens);
   std::unordered_map<int64_t, int> owners;
   for (int sequence = 0; sequence < sequences.count; ++sequence) {
     const int64_t slot = sequences.slot(sequence);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "arcweld/decode/gated_delta.h"
+#include "core/indices.h"
 #include "core/site.h"
 #include "core/strided.h"
 #include "decode/gated_delta_math.h"
-#include "decode/indices.h"
 
 namespace arcweld::delta {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "arcweld/tensor.h"
+#include "core/indices.h"
 #include "core/site.h"
-#include "decode/indices.h"
 #include "decode/topk_math.h"
 
 namespace arcweld::topk {

@@ -4,27 +4,17 @@
 #include <cmath>
 
 #include "arcweld/layer/norm.h"
-#include "core/checks.h"
+#include "layer/row_checks.h"
 
 namespace arcweld {
 namespace {
 
 using norm::Backward;
+using norm::check_input;
+using norm::check_output;
 using norm::Forward;
-using Shape = std::initializer_list<Dim>;
-
-Rows check_input(Checks& check, std::string_view name, const std::optional<TensorView>& tensor, Shape shape) {
-  if (!tensor) return {};
-  check.tensor(name, *tensor).floating().shape(shape);
-  return Rows::of_vectors(*tensor);
-}
-
-norm::Output check_output(Checks& check, std::string_view name, const std::optional<MutableTensorView>& tensor,
-                          Shape shape) {
-  if (!tensor) return {};
-  check.tensor(name, *tensor).floating().shape(shape).contiguous();
-  return {.data = tensor->mutable_data(), .dtype = tensor->dtype()};
-}
+using norm::GatedBackward;
+using norm::GatedForward;
 
 // A checked pass on its way to a back end.
 template <class Pass>
@@ -85,10 +75,17 @@ Call<Forward> check_layer(const NormProblem& problem, const std::optional<Tensor
   return call;
 }
 
-template <class Gradients>
-Call<Backward> check_backward(std::string_view op, const NormProblem& problem, const TensorView& grad_out,
-                              const Gradients& gradients) {
-  Call<Backward> call(op, problem, std::is_same_v<Gradients, LayerNormGradients>);
+Call<GatedForward> check_gated(const NormProblem& problem, const TensorView& gate, const MutableTensorView& out) {
+  Call<GatedForward> call("rms_norm", problem, /*is_centered=*/false);
+  call.pass.gate = check_input(call.check, "gate", gate, {"...", "width"});
+  call.pass.out = check_output(call.check, "out", out, {"...", "width"});
+  return call;
+}
+
+template <class Pass = Backward, class Gradients>
+Call<Pass> check_backward(std::string_view op, const NormProblem& problem, const TensorView& grad_out,
+                          const Gradients& gradients) {
+  Call<Pass> call(op, problem, std::is_same_v<Gradients, LayerNormGradients>);
   call.pass.grad_out = check_input(call.check, "grad_out", grad_out, {"...", "width"});
   call.pass.grad_x = check_output(call.check, "grad_x", gradients.x, {"...", "width"});
   call.pass.grad_weight = check_output(call.check, "grad_weight", gradients.weight, {"width"});
@@ -100,6 +97,14 @@ Call<Backward> check_rms_backward(const NormProblem& problem, const TensorView& 
   Call<Backward> call = check_backward("rms_norm_backward", problem, grad_out, gradients);
   call.pass.grad_summed = check_input(call.check, "grad_summed", grad_summed, {"...", "width"});
   call.pass.grad_residual = check_output(call.check, "grad_residual", gradients.residual, {"...", "width"});
+  return call;
+}
+
+Call<GatedBackward> check_gated_backward(const NormProblem& problem, const TensorView& gate, const TensorView& grad_out,
+                                         const GatedRmsNormGradients& gradients) {
+  Call<GatedBackward> call = check_backward<GatedBackward>("rms_norm_backward", problem, grad_out, gradients);
+  call.pass.gate = check_input(call.check, "gate", gate, {"...", "width"});
+  call.pass.grad_gate = check_output(call.check, "grad_gate", gradients.gate, {"...", "width"});
   return call;
 }
 
@@ -131,6 +136,16 @@ size_t add_rms_norm_workspace_bytes(const NormProblem& problem, const TensorView
   return check_add_rms(problem, residual, out, summed).measure(context);
 }
 
+void gated_rms_norm(const NormProblem& problem, const TensorView& gate, const MutableTensorView& out,
+                    const Context& context) {
+  check_gated(problem, gate, out).run(context);
+}
+
+size_t gated_rms_norm_workspace_bytes(const NormProblem& problem, const TensorView& gate, const MutableTensorView& out,
+                                      const Context& context) {
+  return check_gated(problem, gate, out).measure(context);
+}
+
 void layer_norm(const NormProblem& problem, const std::optional<TensorView>& bias, const MutableTensorView& out,
                 const Context& context) {
   check_layer(problem, bias, out).run(context);
@@ -151,6 +166,17 @@ size_t rms_norm_backward_workspace_bytes(const NormProblem& problem, const Tenso
                                          const std::optional<TensorView>& grad_summed,
                                          const RmsNormGradients& gradients, const Context& context) {
   return check_rms_backward(problem, grad_out, grad_summed, gradients).measure(context);
+}
+
+void gated_rms_norm_backward(const NormProblem& problem, const TensorView& gate, const TensorView& grad_out,
+                             const GatedRmsNormGradients& gradients, const Context& context) {
+  check_gated_backward(problem, gate, grad_out, gradients).run(context);
+}
+
+size_t gated_rms_norm_backward_workspace_bytes(const NormProblem& problem, const TensorView& gate,
+                                               const TensorView& grad_out, const GatedRmsNormGradients& gradients,
+                                               const Context& context) {
+  return check_gated_backward(problem, gate, grad_out, gradients).measure(context);
 }
 
 void layer_norm_backward(const NormProblem& problem, const TensorView& grad_out, const LayerNormGradients& gradients,

@@ -1,6 +1,7 @@
 // The norms' backward kernel. It sums each row again, which costs no memory traffic, so forward saves nothing.
 #pragma once
 
+#include "core/activation.h"
 #include "layer/norm_team.cuh"
 
 namespace arcweld::norm {
@@ -15,8 +16,9 @@ struct Schedule {
   int stages;  // Batches in flight: 1 or 2.
 };
 
-inline int stage_bytes(const Backward& pass, const Cut& cut) {
-  return cut.threads * kBackwardPacks * (pieces_of(pass.x) + pieces_of(pass.grad_out) + pieces_of(pass.grad_summed)) *
+template <class Pass>
+int stage_bytes(const Pass& pass, const Cut& cut) {
+  return cut.threads * kBackwardPacks * (pieces_of(pass.x) + pieces_of(pass.grad_out) + pieces_of(side_input(pass))) *
          16;
 }
 
@@ -39,19 +41,19 @@ ARCWELD_DEVICE bool has_row(const Backward& pass, int64_t row) {
 }
 
 // A thread's slots in shared memory, which no other thread touches, and the rows on their way there. Pieces are laid
-// out as [stage][pack][x's, then grad_out's, then grad_summed's][thread].
-template <class Layout>
+// out as [stage][pack][x's, then grad_out's, then the side input's][thread].
+template <class Layout, class Pass>
 class Ring {
  public:
-  ARCWELD_DEVICE Ring(const Backward& pass, bool has_grad_summed, const OwnColumns& columns, int threads, int stages)
+  ARCWELD_DEVICE Ring(const Pass& pass, bool has_side, const OwnColumns& columns, int threads, int stages)
       : pass_(pass),
         columns_(columns),
-        has_grad_summed_(has_grad_summed),
+        has_side_(has_side),
         threads_(threads),
         stages_(stages),
         to_dy_(room_for(pass.x)),
-        to_summed_(to_dy_ + room_for(pass.grad_out)),
-        slot_step_(to_summed_ + (has_grad_summed ? room_for(pass.grad_summed) : 0)) {
+        to_side_(to_dy_ + room_for(pass.grad_out)),
+        slot_step_(to_side_ + (has_side ? room_for(side_input(pass)) : 0)) {
     // Packs past a row's end are never copied, and so always read as 0.
 #pragma unroll 1
     for (int piece = 0; piece < stages * kBackwardPacks * slot_step_; piece += threads) slot(0, 0)[piece] = {};
@@ -61,19 +63,19 @@ class Ring {
     if (has_row(pass_, row)) {
       request(pass_.x, row, stage, 0);
       request(pass_.grad_out, row, stage, to_dy_);
-      if (has_grad_summed_) request(pass_.grad_summed, row, stage, to_summed_);
+      if (has_side_) request(side_input(pass_), row, stage, to_side_);
     }
     gpu::commit_copies();
   }
 
   // Waits for the oldest request, which is that of `stage`.
-  ARCWELD_DEVICE void take(int stage, Packs& x, Packs& dy, Packs& grad_summed) const {
+  ARCWELD_DEVICE void take(int stage, Packs& x, Packs& dy, Packs& side) const {
     stages_ == 1 ? gpu::await_copies<0>() : gpu::await_copies<1>();
 #pragma unroll
     for (int p = 0; p < kBackwardPacks; ++p) {
       x[p] = read(pass_.x, slot(stage, p));
       dy[p] = read(pass_.grad_out, slot(stage, p) + to_dy_);
-      if (has_grad_summed_) grad_summed[p] = read(pass_.grad_summed, slot(stage, p) + to_summed_);
+      if (has_side_) side[p] = read(side_input(pass_), slot(stage, p) + to_side_);
     }
   }
 
@@ -98,13 +100,13 @@ class Ring {
     }
   }
 
-  const Backward& pass_;
+  const Pass& pass_;
   OwnColumns columns_;
-  bool has_grad_summed_;
+  bool has_side_;
   int threads_;
   int stages_;
   int to_dy_;
-  int to_summed_;
+  int to_side_;
   int slot_step_;
 };
 
@@ -114,7 +116,7 @@ struct Held {
   OwnColumns columns;
   Packs offsets;
   Packs dy;
-  Packs grad_summed;
+  Packs side;  // grad_summed, or the gate.
   Packs weight = {};
   Packs grad_weight = {};
   Packs grad_bias = {};
@@ -123,6 +125,19 @@ struct Held {
 #pragma unroll
     for (int p = 0; p < kBackwardPacks; ++p) {
       if (columns.left_at(p) > 0) weight[p] = load_weight<General>(problem, columns.of(p), columns.left_at(p));
+    }
+  }
+
+  // Takes dy back through the gate. `side` becomes the gate's gradient, but for its factor of the normalised value.
+  ARCWELD_DEVICE void pass_gate() {
+#pragma unroll
+    for (int p = 0; p < kBackwardPacks; ++p) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        const float gate = side[p][i];
+        side[p][i] = dy[p][i] * weight[p][i] * activation_slope<Activation::kSilu>(gate);
+        dy[p][i] *= silu(gate);
+      }
     }
   }
 
@@ -160,7 +175,8 @@ struct Held {
     return sums;
   }
 
-  ARCWELD_DEVICE void differentiate(const Normalizer<kCentered>& normalizer, bool has_grad_summed, Packs& dx) {
+  template <bool kGated>
+  ARCWELD_DEVICE void differentiate(const Normalizer<kCentered>& normalizer, bool has_side, Packs& dx) {
 #pragma unroll
     for (int p = 0; p < kBackwardPacks; ++p) {
 #pragma unroll
@@ -169,7 +185,8 @@ struct Held {
         dx[p][i] = normalizer.gradient(normalized, dy[p][i], weight[p][i]);
         grad_weight[p][i] = fmaf(dy[p][i], normalized, grad_weight[p][i]);
         if constexpr (kCentered) grad_bias[p][i] += dy[p][i];
-        if (has_grad_summed) dx[p][i] += grad_summed[p][i];
+        if constexpr (kGated) side[p][i] *= normalized;
+        if (has_side && !kGated) dx[p][i] += side[p][i];
       }
     }
   }
@@ -213,15 +230,15 @@ ARCWELD_DEVICE void store_share(const Packs& totals, float* shares, int width, c
 
 // Persistent. A thread owns the same columns of all its team's rows. It refills a stage of its ring as soon as it has
 // taken that stage's row into registers, so loads stay in flight while the team sums and writes.
-template <bool kCentered, class Layout>
+template <bool kCentered, class Layout, class Pass>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    differentiate_rows(const __grid_constant__ Backward pass, const __grid_constant__ Cut cut,
+    differentiate_rows(const __grid_constant__ Pass pass, const __grid_constant__ Cut cut,
                        const __grid_constant__ Relay relay, const __grid_constant__ Schedule schedule,
                        float* weight_shares, float* bias_shares) {
   Team team(cut, relay);
-  const bool has_grad_summed = !kCentered && pass.grad_summed.data != nullptr;
+  const bool has_side = kIsGated<Pass> || (!kCentered && side_input(pass).data != nullptr);
   const OwnColumns columns{team.first_column(), cut.column_step, static_cast<int>(pass.x.width)};
-  const Ring<Layout> ring(pass, has_grad_summed, columns, cut.threads, schedule.stages);
+  const Ring<Layout, Pass> ring(pass, has_side, columns, cut.threads, schedule.stages);
   const int64_t first_row = (schedule.batches - 1 - team.group()) * cut.teams + team.index();
   const int64_t row_step = int64_t{schedule.groups} * cut.teams;
 
@@ -238,14 +255,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
   int stage = 0;
   for (int64_t row = first_row; row >= 0; row -= row_step, stage = schedule.stages - 1 - stage) {
-    ring.take(stage, held.offsets, held.dy, held.grad_summed);
+    ring.take(stage, held.offsets, held.dy, held.side);
     ring.request(stage, row - schedule.stages * row_step);
+    if constexpr (kIsGated<Pass>) held.pass_gate();
     Sums sums;
     if (!held.add_up(sums, team, row, pass.inverse_width) || !has_row(pass, row)) continue;
     Packs dx;
-    held.differentiate(Normalizer<kCentered>(sums, pass.inverse_width, pass.eps), has_grad_summed, dx);
+    held.template differentiate<kIsGated<Pass>>(Normalizer<kCentered>(sums, pass.inverse_width, pass.eps), has_side,
+                                                dx);
     store_row<Layout>(dx, pass.grad_x, row, columns);
-    if constexpr (!kCentered) store_row<Layout>(dx, pass.grad_residual, row, columns);
+    if constexpr (!kCentered) store_row<Layout>(kIsGated<Pass> ? held.side : dx, side_output(pass), row, columns);
   }
 
   store_share(held.grad_weight, weight_shares, padded_width(pass), cut, team);

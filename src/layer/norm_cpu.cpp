@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/activation.h"
 #include "core/cpu.h"
 #include "core/lane_sum.h"
 #include "core/long_sum.h"
@@ -102,6 +103,18 @@ ARCWELD_VECTORIZED void add_rows(const float* a, const float* b, int64_t width, 
   for (int64_t i = 0; i < width; ++i) out[i] = a[i] + b[i];
 }
 
+// `out` may be either input.
+ARCWELD_VECTORIZED void apply_gate(const float* values, const float* gate, int64_t width, float* out) {
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) out[i] = values[i] * silu(gate[i]);
+}
+
+// `row.result` holds the normalised row times the weight, and becomes the gate's gradient.
+ARCWELD_VECTORIZED void differentiate_gate(const Row& row, const float* gate, int64_t width) {
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) row.result[i] *= row.dy[i] * activation_slope<Activation::kSilu>(gate[i]);
+}
+
 const float* read_row(const Rows& rows, int64_t row, float* buffer) {
   if (rows.dtype == DType::kFloat32 && rows.column_stride == 1) return rows.row<float>(row);
   cpu::load_row(rows, row, buffer);
@@ -138,21 +151,21 @@ void add_shares(float* shares, int64_t count, int64_t size) {
 // Consecutive rows, in tasks whose bounds don't depend on the number of threads.
 class Tasks {
  public:
-  // Each thread that has work gets two buffers of one row.
+  // Each thread that has work gets three buffers of one row.
   Tasks(const Rows& x, int64_t least_rows, int64_t most_rows, const Context& context, Arena& arena)
       : x_(x),
         step_(std::min(most_rows, std::max(least_rows, ceil_div(kTaskElements, x.width)))),
         threads_(static_cast<int>(std::clamp<int64_t>(count(), 1, cpu::thread_count(context)))),
-        buffers_(arena.take<float>(2 * x.width * threads_)) {}
+        buffers_(arena.take<float>(3 * x.width * threads_)) {}
 
   [[nodiscard]] int64_t count() const { return ceil_div(x_.count, step_); }
 
   template <class Visit>
   void for_each_row(const Visit& visit) const {
     cpu::parallel_for(count(), threads_, [&](int64_t task, int thread) {
-      float* buffers = buffers_ + 2 * x_.width * thread;
+      float* buffers = buffers_ + 3 * x_.width * thread;
       for (int64_t row = task * step_; row < std::min(x_.count, (task + 1) * step_); ++row) {
-        visit(task, row, buffers, buffers + x_.width);
+        visit(task, row, buffers, buffers + x_.width, buffers + 2 * x_.width);
       }
     });
   }
@@ -164,9 +177,8 @@ class Tasks {
   float* buffers_;
 };
 
-}  // namespace
-
-void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
+template <class Pass>
+void run_forward(const Pass& pass, Arena& arena, const Context& context) {
   const int64_t width = pass.x.width;
   const Tasks tasks(pass.x, 1, kTaskElements, context, arena);
   auto* weight = arena.take<float>(width);
@@ -176,7 +188,7 @@ void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
   widen_parameter(pass.weight, pass.weight_offset, width, weight);
   widen_parameter(pass.bias, 0, width, bias);
   const Rows summed{.data = pass.summed.data, .dtype = pass.summed.dtype, .width = width, .strides = {width}};
-  tasks.for_each_row([&](int64_t /*task*/, int64_t row, float* buffer, float* other_buffer) {
+  tasks.for_each_row([&](int64_t /*task*/, int64_t row, float* buffer, float* other_buffer, float* spare) {
     const int64_t first = row * width;
     const float* x = read_row(pass.x, row, buffer);
     if (pass.residual.data != nullptr) {
@@ -187,12 +199,14 @@ void run_cpu(const Forward& pass, Arena& arena, const Context& context) {
     }
     float* out = start_row(pass.out, first, other_buffer);
     normalize_row(pass, {.x = x, .weight = weight, .bias = bias, .result = out});
+    if constexpr (kIsGated<Pass>) apply_gate(out, read_row(pass.gate, row, spare), width, out);
     finish_row(pass.out, first, out, width);
   });
 }
 
 // Each task adds to a share of its own of the parameters' gradients. A large batch has more of them.
-void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
+template <class Pass>
+void run_backward(const Pass& pass, Arena& arena, const Context& context) {
   constexpr int64_t kUsualTasks = 64;
   constexpr int64_t kLeastRows = 64;
   const int64_t width = pass.x.width;
@@ -205,13 +219,24 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
 
   widen_parameter(pass.weight, pass.weight_offset, width, weight);
   std::fill_n(shares, share_count * share_size, 0.0F);
-  tasks.for_each_row([&](int64_t task, int64_t row, float* buffer, float* other_buffer) {
+  tasks.for_each_row([&](int64_t task, int64_t row, float* buffer, float* other_buffer, float* spare) {
     const int64_t first = row * width;
     float* share = shares + task * share_size;
+    const float* dy = read_row(pass.grad_out, row, other_buffer);
+    if constexpr (kIsGated<Pass>) {
+      const float* gate = read_row(pass.gate, row, spare);
+      const Row gated{.x = read_row(pass.x, row, buffer), .weight = weight, .dy = dy, .result = buffer};
+      normalize_row(pass, gated);
+      differentiate_gate(gated, gate, width);
+      if (pass.grad_gate.data != nullptr)
+        cpu::store_floats(buffer, width, pass.grad_gate.data, pass.grad_gate.dtype, first);
+      apply_gate(dy, gate, width, other_buffer);
+      dy = other_buffer;
+    }
     float* dx = start_row(pass.grad_x, first, buffer);
     differentiate_row(pass, {.x = read_row(pass.x, row, buffer),
                              .weight = weight,
-                             .dy = read_row(pass.grad_out, row, other_buffer),
+                             .dy = dy,
                              .result = dx,
                              .grad_weight = share,
                              .grad_bias = share + width});
@@ -223,5 +248,12 @@ void run_cpu(const Backward& pass, Arena& arena, const Context& context) {
   finish_row(pass.grad_weight, 0, shares, width);
   finish_row(pass.grad_bias, 0, shares + width, width);
 }
+
+}  // namespace
+
+void run_cpu(const Forward& pass, Arena& arena, const Context& context) { run_forward(pass, arena, context); }
+void run_cpu(const Backward& pass, Arena& arena, const Context& context) { run_backward(pass, arena, context); }
+void run_cpu(const GatedForward& pass, Arena& arena, const Context& context) { run_forward(pass, arena, context); }
+void run_cpu(const GatedBackward& pass, Arena& arena, const Context& context) { run_backward(pass, arena, context); }
 
 }  // namespace arcweld::norm

@@ -1,5 +1,6 @@
 // The norms on a GPU: how a row is cut, and the launches. Hopper adds clusters and dependent launch.
 #include <algorithm>
+#include <concepts>
 
 #include "core/long_sum.h"
 #include "cuda/runtime.cuh"
@@ -24,17 +25,18 @@ int members_for(int packs, int packs_each) {
 }
 
 // A cut depends on the width, the dtypes and the back end alone. That makes a row's results the same in any batch.
-Cut cut_of(const Forward& pass, const Site& site) {
+template <class Pass>
+Cut cut_of(const Pass& pass, const Site& site) {
   constexpr int kBlockThreads = 256;
   constexpr int kBestSlicePacks = 1024;
-  const int pieces = pieces_of(pass.x.dtype) + pieces_of(pass.residual);
+  const int pieces = pieces_of(pass.x.dtype) + pieces_of(side_input(pass));
   const int most_packs = kMostForwardBytes / (16 * pieces * kMaxThreads) * kMaxThreads;
   const int row_packs = padded_width(pass) / kPackSize;
   const int best_slices = site.is_hopper() ? std::min(ceil_div(row_packs, kBestSlicePacks), kMaxCluster) : 1;
   const int slices = std::max(ceil_div(row_packs, most_packs), best_slices);
   const int packs = ceil_div(row_packs, slices);
   // Few bytes in flight suit the memory best, but a thread needs more of them to pay for an exchange between blocks.
-  const int members = members_for(packs, slices > 1 && pass.residual.data == nullptr ? 4 : 2);
+  const int members = members_for(packs, slices > 1 && side_input(pass).data == nullptr ? 4 : 2);
   const int teams = slices > 1 ? 1 : std::max(kBlockThreads / members, 1);
   return {Divisor(slices), Divisor(members), ceil_div(packs, members), teams};
 }
@@ -81,54 +83,55 @@ class Slices {
   int relay_launches_;
 };
 
-bool is_plain(const Rows& rows, DType dtype) {
-  return rows.data == nullptr || (rows.dtype == dtype && rows.width % kPackSize == 0 && rows.is_vectorizable());
-}
-
-bool is_plain(const Output& output, DType dtype) {
-  return output.data == nullptr || (output.dtype == dtype && is_aligned(output.data, 16));
-}
-
-template <class... Tensors>
-bool are_plain(DType dtype, const Tensors&... tensors) {
-  return (is_plain(tensors, dtype) && ...);
-}
-
 // fp32 has no `Plain` kernels: with twice the bytes for each instruction, it keeps up with the memory without them.
-template <bool kCentered>
-auto kernel_for(const Forward& pass) {
+// Nor has fp16 with a gate, which is too rare to pay for their time in the build.
+template <bool kCentered, std::derived_from<Forward> Pass>
+auto kernel_for(const Pass& pass) {
   using enum DType;
   const auto fits = [&](DType dtype, DType parameter_dtype) {
-    return are_plain(dtype, pass.x, pass.residual, pass.out, pass.summed) &&
+    return are_plain(dtype, pass.x, side_input(pass), pass.out, pass.summed) &&
            are_plain(parameter_dtype, pass.weight, pass.bias);
   };
-  if (fits(kBFloat16, kBFloat16)) return normalize_rows<kCentered, Plain<kBFloat16>>;
-  if (fits(kBFloat16, kFloat32)) return normalize_rows<kCentered, Plain<kBFloat16, kFloat32>>;
-  if (fits(kFloat16, kFloat16)) return normalize_rows<kCentered, Plain<kFloat16>>;
-  if (fits(kFloat16, kFloat32)) return normalize_rows<kCentered, Plain<kFloat16, kFloat32>>;
-  return normalize_rows<kCentered, General>;
+  if (fits(kBFloat16, kBFloat16)) return normalize_rows<kCentered, Plain<kBFloat16>, Pass>;
+  if (fits(kBFloat16, kFloat32)) return normalize_rows<kCentered, Plain<kBFloat16, kFloat32>, Pass>;
+  if constexpr (!kIsGated<Pass>) {
+    if (fits(kFloat16, kFloat16)) return normalize_rows<kCentered, Plain<kFloat16>, Pass>;
+    if (fits(kFloat16, kFloat32)) return normalize_rows<kCentered, Plain<kFloat16, kFloat32>, Pass>;
+  }
+  return normalize_rows<kCentered, General, Pass>;
 }
 
-template <bool kCentered>
-auto kernel_for(const Backward& pass) {
+template <bool kCentered, std::derived_from<Backward> Pass>
+auto kernel_for(const Pass& pass) {
   using enum DType;
   const auto fits = [&](DType dtype) {
-    return are_plain(dtype, pass.x, pass.grad_out, pass.grad_summed, pass.grad_x, pass.grad_residual);
+    return are_plain(dtype, pass.x, pass.grad_out, side_input(pass), pass.grad_x, side_output(pass));
   };
-  if (fits(kBFloat16)) return differentiate_rows<kCentered, Plain<kBFloat16>>;
-  if (fits(kFloat16)) return differentiate_rows<kCentered, Plain<kFloat16>>;
-  return differentiate_rows<kCentered, General>;
+  if (fits(kBFloat16)) return differentiate_rows<kCentered, Plain<kBFloat16>, Pass>;
+  if constexpr (!kIsGated<Pass>) {
+    if (fits(kFloat16)) return differentiate_rows<kCentered, Plain<kFloat16>, Pass>;
+  }
+  return differentiate_rows<kCentered, General, Pass>;
+}
+
+template <class Pass>
+auto choose_kernel(const Pass& pass) {
+  if constexpr (!kIsGated<Pass>) {
+    if (pass.is_centered) return kernel_for<true>(pass);
+  }
+  return kernel_for<false>(pass);
 }
 
 // A cluster must lie within one GPC, so some multiprocessors may be left over. This sets the order of the parameters'
 // sums. So one kernel stands for all, whatever the tensors' layout, and the whole GPU for any share of it.
 int resident_clusters(const Cut& cut, Device device) {
   const gpu::Grid grid{.blocks = cut.slices.value(), .threads = kMaxThreads, .cluster = cut.slices.value()};
-  const auto* kernel = reinterpret_cast<const void*>(differentiate_rows<true, General>);
+  const auto* kernel = reinterpret_cast<const void*>(differentiate_rows<true, General, Backward>);
   return std::max(gpu::resident_clusters_of_device(kernel, grid, device), 1);
 }
 
-Schedule schedule_of(const Backward& pass, const Cut& cut, int most_groups) {
+template <class Pass>
+Schedule schedule_of(const Pass& pass, const Cut& cut, int most_groups) {
   constexpr int kMostBytesInFlight = 64 << 10;  // More only slows the memory down.
   const int64_t batches = ceil_div(pass.x.count, cut.teams);
   // The fewest groups that need no more rounds.
@@ -138,9 +141,8 @@ Schedule schedule_of(const Backward& pass, const Cut& cut, int most_groups) {
           .stages = 2 * stage_bytes(pass, cut) <= kMostBytesInFlight ? 2 : 1};
 }
 
-}  // namespace
-
-void run_cuda(const Forward& pass, Arena& arena, const Site& site) {
+template <class Pass>
+void run_forward(const Pass& pass, Arena& arena, const Site& site) {
   const Cut cut = cut_of(pass, site);
   const Slices slices(pass, cut, site, arena);
   if (arena.is_measuring()) return;
@@ -150,19 +152,20 @@ void run_cuda(const Forward& pass, Arena& arena, const Site& site) {
   const int wave = gpu::multiprocessor_count(site.device) * kBusyThreads / cut.threads;
   // A short grid of clusters would be resident all at once, and so read everything before it writes anything. Unused
   // shared memory holds it to a wave at a time.
-  const bool is_short = slices.cluster() > 0 && pass.residual.data == nullptr && blocks <= int64_t{3} * wave;
+  const bool is_short = slices.cluster() > 0 && side_input(pass).data == nullptr && blocks <= int64_t{3} * wave;
   const int least_bytes = is_short ? std::min(kMostForwardBytes, kHopperSharedBytes / kBusyThreads * cut.threads) : 0;
   const gpu::Grid grid{.blocks = blocks,
                        .threads = cut.threads,
                        .shared_bytes = std::max(shared_bytes(pass, cut), least_bytes),
                        .most_shared_bytes = kMostForwardBytes};
-  const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
+  const auto kernel = choose_kernel(pass);
   // These keep memory busy while the kernel ahead drains.
   const int prefetching_blocks = site.is_hopper() ? wave / (is_short ? 2 : 1) : 0;
   slices.launch(stream, kernel, grid, pass, cut, prefetching_blocks);
 }
 
-void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
+template <class Pass>
+void run_backward(const Pass& pass, Arena& arena, const Site& site) {
   const Cut cut = cut_of(pass);
   const Slices slices(pass, cut, site, arena);
   int most_groups = std::max(gpu::multiprocessor_count(site.device) / cut.slices.value(), 1);
@@ -184,7 +187,7 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
                        .threads = cut.threads,
                        .shared_bytes = schedule.stages * stage_bytes(pass, cut),
                        .most_shared_bytes = kMostBackwardBytes};
-  const auto kernel = pass.is_centered ? kernel_for<true>(pass) : kernel_for<false>(pass);
+  const auto kernel = choose_kernel(pass);
   slices.launch(stream, kernel, grid, pass, cut, schedule, weight.values, bias.values);
 
   const int width = static_cast<int>(pass.x.width);
@@ -194,5 +197,12 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
   stream.launch(add_shares, {.blocks = blocks_of(weight) + blocks_of(bias), .threads = kShareThreads}, weight, bias,
                 blocks_of(weight), schedule.groups, width);
 }
+
+}  // namespace
+
+void run_cuda(const Forward& pass, Arena& arena, const Site& site) { run_forward(pass, arena, site); }
+void run_cuda(const Backward& pass, Arena& arena, const Site& site) { run_backward(pass, arena, site); }
+void run_cuda(const GatedForward& pass, Arena& arena, const Site& site) { run_forward(pass, arena, site); }
+void run_cuda(const GatedBackward& pass, Arena& arena, const Site& site) { run_backward(pass, arena, site); }
 
 }  // namespace arcweld::norm

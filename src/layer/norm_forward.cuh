@@ -1,12 +1,14 @@
 // The norms' forward kernel.
 #pragma once
 
+#include "core/silu.h"
 #include "layer/norm_team.cuh"
 
 namespace arcweld::norm {
 
-inline int shared_bytes(const Forward& pass, const Cut& cut) {
-  return cut.threads * cut.packs * (pieces_of(pass.x) + pieces_of(pass.residual)) * 16;
+template <class Pass>
+int shared_bytes(const Pass& pass, const Cut& cut) {
+  return cut.threads * cut.packs * (pieces_of(pass.x) + pieces_of(side_input(pass))) * 16;
 }
 
 template <bool kCentered>
@@ -31,22 +33,24 @@ ARCWELD_DEVICE Pack scaled(const Forward& pass, const Normalizer<kCentered>& nor
 
 // A team owns one slice of one row. Each thread copies its packs to slots in shared memory that no other thread
 // touches, so they need no barrier, and the bytes in flight cost no registers.
-template <bool kCentered, class Layout>
+template <bool kCentered, class Layout, class Pass>
 __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ? 2 : 3)
-    normalize_rows(const __grid_constant__ Forward pass, const __grid_constant__ Cut cut,
+    normalize_rows(const __grid_constant__ Pass pass, const __grid_constant__ Cut cut,
                    const __grid_constant__ Relay relay, int prefetching_blocks) {
   Team team(cut, relay);
   const int64_t row = int64_t{team.group()} * cut.teams + team.index();
-  const bool has_residual = !kCentered && pass.residual.data != nullptr;
+  const bool has_residual = !kCentered && !kIsGated<Pass> && pass.residual.data != nullptr;
   const int width = static_cast<int>(pass.x.width);
   const int end = gpu::computed_here(row < pass.x.count ? min(width, (team.slice() + 1) * cut.slice_columns) : 0);
 
-  // Pieces are laid out as [pack][x's, then the residual's][thread].
+  // Pieces are laid out as [pack][x's, then the side input's][thread].
   const int threads = cut.threads;
   const DType x_dtype = Layout::dtype(pass.x.dtype);
   const DType dtype = has_residual ? Layout::dtype(pass.residual.dtype) : x_dtype;
-  const int to_residual = pieces_of(x_dtype) * threads;
-  const int slot_step = to_residual + (has_residual ? pieces_of(dtype) * threads : 0);
+  const bool has_side = has_residual || kIsGated<Pass>;
+  const DType side_dtype = kIsGated<Pass> ? Layout::dtype(side_input(pass).dtype) : dtype;
+  const int to_side = pieces_of(x_dtype) * threads;
+  const int slot_step = to_side + (has_side ? pieces_of(side_dtype) * threads : 0);
   const auto for_each_pack = [&](const auto& visit) {
     uint4* slot = &gpu::dynamic_shared<uint4>() + gpu::thread_index();
 #pragma unroll 1
@@ -64,20 +68,21 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   if (gpu::block_index() < prefetching_blocks) {
     team.prefetch(pass.x, row);
     team.prefetch(pass.residual, row);
+    if constexpr (kIsGated<Pass>) team.prefetch(pass.gate, row);
     // Only row 0's team has anything to ask for. Cold parameters would cost the first blocks a latency for each pack.
     team.prefetch(pass.weight, row);
     team.prefetch(pass.bias, row);
   }
   gpu::await_previous_kernel();
   stage(pass.x, 0);
-  if (has_residual) stage(pass.residual, to_residual);
+  if (has_side) stage(side_input(pass), to_side);
   gpu::commit_copies();
   gpu::await_copies<0>();
 
   if (has_residual) {
     std::byte* start = start_of<Layout>(pass.summed, row, width);
     for_each_pack([&](uint4* slot, int column, int count) {
-      const Pack summed = plus(read_pack(slot, threads, x_dtype), read_pack(slot + to_residual, threads, dtype));
+      const Pack summed = plus(read_pack(slot, threads, x_dtype), read_pack(slot + to_side, threads, dtype));
       write_pack(summed, slot, threads, dtype);
       store_pack<Layout>(summed, pass.summed, start, column, count);
     });
@@ -105,7 +110,12 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   std::byte* out = start_of<Layout>(pass.out, row, width);
   const Normalizer<kCentered> normalizer(sums, pass.inverse_width, pass.eps);
   for_each_pack([&](uint4* slot, int column, int count) {
-    const Pack pack = scaled<Layout>(pass, normalizer, read_offsets(slot, count), column, count);
+    Pack pack = scaled<Layout>(pass, normalizer, read_offsets(slot, count), column, count);
+    if constexpr (kIsGated<Pass>) {
+      const Pack gate = read_pack(slot + to_side, threads, side_dtype);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) pack[i] *= silu(gate[i]);
+    }
     store_pack<Layout>(pack, pass.out, out, column, count);
   });
 }

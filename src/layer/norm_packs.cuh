@@ -65,6 +65,19 @@ struct Plain {
   ARCWELD_DEVICE static constexpr int64_t column_stride(const Rows& /*rows*/) { return 1; }
 };
 
+inline bool is_plain(const Rows& rows, DType dtype) {
+  return rows.data == nullptr || (rows.dtype == dtype && rows.width % kPackSize == 0 && rows.is_vectorizable());
+}
+
+inline bool is_plain(const Output& output, DType dtype) {
+  return output.data == nullptr || (output.dtype == dtype && is_aligned(output.data, 16));
+}
+
+template <class... Tensors>
+bool are_plain(DType dtype, const Tensors&... tensors) {
+  return (is_plain(tensors, dtype) && ...);
+}
+
 // Here each pack finds out for itself.
 struct General {
   ARCWELD_DEVICE static DType dtype(DType actual) { return actual; }

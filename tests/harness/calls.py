@@ -166,11 +166,14 @@ class Op:
     """Tensors whose layout may send the op to another CUDA kernel, and so change the rounding."""
     is_composed: bool = False
     """Of the second tier: off Hopper's kernels it calls PyTorch's products, whose bits follow layouts and the batch."""
+    has_fused_kernel: bool = True
+    """False for a composed op that is so on Hopper too."""
     judge: Callable = assert_accurate
     """`judge(call, results)` asserts that they are right."""
     results_not_by_row: tuple[str, ...] = ()
     """Results, other than scalars, whose first dimension isn't the rows."""
 
     def inputs_by_row(self, call):
-        upstreams = {name: gradient for name, gradient in call.upstreams().items() if gradient.ndim}
+        others = [f"upstream_{name}" for name in self.results_not_by_row]
+        upstreams = {name: each for name, each in call.upstreams().items() if each.ndim and name not in others}
         return {name: call.tensors[name] for name in self.row_arguments if name in call.tensors} | upstreams

@@ -44,6 +44,8 @@ def test_a_bad_argument_is_named(name, device, change, error, message):
         ("add_rms_norm", {"residual": None}, TypeError, "residual must be a tensor, but is NoneType"),
         ("add_rms_norm", {"residual": torch.ones(8)}, ValueError, "residual must have shape [..., width] with ..."),
         ("add_rms_norm", {"residual": torch.ones(4, 8).double()}, TypeError, "residual must be bfloat16"),
+        ("rms_norm", {"gate": 1.0}, TypeError, "gate must be a tensor, but is float"),
+        ("rms_norm", {"gate": torch.ones(8)}, ValueError, "gate must have shape [..., width] with ... = [4] as in x"),
         ("layer_norm", {"bias": 1e-5}, TypeError, "bias must be a tensor or None, but is float"),
         ("layer_norm", {"bias": torch.ones(9)}, ValueError, "bias must have shape [width] with width = 8 as in x"),
     ],

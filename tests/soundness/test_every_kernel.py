@@ -21,6 +21,7 @@ from harness.ops import (
     gated_delta,
     head,
     head_stats,
+    linear_attention,
     loss,
     norm,
     nvfp4,
@@ -132,6 +133,14 @@ def test_norms(device, name):
     check(norm.norm_call(name, "cpu", FP32, width=1037), device)
     check(norm.norm_call(name, "cpu", rows=(2,), width=20_008), device)  # In a cluster.
     check(norm.norm_call(name, "cpu", FP32, rows=(1,), width=2**17 + 5), device)  # Through the workspace.
+
+
+def test_gated_norm(device):
+    make = partial(norm.norm_call, "rms_norm", "cpu", gated=True)
+    for call in (make(), make(dtypes={"weight": FP32}), make(FP16, width=1037, dtypes={"gate": FP32})):
+        check(call, device)
+    check(make(rows=(2,), width=20_008), device)  # In a cluster.
+    check(make(FP32, rows=(1,), width=2**17 + 5), device)  # Through the workspace.
 
 
 # One row of 16-byte packs, then one 8-byte pack, then single elements.
@@ -258,6 +267,17 @@ def test_moe_mlp_with_biases(device, dtype):
     check(stored_transposed(experts.biased_mlp_call("cpu", dtype, experts=3), "gate_up", "down"), device)
     check(experts.biased_mlp_call("cpu", dtype, experts=3, interleaved=False), device)
     check(experts.biased_mlp_call("cpu", dtype, rows=(5,), width=21, inner=13, experts=2), device)
+
+
+def test_causal_conv1d(device, dtype):
+    for sizes in ({"rows": (2, 37)}, {"rows": (75,)}, {"rows": (75,), "channels": 13, "width": 3}):
+        check(linear_attention.conv_call("cpu", dtype, **sizes), device)
+
+
+@pytest.mark.reads_cublas_stores
+def test_chunked_delta_rule(device):
+    for rows in ((2, 70), (90,)):
+        check(linear_attention.rule_call("cpu", rows=rows), device)
 
 
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)

@@ -15,6 +15,7 @@ from harness.ops import (
     gated_delta,
     head,
     head_stats,
+    linear_attention,
     loss,
     norm,
     nvfp4,
@@ -58,6 +59,7 @@ MAKERS = {
     "policy_loss": partial(policy.policy_call, dtype=torch.float32, length=300, level="sequence"),
     "add_rms_norm": partial(norm.norm_call, "add_rms_norm", rows=(900,), width=1032),
     "layer_norm in clusters": partial(norm.norm_call, "layer_norm", rows=(50,), width=20_008),
+    "rms_norm with a gate": partial(norm.norm_call, "rms_norm", rows=(9000,), width=128, gated=True),
     "gated_activation": partial(pointwise.merged_call, rows=(100,), cols=1028),
     "add": partial(pointwise.writing_call, "add", ("a", "b", "out"), rows=(), cols=100_007),
     "rotary": partial(rotary.rotary_call, rows=(2, 50), heads=8),
@@ -66,6 +68,7 @@ MAKERS = {
     "grouped_linear": partial(experts.linear_call, rows=(1500,), depth=328, width=648, experts=24),
     "moe_mlp": partial(experts.mlp_call, rows=(400,), width=328, inner=328, experts=24),
     "moe_mlp with biases": partial(experts.biased_mlp_call, rows=(400,), width=328, inner=328, experts=24),
+    "causal_conv1d": partial(linear_attention.conv_call, rows=(700,), channels=1032),
     "gdn_decode": partial(gated_delta.delta_call, rows=(2,), key_size=128, value_size=128),
     "gated_delta_rule": partial(gated_delta.slotted_call, rows=(24,), key_size=128, value_size=128),
     "block_topk": partial(topk.topk_call, width=4099),
@@ -80,6 +83,7 @@ DENSE_MAKERS = {
     "mlp": partial(dense.full_mlp_call, rows=(8195,), depth=392, inner=904),
     "attention_inputs": partial(dense.full_attention_call, rows=(8195,), depth=392, heads=7, kv_heads=4),
 }
+DELTA_MAKERS = {"gdn_chunked": partial(linear_attention.rule_call, rows=(200,), key_size=128, value_size=128)}
 
 
 class Repeater:
@@ -132,7 +136,7 @@ def find_changing(makers, device, repeats):
     return [name for name, repeater in repeaters.items() if repeater.has_changed()]
 
 
-@pytest.mark.parametrize("makers", [MAKERS, DENSE_MAKERS], ids=["first tier", "dense"])
+@pytest.mark.parametrize("makers", [MAKERS, DENSE_MAKERS, DELTA_MAKERS], ids=["first tier", "dense", "delta rule"])
 def test_the_bits_never_change(gpu, request, makers):
     assert find_changing(makers, gpu, request.config.getoption("repeats")) == []
 

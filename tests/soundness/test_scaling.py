@@ -23,6 +23,8 @@ CASES = {
     "moe_combine": (8192, _EXPERTS | {"k": 4}),
     "grouped_linear": (32_768, _EXPERTS | {"depth": 1024}),
     "moe_mlp": (8192, _EXPERTS | {"k": 4, "inner": 512}),
+    "gdn_chunked": (2048, {"heads": 16, "value_heads": 32, "key_size": 128, "value_size": 128}),
+    "causal_conv1d": (2048, {"channels": 8192}),
     "gdn_decode": (64, {"key_size": 128, "value_size": 128}),
     "block_topk_pages": (64, {"width": 4096}),
     "silu_mul_nvfp4": (256, {"cols": 12_288}),

@@ -36,6 +36,13 @@ struct RmsNormGradients {
 };
 
 /// The gradients that are wanted. Each has the shape of its input.
+struct GatedRmsNormGradients {
+  std::optional<MutableTensorView> x{};
+  std::optional<MutableTensorView> weight{};
+  std::optional<MutableTensorView> gate{};
+};
+
+/// The gradients that are wanted. Each has the shape of its input.
 struct LayerNormGradients {
   std::optional<MutableTensorView> x{};
   std::optional<MutableTensorView> weight{};
@@ -50,6 +57,10 @@ ARCWELD_API void rms_norm(const NormProblem& problem, const MutableTensorView& o
 ARCWELD_API void add_rms_norm(const NormProblem& problem, const TensorView& residual, const MutableTensorView& out,
                               const MutableTensorView& summed, const Context& context);
 
+/// `rms_norm` times silu(gate), in the same pass. `gate` and `out` have the shape of `x`.
+ARCWELD_API void gated_rms_norm(const NormProblem& problem, const TensorView& gate, const MutableTensorView& out,
+                                const Context& context);
+
 /// `bias` is [width], and `out` has the shape of `x`.
 ARCWELD_API void layer_norm(const NormProblem& problem, const std::optional<TensorView>& bias,
                             const MutableTensorView& out, const Context& context);
@@ -59,6 +70,10 @@ ARCWELD_API void layer_norm(const NormProblem& problem, const std::optional<Tens
 ARCWELD_API void rms_norm_backward(const NormProblem& problem, const TensorView& grad_out,
                                    const std::optional<TensorView>& grad_summed, const RmsNormGradients& gradients,
                                    const Context& context);
+
+/// The gradients of sum(grad_out * out).
+ARCWELD_API void gated_rms_norm_backward(const NormProblem& problem, const TensorView& gate, const TensorView& grad_out,
+                                         const GatedRmsNormGradients& gradients, const Context& context);
 
 /// The gradients of sum(grad_out * out).
 ARCWELD_API void layer_norm_backward(const NormProblem& problem, const TensorView& grad_out,
@@ -71,11 +86,17 @@ ARCWELD_API std::size_t rms_norm_workspace_bytes(const NormProblem& problem, con
 ARCWELD_API std::size_t add_rms_norm_workspace_bytes(const NormProblem& problem, const TensorView& residual,
                                                      const MutableTensorView& out, const MutableTensorView& summed,
                                                      const Context& context);
+ARCWELD_API std::size_t gated_rms_norm_workspace_bytes(const NormProblem& problem, const TensorView& gate,
+                                                       const MutableTensorView& out, const Context& context);
 ARCWELD_API std::size_t layer_norm_workspace_bytes(const NormProblem& problem, const std::optional<TensorView>& bias,
                                                    const MutableTensorView& out, const Context& context);
 ARCWELD_API std::size_t rms_norm_backward_workspace_bytes(const NormProblem& problem, const TensorView& grad_out,
                                                           const std::optional<TensorView>& grad_summed,
                                                           const RmsNormGradients& gradients, const Context& context);
+ARCWELD_API std::size_t gated_rms_norm_backward_workspace_bytes(const NormProblem& problem, const TensorView& gate,
+                                                                const TensorView& grad_out,
+                                                                const GatedRmsNormGradients& gradients,
+                                                                const Context& context);
 ARCWELD_API std::size_t layer_norm_backward_workspace_bytes(const NormProblem& problem, const TensorView& grad_out,
                                                             const LayerNormGradients& gradients,
                                                             const Context& context);

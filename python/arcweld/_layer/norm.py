@@ -13,6 +13,7 @@ def rms_norm(
     *,
     zero_centered: bool = False,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension, in fp32 and rounded once.
 
@@ -22,9 +23,16 @@ def rms_norm(
         eps: At least 0.
         zero_centered: Scales by `1 + weight`.
         out_dtype: The result's dtype. By default that of `x`, under autocast too.
+        gate: In the shape of `x`, and any of those dtypes. The result is multiplied by `silu(gate)` in the same pass.
     """
     _require_float("rms_norm", out_dtype)
-    out: Tensor = _rms_norm(x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype)
+    out: Tensor
+    if gate is None:
+        out = _rms_norm(x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype)
+    else:
+        out = _gated_rms_norm(
+            x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype, gate=gate, op="rms_norm"
+        )
     return out
 
 
@@ -114,6 +122,13 @@ _rms_norm = Op(
     f"rms_norm({_NORM}, ScalarType? out_dtype) -> Tensor out",
     results={"out": _allocate_out},
     backward=Op(f"rms_norm_backward({_BACKWARD}) -> ({_GRADIENTS})"),
+)
+_gated_rms_norm = Op(
+    f"gated_rms_norm({_NORM}, Tensor gate, ScalarType? out_dtype, str op) -> Tensor out",
+    results={"out": _allocate_out},
+    backward=Op(
+        f"gated_rms_norm_backward({_BACKWARD}, Tensor gate, bool wants_grad_gate) -> ({_GRADIENTS}, Tensor? grad_gate)"
+    ),
 )
 _add_rms_backward = Op(
     f"add_rms_norm_backward({_BACKWARD}, bool wants_grad_residual, Tensor? grad_summed, ScalarType x_dtype)"

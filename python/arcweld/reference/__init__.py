@@ -12,6 +12,7 @@ from arcweld.reference._head_distill import linear_distill_loss
 from arcweld.reference._layer.norm import add_rms_norm, layer_norm, rms_norm
 from arcweld.reference._layer.pointwise import activation, add, copy_, fill_, gated_activation
 from arcweld.reference._layer.rotary import rotary, rotary_
+from arcweld.reference._linear_attention import causal_conv1d, chunked_delta_rule, gdn_chunked
 from arcweld.reference._loss.logits import cross_entropy, distill_loss, grpo_loss, token_stats, z_loss
 from arcweld.reference._loss.policy import policy_loss
 from arcweld.reference._moe.experts import grouped_linear, moe_mlp
@@ -24,12 +25,15 @@ __all__ = [
     "attention_inputs",
     "block_topk",
     "block_topk_pages",
+    "causal_conv1d",
+    "chunked_delta_rule",
     "copy_",
     "cross_entropy",
     "distill_loss",
     "fill_",
     "gated_activation",
     "gated_delta_rule",
+    "gdn_chunked",
     "gdn_decode",
     "grouped_linear",
     "grpo_loss",

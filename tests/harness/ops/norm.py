@@ -10,7 +10,9 @@ def _named(function):
     return lambda **arguments: dict(zip(("normed", "summed"), function(**arguments), strict=True))
 
 
-def norm_call(name, device, dtype=torch.bfloat16, *, rows=(3, 5), width=200, seed=0, dtypes=None, **options):
+def norm_call(
+    name, device, dtype=torch.bfloat16, *, rows=(3, 5), width=200, seed=0, dtypes=None, gated=False, **options
+):
     """Rows with means and scales of their own. `dtypes` has, by name, those of the tensors that differ from `dtype`."""
     generator = torch.Generator(device).manual_seed(seed)
     dtypes = dtypes or {}
@@ -22,6 +24,8 @@ def norm_call(name, device, dtype=torch.bfloat16, *, rows=(3, 5), width=200, see
     tensors = {"x": x, "weight": normal(width, dtype=dtypes.get("weight", dtype))}
     upstream = normal(*rows, width, dtype=options.get("out_dtype") or dtype)
     functions = getattr(arcweld, name), getattr(arcweld.reference, name)
+    if gated:
+        tensors["gate"] = 2 * normal(*rows, width, dtype=dtypes.get("gate", dtype))
     if name == "layer_norm":
         tensors["bias"] = normal(width, dtype=dtypes.get("bias", dtype))
     if name == "add_rms_norm":
@@ -34,9 +38,9 @@ def norm_call(name, device, dtype=torch.bfloat16, *, rows=(3, 5), width=200, see
 
 def _op(name, **options):
     return Op(
-        name,
+        f"gated_{name}" if options.get("gated") else name,
         partial(norm_call, name, **options),
-        row_arguments=("x", "residual") if name == "add_rms_norm" else ("x",),
+        row_arguments=("x", "residual", "gate"),
         is_for_training=True,
         tile_edges={"rows": (32, 82), "width": (32, 512, 8192, 16384)},
         size_steps={"width": (1, 8)},
@@ -46,4 +50,4 @@ def _op(name, **options):
     )
 
 
-OPS = [_op("rms_norm"), _op("add_rms_norm", zero_centered=True), _op("layer_norm")]
+OPS = [_op("rms_norm"), _op("rms_norm", gated=True), _op("add_rms_norm", zero_centered=True), _op("layer_norm")]

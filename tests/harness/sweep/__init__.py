@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 
 from harness.layouts import broadcast, random_layout
-from harness.sweep import decode, dense, distill, head, layer, loss, moe
+from harness.sweep import decode, dense, distill, head, layer, linear_attention, loss, moe
 from harness.sweep.dice import Dice
 
-DRAWS = head.DRAWS | distill.DRAWS | loss.DRAWS | layer.DRAWS | dense.DRAWS | moe.DRAWS | decode.DRAWS
+_FAMILIES = head, distill, loss, layer, dense, moe, linear_attention, decode
+DRAWS = {name: draw for family in _FAMILIES for name, draw in family.DRAWS.items()}
 """By public name, a function from `Dice` to a `Case` of contiguous tensors."""
 
 

@@ -26,6 +26,8 @@ def _norm(name, dice):
     dtypes["bias"] = dice.other_dtype(dtypes["weight"])
     options = dice.options(eps=(1e-3,), zero_centered=(True,), out_dtype=(dice.other_dtype(dtype),))
     sizes["rows"] = dice.leading(sizes["rows"])
+    if name == "rms_norm" and dice.one_in(2):
+        options["gated"], dtypes["gate"] = True, dtypes["residual"]
     call = dice.drop(dice.make(partial(norm_call, name), dtype, dtypes=dtypes, **sizes, **options), "weight", "bias")
     if name == "add_rms_norm" and dice.one_in(4):
         call = replace(call, upstream={"normed": call.upstream["normed"]})

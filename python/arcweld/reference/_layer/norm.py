@@ -11,8 +11,10 @@ def rms_norm(
     *,
     zero_centered: bool = False,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    return _scaled_to_unit_rms(x, weight, eps, zero_centered).to(out_dtype or x.dtype)
+    scaled = _scaled_to_unit_rms(x, weight, eps, zero_centered)
+    return (scaled if gate is None else scaled * torch.nn.functional.silu(gate)).to(out_dtype or x.dtype)
 
 
 def add_rms_norm(

@@ -1,0 +1,1 @@
+"""The ops of a linear-attention layer, over whole sequences."""

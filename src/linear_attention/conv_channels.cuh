@@ -1,0 +1,146 @@
+// A GPU thread's eight channels of the convolution's tensors: the `Io` of conv_walk.h.
+#pragma once
+
+#include "layer/norm_packs.cuh"
+#include "linear_attention/conv_walk.h"
+
+namespace arcweld::conv {
+
+using norm::General;
+using norm::kPackSize;
+using norm::Pack;
+
+// All four taps, on whole and aligned packs of bfloat16. Other calls have the same bits from the `General` kernels.
+using Usual = norm::Plain<DType::kBFloat16>;
+
+inline constexpr int kThreads = 128;
+
+// The rows that a thread has in flight. With the blocks that fit, a multiprocessor has 48 to 64 KiB.
+template <class Pass>
+inline constexpr int kDepth = std::is_same_v<Pass, Forward> ? 8 : 4;
+
+// The 16-byte pieces of one row's slot.
+inline int pieces_of(const Forward& pass) { return norm::pieces_of(pass.x.dtype); }
+inline int pieces_of(const Backward& pass) {
+  return norm::pieces_of(pass.x.dtype) + norm::pieces_of(pass.grad_out.dtype);
+}
+
+// Rows come through a ring of slots in shared memory that no other thread touches. So they need no barrier, and the
+// bytes in flight cost no registers. Pieces are laid out as [slot][x's, then grad_out's][thread].
+template <class Pass, class Layout>
+class Channels {
+ public:
+  using Pack = norm::Pack;
+
+  ARCWELD_DEVICE Channels(const Pass& pass, int first) : pass_(pass), first_(first), count_(pass.channels - first) {}
+
+  template <class Visit>
+  ARCWELD_DEVICE void for_each_lane(const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) visit(i);
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE int first_tap() const { return std::is_same_v<Layout, Usual> ? 0 : pass_.first_tap; }
+
+  // States and parameters are seldom touched, and may have any layout.
+  [[nodiscard]] ARCWELD_DEVICE Pack load(const Rows& rows, int64_t row) const {
+    if (rows.data == nullptr) return {};
+    const std::byte* first = norm::element_at(rows.data, rows.dtype, rows.offset(row) + first_ * rows.column_stride);
+    if (rows.column_stride == 1 && General::is_vector(first, count_)) {
+      return norm::read_pack(reinterpret_cast<const uint4*>(first), 1, rows.dtype);
+    }
+    return norm::gather_pack(first, rows.dtype, rows.column_stride, count_);
+  }
+
+  ARCWELD_DEVICE void store(const Pack& pack, const Output& output, int64_t row) const {
+    store_as<General>(pack, output, row);
+  }
+
+  ARCWELD_DEVICE void put(const Pack& pack, const Output& output, int row) const {
+    store_as<Layout>(pack, output, row);
+  }
+
+  ARCWELD_DEVICE void start(const Stream& stream) {
+    end_ = stream.end;
+#pragma unroll 1
+    for (int row = stream.first; row < stream.first + kDepth<Pass>; ++row) request(row);
+  }
+
+  ARCWELD_DEVICE void take(int row, Pack& x) const {
+    gpu::await_copies<kDepth<Pass> - 1>();
+    x = read(pass_.x, slot(row));
+    request(row + kDepth<Pass>);
+  }
+
+  ARCWELD_DEVICE void take(int row, Pack& x, Pack& dy) const {
+    gpu::await_copies<kDepth<Pass> - 1>();
+    x = read(pass_.x, slot(row));
+    dy = read(pass_.grad_out, slot(row) + room_for(pass_.x));
+    request(row + kDepth<Pass>);
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE Filter<Pack> filter() const {
+    Filter<Pack> filter{.taps = {}, .bias = load(pass_.bias, 0)};
+    const Rows& weight = pass_.weight;
+    const std::byte* first = norm::element_at(weight.data, weight.dtype, first_ * weight.column_stride);
+    const bool is_dense = first_tap() == 0 && weight.strides[0] == 1 && weight.column_stride == kTaps;
+    if (is_dense && General::is_vector(first, count_)) {
+#pragma unroll
+      for (int p = 0; p < kTaps; ++p) {
+        const auto* pieces = reinterpret_cast<const uint4*>(first) + p * norm::pieces_of(weight.dtype);
+        const Pack pack = norm::read_pack(pieces, 1, weight.dtype);
+        for_each_lane([&](int i) { filter.taps[i % kTaps][(p * kPackSize + i) / kTaps] = pack[i]; });
+      }
+      return filter;
+    }
+    // Each tap enters at the last place, and the later ones move it down to its own.
+#pragma unroll 1
+    for (int row = 0; row < pass_.width(); ++row) {
+#pragma unroll
+      for (int tap = 0; tap < kHistory; ++tap) filter.taps[tap] = filter.taps[tap + 1];
+      filter.taps[kHistory] = load(weight, row);
+    }
+    return filter;
+  }
+
+ private:
+  static constexpr bool kIsBackward = std::is_same_v<Pass, Backward>;
+
+  ARCWELD_DEVICE static int room_for(const Rows& rows) { return norm::pieces_of(Layout::dtype(rows.dtype)) * kThreads; }
+
+  ARCWELD_DEVICE static Pack read(const Rows& rows, const uint4* pieces) {
+    return norm::read_pack(pieces, kThreads, Layout::dtype(rows.dtype));
+  }
+
+  [[nodiscard]] ARCWELD_DEVICE uint4* slot(int row) const {
+    int room = room_for(pass_.x);
+    if constexpr (kIsBackward) room += room_for(pass_.grad_out);
+    const int piece = (row & (kDepth<Pass> - 1)) * room + gpu::thread_index();
+    return &gpu::dynamic_shared<uint4>() + piece;
+  }
+
+  // A row past the end makes an empty group, so that the oldest of those pending is always the next row.
+  ARCWELD_DEVICE void request(int row) const {
+    if (row < end_) {
+      stage(pass_.x, row, slot(row));
+      if constexpr (kIsBackward) stage(pass_.grad_out, row, slot(row) + room_for(pass_.x));
+    }
+    gpu::commit_copies();
+  }
+
+  ARCWELD_DEVICE void stage(const Rows& rows, int row, uint4* pieces) const {
+    norm::stage_pack<Layout>(rows, norm::start_of<Layout>(rows, row), first_, count_, pieces, kThreads);
+  }
+
+  template <class As>
+  ARCWELD_DEVICE void store_as(const Pack& pack, const Output& output, int64_t row) const {
+    norm::store_pack<As>(pack, output, norm::start_of<As>(output, row, pass_.channels), first_, count_);
+  }
+
+  const Pass& pass_;
+  int first_;
+  int count_;  // The channels from the first on, which may be more than eight.
+  int end_ = 0;
+};
+
+}  // namespace arcweld::conv
