@@ -10,8 +10,14 @@ using norm::General;
 using norm::kPackSize;
 using norm::Pack;
 
-// All four taps, on whole and aligned packs of bfloat16. Other calls have the same bits from the `General` kernels.
+// All four taps, on evenly spaced rows of whole and aligned packs of bfloat16. Other calls get the same bits from the
+// `General` kernels.
 using Usual = norm::Plain<DType::kBFloat16>;
+
+template <class... Inputs>
+bool is_usual(const Problem& problem, const Output& output, const Inputs&... inputs) {
+  return problem.first_tap == 0 && ((inputs.rank <= 1) && ...) && norm::are_plain(DType::kBFloat16, output, inputs...);
+}
 
 inline constexpr int kThreads = 128;
 
@@ -40,7 +46,7 @@ class Channels {
     for (int i = 0; i < kPackSize; ++i) visit(i);
   }
 
-  [[nodiscard]] ARCWELD_DEVICE int first_tap() const { return std::is_same_v<Layout, Usual> ? 0 : pass_.first_tap; }
+  [[nodiscard]] ARCWELD_DEVICE int first_tap() const { return kIsUsual ? 0 : pass_.first_tap; }
 
   // States and parameters are seldom touched, and may have any layout.
   [[nodiscard]] ARCWELD_DEVICE Pack load(const Rows& rows, int64_t row) const {
@@ -104,6 +110,7 @@ class Channels {
   }
 
  private:
+  static constexpr bool kIsUsual = std::is_same_v<Layout, Usual>;
   static constexpr bool kIsBackward = std::is_same_v<Pass, Backward>;
 
   ARCWELD_DEVICE static int room_for(const Rows& rows) { return norm::pieces_of(Layout::dtype(rows.dtype)) * kThreads; }
@@ -129,7 +136,9 @@ class Channels {
   }
 
   ARCWELD_DEVICE void stage(const Rows& rows, int row, uint4* pieces) const {
-    norm::stage_pack<Layout>(rows, norm::start_of<Layout>(rows, row), first_, count_, pieces, kThreads);
+    const int64_t offset = kIsUsual ? row * rows.strides[0] : rows.offset(row);
+    const std::byte* start = norm::element_at(rows.data, Layout::dtype(rows.dtype), offset);
+    norm::stage_pack<Layout>(rows, start, first_, count_, pieces, kThreads);
   }
 
   template <class As>

@@ -164,8 +164,7 @@ void run_cuda(const Forward& pass, Arena& arena, const Site& site) {
   auto* are_bounds_bad = arena.take<bool>(1);
   if (arena.is_measuring()) return;
 
-  const bool is_usual = pass.width() == kTaps && norm::are_plain(DType::kBFloat16, pass.x, pass.out);
-  auto* kernel = is_usual ? convolve_runs<Usual> : convolve_runs<General>;
+  auto* kernel = is_usual(pass, pass.out, pass.x) ? convolve_runs<Usual> : convolve_runs<General>;
   launch(gpu::Stream(site), kernel, pass, schedule_of(pass, site), are_bounds_bad);
 }
 
@@ -179,8 +178,8 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
   auto* are_bounds_bad = arena.take<bool>(1);
   if (arena.is_measuring()) return;
 
-  const bool is_usual = pass.width() == kTaps && norm::are_plain(DType::kBFloat16, pass.x, pass.grad_out, pass.grad_x);
-  auto* kernel = is_usual ? differentiate_runs<Usual> : differentiate_runs<General>;
+  auto* kernel =
+      is_usual(pass, pass.grad_x, pass.x, pass.grad_out) ? differentiate_runs<Usual> : differentiate_runs<General>;
   const gpu::Stream stream(site);
   launch(stream, kernel, pass, schedule, are_bounds_bad, shares);
 

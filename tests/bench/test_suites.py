@@ -8,7 +8,7 @@ import torch
 from arcweld import reference
 from arcweld.bench import Case, Suite, Variant, Work, _chunks, _peers, _results, _run
 from arcweld.bench._selection import find_suites, parse_shape
-from arcweld.bench._suites import head, loss
+from arcweld.bench._suites import head, linear_attention, loss
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("bench_*.py"))
 SOURCES = [*(suite.name for suite in find_suites([]) if isinstance(suite, Suite)), *map(str, EXAMPLES)]
@@ -29,7 +29,7 @@ def _ceilings_measured_once():
 
 
 def tiny_shape(suite, device):
-    most = {"E": 8, "H": 64, "F": 64, "heads": 4, "kv_heads": 2} if device == "cpu" else {}
+    most = {"E": 8, "H": 64, "F": 64, "heads": 4, "kv_heads": 2, "value_heads": 4} if device == "cpu" else {}
     return [min(size, most.get(dim, 192)) for dim, size in zip(suite.dims, suite.shapes[0], strict=True)]
 
 
@@ -89,6 +89,14 @@ def test_tuned_liger_takes_large_chunks(tokens, width, chunks):
 def test_grpo_case_clips_few_tokens():
     torch.manual_seed(0)
     assert reference.grpo_loss(**loss.grpo_case(512, 100, **CPU).inputs).clip_fraction < 0.01
+
+
+def test_the_delta_rules_truth_is_the_recurrence():
+    case = linear_attention.gdn_chunked.case(1, 600, 1, 2, 8, 4, **CPU)
+    inputs = {name: tensor.detach().double().requires_grad_() for name, tensor in case.inputs.items()}
+    outs = linear_attention.gdn_chunked.reference(**inputs), reference.gdn_chunked(**inputs).out
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, [*inputs.values()], case.upstream.double()) for out in outs))
 
 
 def test_head_truth_is_the_same_in_chunks(monkeypatch):

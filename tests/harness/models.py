@@ -217,6 +217,8 @@ def spy_on(op):
 _PARTS = {
     "linear_cross_entropy": ["loss"],
     "rms_norm": ["norm"],
+    "gated_rms_norm": ["norm"],
+    "chunked_delta_rule": ["delta_rule"],
     "layer_norm": ["norm"],
     "add_rms_norm": ["norm", "residual"],
     "gated_activation": ["activation"],
@@ -259,6 +261,6 @@ class OpCounter(TorchDispatchMode):
 
 def assert_report_is_true(report, counter):
     """`counter` has watched a training step."""
-    for part in report.replaced.keys() - {"delta_rule"}:
+    for part in report.replaced:
         assert counter.parts[part] >= len(report.replaced[part]), part
     assert "loss" not in report.replaced or not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes

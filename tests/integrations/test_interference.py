@@ -297,7 +297,9 @@ def test_tables_whose_halves_differ_without_autograd(mode):
         assert relative_error(patched(tokens).logits, plain(tokens).logits) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", "l2norm"])
+@pytest.mark.parametrize(
+    "name", ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", "l2norm", "causal_conv1d_fn"]
+)
 @pytest.mark.parametrize("is_applied_first", [True, False])
 def test_a_function_of_the_delta_rule_that_is_replaced(name, is_applied_first, monkeypatch):
     """TRL does this to keep the rollouts of one tree apart."""

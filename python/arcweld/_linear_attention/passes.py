@@ -11,7 +11,7 @@ from arcweld._linear_attention.packing import Packing
 from arcweld._linear_attention.sequences import check_bounds, count_sequences
 
 # In each of a slab's fp32 tensors, of which backward has about two dozen. The CPU's should stay near its caches.
-SLAB_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}
+SLAB_ELEMENTS = {"cpu": 2**21, "cuda": 5 * 2**23}
 
 
 class _Pass:

@@ -22,16 +22,15 @@ class Report:
 
     Attributes:
         replaced: The modules that now run on Arcweld, by part: "loss", "linear", "norm", "residual", "activation",
-            "rotary", "experts" and "delta_rule", which only decoding reaches. Parts that the model lacks are absent.
-        skipped: The modules of those parts that were left as they are, each with the reason.
+            "rotary", "experts" and "delta_rule". Parts that the model lacks are absent.
+        skipped: The modules of those parts that were left as they are, wholly or in part, each with the reason.
     """
 
     replaced: Mapping[str, tuple[str, ...]]
     skipped: Mapping[str, str]
 
     def __str__(self) -> str:
-        notes = {"delta_rule": " (in decoding)"}
-        counts = ", ".join(f"{part} × {len(names)}{notes.get(part, '')}" for part, names in self.replaced.items())
+        counts = ", ".join(f"{part} × {len(names)}" for part, names in self.replaced.items())
         lines = [f"Replaced {counts or 'nothing'}"]
         for reason in dict.fromkeys(self.skipped.values()):
             first, *others = (name for name, why in self.skipped.items() if why == reason)

@@ -43,7 +43,8 @@ def chunked_delta_rule(
     tokens = q, k, v[..., None, :], log_decay.exp()[..., None, None], beta[..., None, None]
 
     def run(S: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
-        outs = [_nothing_of(v[: len(S)], *tokens)]
+        # The output of no tokens. It keeps every input in the graph of an empty sequence.
+        outs = [sum((x[:, :0].sum() for x in tokens), (S[:, None] * tokens[0][:, :0]).sum(-2))]
         for query, key, value, decay, rate in zip(*(x.unbind(1) for x in tokens), strict=True):
             S = S * decay
             S = S + key * (rate * (value - (S * key).sum(-2, keepdim=True)))
@@ -98,11 +99,6 @@ def _each_sequence(
     outs, states = zip(*(run(start[n, None], *(x[:, a:b] for x in tokens)) for n, (a, b) in spans), strict=True)
     out = torch.cat(outs, 1).movedim(1, -1)
     return functional.pad(out, (bounds[0], tokens[0].shape[1] - bounds[-1])).movedim(-1, 1), torch.cat(states)
-
-
-def _nothing_of(like: Tensor, *tensors: Tensor) -> Tensor:
-    """No tokens. It keeps `tensors` in autograd's graph even if they have none."""
-    return like[:, :0] + sum(tensor[:, :0].sum() for tensor in tensors)
 
 
 def _widen(like: Tensor, *tensors: Tensor) -> list[Tensor]:

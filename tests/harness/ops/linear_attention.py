@@ -57,7 +57,7 @@ def rule_call(
     if name == "gdn_chunked":
         tensors |= {"a": a, "b": b, "A_log": log_rates, "dt_bias": normal(value_heads)}
     else:
-        tensors |= {"log_decay": -log_rates.exp() * a.abs(), "beta": b.sigmoid()}
+        tensors |= {"log_decay": (-log_rates.exp() * a.abs()).to(dtype), "beta": b.sigmoid()}
     sizes = (key_size, value_size) if layout == "kv" else (value_size, key_size)
     state = layout and partial(normal, count, value_heads, *sizes, dtype=torch.float32)
     return _call(name, tensors, normal(*rows, value_heads, value_size), bounds, state, state_layout=layout)

@@ -104,8 +104,8 @@ class _Norm:
             groups = x.unflatten(-1, (-1, getattr(module, self.group)))
             normed = arcweld.rms_norm(groups, None, eps, out_dtype=torch.float32).flatten(-2)
             return (normed * (weight.float() + self.zero_centered)).to(dtype)
-        if gate is None or self.gate is None:
-            return arcweld.rms_norm(x, weight, eps, zero_centered=self.zero_centered, out_dtype=dtype)
+        if gate is None or self.gate is None or self.gate == "silu":
+            return arcweld.rms_norm(x, weight, eps, zero_centered=self.zero_centered, out_dtype=dtype, gate=gate)
         normed = arcweld.rms_norm(x, weight, eps, zero_centered=self.zero_centered, out_dtype=gate.dtype)
         return arcweld.gated_activation(gate, normed, self.gate).to(dtype)
 

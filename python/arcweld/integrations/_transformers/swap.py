@@ -26,7 +26,7 @@ class Patch:
         part: The module's part in the report. None if it only helps another.
         layers: The children that it runs through the dense ops, which the report lists as "linear".
         plan: What a decoder layer needs to do some of the module's work itself.
-        skipped: Why all but `layers` is left as it is.
+        skipped: Why some of its work is left as it is: without a `part`, all but `layers`.
     """
 
     part: str | None

@@ -128,3 +128,40 @@ add_rms_norm = norm_suite(
 layer_norm = norm_suite(
     "layer_norm", partial(make_case, ["x"], ["weight", "bias"]), eager_layer_norm, liger_layer_norm, shapes=SHAPES
 )
+
+
+def gated_case(rows: int, width: int, *, dtype: torch.dtype, device: torch.device) -> Case:
+    normal = partial(torch.randn, dtype=dtype, device=device)
+    inputs = {"x": normal(rows, width), "gate": normal(rows, width), "weight": normal(width)}
+    stream, weight = inputs["x"].nbytes, inputs["weight"].nbytes
+    return Case(
+        inputs={name: tensor.requires_grad_() for name, tensor in inputs.items()},
+        upstream=normal(rows, width),
+        forward=Work(read=2 * stream + weight, written=stream),
+        forward_backward=Work(read=5 * stream + 2 * weight, written=3 * stream + weight),
+    )
+
+
+def eager_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    return eager_rms_norm(x, weight) * functional.silu(gate)
+
+
+def fla_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Any:
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    return rms_norm_gated(x, gate, weight, None, eps=RMS_EPS)
+
+
+gated_rms_norm = Suite(
+    "gated_rms_norm",
+    dims=["rows", "width"],
+    shapes=[(262144, 128), (1048576, 128), (8192, 4096)],
+    cpu_shapes=[(8192, 128)],
+    case=gated_case,
+    reference=reference.rms_norm,
+    variants=[
+        Variant("arcweld", arcweld.rms_norm),
+        *pytorch_peers(eager_gated_rms_norm),
+        gpu_peer("fla", fla_gated_rms_norm, requires="fla.modules.norm.fused_norm_gate:rms_norm_gated"),
+    ],
+)
