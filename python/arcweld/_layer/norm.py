@@ -26,13 +26,12 @@ def rms_norm(
         gate: In the shape of `x`, and any of those dtypes. The result is multiplied by `silu(gate)` in the same pass.
     """
     _require_float("rms_norm", out_dtype)
-    out: Tensor
-    if gate is None:
-        out = _rms_norm(x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype)
-    else:
-        out = _gated_rms_norm(
+    if gate is not None:
+        gated: Tensor = _gated_rms_norm(
             x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype, gate=gate, op="rms_norm"
         )
+        return gated
+    out: Tensor = _rms_norm(x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype)
     return out
 
 

@@ -73,7 +73,7 @@ class _Pass:
             x = functional.pad(x, (0, 0, 0, 0, 0, padding))
         chunks = torch.empty((count, batch, heads, CHUNK, size), dtype=torch.float32, device=x.device)
         chunks.permute(1, 0, 3, 2, 4).copy_(x.unflatten(1, (count, CHUNK)))
-        return chunks.unflatten(2, (self._heads, heads // self._heads))
+        return chunks.view(count, batch, self._heads, heads // self._heads, CHUNK, size)
 
     @staticmethod
     def write(chunks: Tensor, slab: slice, out: Tensor) -> None:
