@@ -23,8 +23,6 @@ add_library(arcweld SHARED
   core/overlap.cpp
   core/rows.cpp
   core/tensor.cpp
-  decode/gated_delta.cpp
-  decode/gated_delta_cpu.cpp
   decode/nvfp4.cpp
   decode/nvfp4_cpu.cpp
   decode/topk.cpp
@@ -56,6 +54,8 @@ add_library(arcweld SHARED
   layer/rotary_cpu.cpp
   linear_attention/conv.cpp
   linear_attention/conv_cpu.cpp
+  linear_attention/gated_delta.cpp
+  linear_attention/gated_delta_cpu.cpp
   loss/logit_losses.cpp
   loss/logit_losses_cpu.cpp
   loss/policy.cpp
@@ -111,7 +111,6 @@ if(ARCWELD_HAS_CUDA)
   target_sources(arcweld PRIVATE
     cuda/move_bytes.cu
     cuda/runtime.cu
-    decode/gated_delta_cuda.cu
     decode/nvfp4_cuda.cu
     decode/topk_cuda.cu
     head/backward_cuda.cu
@@ -140,6 +139,7 @@ if(ARCWELD_HAS_CUDA)
     layer/norm_cuda.cu
     layer/rotary_cuda.cu
     linear_attention/conv_cuda.cu
+    linear_attention/gated_delta_cuda.cu
     loss/logit_losses_cuda.cu
     loss/policy_cuda.cu
     moe/gate_backward_cuda.cu

@@ -1,7 +1,6 @@
 """Fused kernels for training and serving language models."""
 
 from arcweld import integrations, nn, reference
-from arcweld._decode.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._decode.nvfp4 import nvfp4_dequantize, nvfp4_quantize, nvfp4_scale_bytes, silu_mul_nvfp4
 from arcweld._decode.topk import block_topk, block_topk_pages
 from arcweld._dense.attention import attention_inputs
@@ -17,6 +16,7 @@ from arcweld._layer.pointwise import add, copy_, fill_
 from arcweld._layer.rotary import rotary, rotary_
 from arcweld._linear_attention.conv import causal_conv1d
 from arcweld._linear_attention.delta_rule import chunked_delta_rule, gdn_chunked
+from arcweld._linear_attention.gated_delta import gated_delta_rule, gdn_decode
 from arcweld._linear_attention.sequences import Scan
 from arcweld._loss.losses import cross_entropy, distill_loss, grpo_loss, z_loss
 from arcweld._loss.policy import PolicyLoss, policy_loss

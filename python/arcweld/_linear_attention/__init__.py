@@ -1,1 +1,1 @@
-"""The ops of a linear-attention layer, over whole sequences."""
+"""The ops of a linear-attention layer."""

@@ -3,7 +3,7 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
-#include "decode/gated_delta.h"
+#include "linear_attention/gated_delta.h"
 
 namespace arcweld::delta {
 

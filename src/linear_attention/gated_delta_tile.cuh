@@ -12,7 +12,7 @@
 
 #include "cuda/floats.cuh"
 #include "cuda/reduce.cuh"
-#include "decode/gated_delta.h"
+#include "linear_attention/gated_delta.h"
 
 namespace arcweld::delta {
 

@@ -1,6 +1,6 @@
 // The gated delta rule on a GPU: the choice of tiling, which changes no bit of the result.
 #include "cuda/runtime.cuh"
-#include "decode/gated_delta_block.cuh"
+#include "linear_attention/gated_delta_block.cuh"
 
 namespace arcweld::delta {
 namespace {

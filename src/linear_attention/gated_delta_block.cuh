@@ -6,8 +6,8 @@
 #pragma once
 
 #include "core/divisor.h"
-#include "decode/gated_delta_tile.cuh"
-#include "decode/gated_delta_tokens.cuh"
+#include "linear_attention/gated_delta_tile.cuh"
+#include "linear_attention/gated_delta_tokens.cuh"
 
 namespace arcweld::delta {
 

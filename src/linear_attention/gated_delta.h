@@ -5,7 +5,7 @@
 #include "core/indices.h"
 #include "core/site.h"
 #include "core/strided.h"
-#include "decode/gated_delta_math.h"
+#include "linear_attention/gated_delta_math.h"
 
 namespace arcweld::delta {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/cpu.h"
-#include "decode/gated_delta.h"
+#include "linear_attention/gated_delta.h"
 
 namespace arcweld::delta {
 namespace {

@@ -1,5 +1,5 @@
 // `gdn_decode` and `gated_delta_rule`: argument checks, and the choice of back end.
-#include "decode/gated_delta.h"
+#include "linear_attention/gated_delta.h"
 
 #include <algorithm>
 #include <cmath>
