@@ -31,6 +31,12 @@ ARCWELD_DEVICE Pack scaled(const Forward& pass, const Normalizer<kCentered>& nor
   return offsets;
 }
 
+ARCWELD_DEVICE Pack gated(Pack pack, const Pack& gate) {
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) pack[i] *= silu(gate[i]);
+  return pack;
+}
+
 // A team owns one slice of one row. Each thread copies its packs to slots in shared memory that no other thread
 // touches, so they need no barrier, and the bytes in flight cost no registers.
 template <bool kCentered, class Layout, class Pass>
@@ -111,11 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads, std::is_same_v<Layout, General> ?
   const Normalizer<kCentered> normalizer(sums, pass.inverse_width, pass.eps);
   for_each_pack([&](uint4* slot, int column, int count) {
     Pack pack = scaled<Layout>(pass, normalizer, read_offsets(slot, count), column, count);
-    if constexpr (kIsGated<Pass>) {
-      const Pack gate = read_pack(slot + to_side, threads, side_dtype);
-#pragma unroll
-      for (int i = 0; i < kPackSize; ++i) pack[i] *= silu(gate[i]);
-    }
+    if constexpr (kIsGated<Pass>) pack = gated(pack, read_pack(slot + to_side, threads, side_dtype));
     store_pack<Layout>(pack, pass.out, out, column, count);
   });
 }

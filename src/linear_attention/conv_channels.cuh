@@ -93,7 +93,7 @@ class Channels {
     if (is_dense && General::is_vector(first, count_)) {
 #pragma unroll
       for (int p = 0; p < kTaps; ++p) {
-        const auto* pieces = reinterpret_cast<const uint4*>(first) + p * norm::pieces_of(weight.dtype);
+        const auto* pieces = reinterpret_cast<const uint4*>(first) + int64_t{p} * norm::pieces_of(weight.dtype);
         const Pack pack = norm::read_pack(pieces, 1, weight.dtype);
         for_each_lane([&](int i) { filter.taps[i % kTaps][(p * kPackSize + i) / kTaps] = pack[i]; });
       }

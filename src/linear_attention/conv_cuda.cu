@@ -59,7 +59,8 @@ ARCWELD_DEVICE void fill(const Io& io, const Problem& problem, const Schedule& s
   io.for_each_lane([&](int i) { pack[i] = value; });
 #pragma unroll 1
   for (int row = place.run.first; tokens.data != nullptr && row < place.run.end; ++row) io.put(pack, tokens, row);
-  const int64_t state_rows = states.data == nullptr ? 0 : problem.state_row(problem.sequences.count, problem.first_tap);
+  if (states.data == nullptr) return;
+  const int64_t state_rows = problem.state_row(problem.sequences.count, problem.first_tap);
 #pragma unroll 1
   for (int64_t row = place.index; row < state_rows; row += schedule.runs) io.store(pack, states, row);
 }

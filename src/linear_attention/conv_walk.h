@@ -64,7 +64,7 @@ struct Filter {
 template <class Io>
 class Window {
  public:
-  using Pack = typename Io::Pack;
+  using Pack = Io::Pack;
 
   ARCWELD_INLINE const Pack& operator[](int tap) const { return inputs_[tap]; }
 
@@ -99,7 +99,7 @@ class Window {
 template <class Io>
 class ForwardWorker {
  public:
-  using Pack = typename Io::Pack;
+  using Pack = Io::Pack;
   static constexpr int kRowsAfter = 0;
 
   ARCWELD_INLINE ForwardWorker(const Forward& pass, const Filter<Pack>& filter, Io& io, const Run& run)
@@ -138,7 +138,7 @@ class ForwardWorker {
 template <class Io>
 class BackwardWorker {
  public:
-  using Pack = typename Io::Pack;
+  using Pack = Io::Pack;
   static constexpr int kRowsAfter = kHistory;
 
   ARCWELD_INLINE BackwardWorker(const Backward& pass, const Filter<Pack>& filter, Io& io, const Run& run)
