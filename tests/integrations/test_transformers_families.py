@@ -80,6 +80,8 @@ def test_greedy_generation_matches(family, device):
 def test_bf16_is_as_close_to_fp32_as_it_was(family, autocast, device):
     # With every expert chosen, no rounding can change a token's route.
     options = {"num_experts_per_tok": 4, "top_k_experts": 4} if has_experts(family) else {}
+    # A delta net's first output is a multiple of q · k. Where that is near 0, its norm would magnify any rounding.
+    options |= {"rms_norm_eps": 1e-2} if "linear_key_head_dim" in FAMILIES[family] else {}
     assert_bf16_is_as_close_to_fp32(tiny_model(family, device, **options), batch(device), autocast)
 
 
