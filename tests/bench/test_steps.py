@@ -229,9 +229,11 @@ def test_ligers_patches_end_with_its_variant():
         (step.qwen3_step, (1, 1, 28, step.VOCAB), 1_720_574_976),
         (step.qwen3_8b_step, (1, 1, 36, step.VOCAB), 8_190_735_360),
         (step.qwen3_moe_step, (1, 1, 48, step.VOCAB, 128), 30_532_122_624),
+        (step.qwen2_step, (1, 1, 28, 151_936), 1_543_714_304),
+        (step.llama_step, (1, 1, 28, 128_256), 3_212_749_824),
         (step.gpt_oss_step, (1, 1, 24, 201_088, 32), 20_914_757_184),
     ],
-    ids=["1.7B", "8B", "30B", "gpt-oss"],
+    ids=["1.7B", "8B", "30B", "Qwen2.5", "Llama", "gpt-oss"],
 )
 def test_the_models_are_the_published_ones(suite, shape, parameters):
     assert suite.make_model(shape, torch.bfloat16, torch.device("meta")).num_parameters() == parameters

@@ -29,6 +29,22 @@ QWEN3_30B_A3B = {
     "num_key_value_heads": 4,
     "head_dim": 128,
 }
+QWEN2_5_1_5B = {
+    "model_type": "qwen2",
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+LLAMA_3_2_3B = {
+    "model_type": "llama",
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 GPT_OSS_20B = {"model_type": "gpt_oss"}  # The default config has its widths.
 VOCAB = 151_936
 LORA = Training(lora_rank=16)
@@ -44,6 +60,9 @@ qwen3_step = StepSuite(
 qwen3_8b_step = replace(qwen3_step, model_name="qwen3_8b", config=QWEN3_8B, shapes=[(4, 4096, 12, VOCAB)])
 qwen3_step_lora16 = replace(qwen3_step, training=LORA, shapes=qwen3_step.shapes[1:])
 qwen3_8b_step_lora16 = replace(qwen3_8b_step, training=LORA)
+# Other widths, at token counts that fill no tile.
+qwen2_step = replace(qwen3_step, model_name="qwen2", config=QWEN2_5_1_5B, shapes=[(4, 3000, 28, VOCAB)])
+llama_step = replace(qwen3_step, model_name="llama", config=LLAMA_3_2_3B, shapes=[(3, 3000, 28, 128_256)])
 qwen3_moe_step = StepSuite(
     "qwen3_moe",
     QWEN3_30B_A3B,

@@ -169,7 +169,7 @@ tuned_tiles = expert_tiles(EXPERT_TILE_ROWS)
 moe_mlp = Suite(
     "moe_mlp",
     dims=["T", "k", "E", "H", "F", "skew"],
-    shapes=[(8192, 8, 128, 2048, 768, 0), (8192, 8, 128, 2048, 768, 1), (16, 8, 128, 2048, 768, 0)],
+    shapes=[(8192, 8, 128, 2048, 768, 0), (8192, 8, 128, 2048, 768, 1), (16, 8, 128, 2048, 768, 0), (32768, 8, 128, 4096, 512, 0)],
     cpu_shapes=[(256, 4, 8, 256, 128, 0), (256, 4, 8, 256, 128, 1)],
     case=mlp_case,
     reference=reference.moe_mlp,
