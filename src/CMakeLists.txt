@@ -173,7 +173,10 @@ if(ARCWELD_HAS_HOPPER)
     head/gradient_products_sm90.cu
     head/stats/inspection_sm90.cu
     loss/logit_losses_sm90.cu
-    moe/products_sm90.cu)
+    moe/gate_backward_sm90.cu
+    moe/gate_sm90.cu
+    moe/products_sm90.cu
+    moe/row_sources_sm90.cu)
   # These keep their long sums' totals in local memory.
   arcweld_add_objects(arcweld_sm90_fp32 head/fp32_sm90.cu)
   set_target_properties(arcweld_sm90 arcweld_sm90_fp32 PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -36,6 +36,11 @@ class Barrier {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_, bytes);
   }
 
+  // Arrives once all of this thread's `copy_async_or_zero`s so far have landed.
+  ARCWELD_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&state_)) : "memory");
+  }
+
   // Arrives at this barrier's twin in block `rank` of the cluster. It publishes no writes to that block: a release at
   // the cluster's scope, which is what cuda::ptx offers, would cost a memory fence.
   ARCWELD_DEVICE void arrive_at(int rank) {
@@ -124,6 +129,15 @@ template <int kBlocks, int kRank>
 ARCWELD_DEVICE void tma_multicast(void* shared, const GlobalBox<kRank>& box, Barrier& landed) {
   ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, box.map, box.corner, landed.state(),
                             static_cast<std::uint16_t>((1U << kBlocks) - 1));
+}
+
+// 16 bytes, by a thread and not by TMA. L2 fetches the 256 around them.
+ARCWELD_DEVICE void copy_async_or_zero(uint32_t shared, const void* global, bool copies) {
+  asm volatile(
+      "{ .reg .pred zeroes; setp.eq.u32 zeroes, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeroes; }" ::
+          "r"(shared),
+      "l"(global), "r"(static_cast<uint32_t>(copies))
+      : "memory");
 }
 
 // Every thread that wrote a box calls this before they synchronise and one of them calls `tma_store`.

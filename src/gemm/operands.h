@@ -36,6 +36,19 @@ struct Ragged {
   Matrix<T> whole;
 };
 
+// A `Ragged` matrix whose row r is row `sources[r]` of `whole`, or zeros if there is no such row. For the A of a
+// `KGroupedGemm` on Hopper, with a stride under 4 GiB.
+template <class T>
+struct Gathered {
+  Matrix<T> whole;
+  const int* sources;
+};
+
+template <class Operand>
+inline constexpr bool kIsGathered = false;
+template <class T>
+inline constexpr bool kIsGathered<Gathered<T>> = true;
+
 inline constexpr int kInterleavedRows = 64;
 
 // Two of one shape, which take turns in strips of that many of the result's rows. For Hopper's mainloop.

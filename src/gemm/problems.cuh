@@ -40,19 +40,24 @@ struct MGroupedGemm {
   Out out;
 };
 
-// A transposed tile costs as many columns as its group has rows, rounded up to this.
+// Its tile costs as many columns as the group has rows, rounded up to this.
 inline constexpr int kWidthGranule = 32;
 
+template <class Problem>
+inline constexpr bool kHasNarrowTiles = false;
+template <class T, Major kWeight, class... Operands>
+inline constexpr bool kHasNarrowTiles<MGroupedGemm<T, kWeight, Operands...>> = true;
+
 // For each group, a^T * b over its rows, which are its K.
-template <class T>
+template <class T, class Rows = Ragged<const T>, bool kStoresTranspose = false>
 struct KGroupedGemm {
   using Element = T;
   using Result = T;
   static constexpr Major kMajorA = Major::kMN;
   static constexpr Major kMajorB = Major::kMN;
-  static constexpr bool kIsTransposed = false;
+  static constexpr bool kIsTransposed = kStoresTranspose;
 
-  Ragged<const T> a;
+  Rows a;
   Ragged<const T> b;
   Stack<T> out;
 };

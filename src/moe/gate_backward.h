@@ -8,6 +8,8 @@
 
 namespace arcweld::moe {
 
+inline constexpr int kFeaturesPerTerm = 128;
+
 // Matrices are contiguous and of `dtype`, and only the rows of slots are touched. What isn't wanted is null.
 struct GateBackward {
   Slots slots;
@@ -22,9 +24,13 @@ struct GateBackward {
   void* weighted;         // [R, width]: the activated rows times the router's weight. It may be `upstream`.
   void* grad_projected;   // [R, 2 * width].
   void* grad_weights;     // Of `weights`' shape and type.
-  float* row_weights;     // [R]: the router's weight of each row, for the gradient of the down projection's bias.
+  float* row_weights;     // [R]: the router's weight of each row. The step writes it, and its epilogue reads it.
 
-  // That bias adds its product with the row's gradient to `grad_weights`.
+  // For each row, the terms of `grad_weights`, one for every `kFeaturesPerTerm`. As an epilogue, the step leaves them
+  // here. Given them, its own kernel only adds them up.
+  Matrix<float> weight_terms;
+
+  // The down projection's bias adds its product with the row's gradient to `grad_weights`.
   Matrix<const void> down_bias;  // [E, H], with any strides.
   DType down_bias_dtype;
   const void* grad_out;  // [R, H].

@@ -1,7 +1,6 @@
-#include "cuda/pairs.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/runtime.cuh"
-#include "moe/gate_backward.h"
+#include "moe/gate_backward.cuh"
 
 namespace arcweld::moe {
 namespace {
@@ -11,39 +10,19 @@ constexpr int kThreads = kWarps * gpu::kWarpSize;
 
 // Returns the lane's share of the weight's gradient.
 template <class T, int kSize>
-ARCWELD_DEVICE float differentiate_row(const GateBackward& step, int64_t row, float weight) {
-  using Pack = gpu::Pack<T, kSize>;
-  const int packs = step.width / kSize;
+ARCWELD_DEVICE float differentiate_row(const GateBackward& step, int row, float weight) {
   float grad_weight = 0;
-  for (int col = gpu::lane_index(); col < packs; col += gpu::kWarpSize) {
-    const int64_t inner_at = row * packs + col;
-    const int64_t gate_at = inner_at + (step.interleaved ? inner_at : row * packs);
-    const int64_t up_at = gate_at + (step.interleaved ? 1 : packs);
-    Pack gate = static_cast<const Pack*>(step.projected)[gate_at];
-    Pack up = static_cast<const Pack*>(step.projected)[up_at];
-    const Pack upstream = step.upstream != nullptr ? static_cast<const Pack*>(step.upstream)[inner_at] : Pack{};
-    if (step.interleaved) gpu::unzip(gate, up);
-    float weighted[kSize];
-    float grad_gate[kSize];
-    float grad_up[kSize];
-    with_gating(step.gating, [&](const auto& kind) {
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const GateTerms terms = gate_terms(kind, gate[i], up[i], upstream[i], weight);
-        weighted[i] = terms.weighted;
-        grad_gate[i] = terms.grad_gate;
-        grad_up[i] = terms.grad_up;
-        grad_weight += terms.grad_weight;
-      }
-    });
-    if (step.weighted != nullptr) static_cast<Pack*>(step.weighted)[inner_at] = Pack::rounded(weighted);
-    if (step.grad_projected != nullptr) {
-      if (step.interleaved) gpu::zip(grad_gate, grad_up);
-      static_cast<Pack*>(step.grad_projected)[gate_at] = Pack::rounded(grad_gate);
-      static_cast<Pack*>(step.grad_projected)[up_at] = Pack::rounded(grad_up);
-    }
+  for (int col = gpu::lane_index(); col < step.width / kSize; col += gpu::kWarpSize) {
+    const GatePack<T, kSize> pack(step, row, col);
+    pack.differentiate(pack.load_projected(), pack.load_upstream(), weight, grad_weight);
   }
   return grad_weight;
+}
+
+ARCWELD_DEVICE float sum_terms(const Matrix<float>& terms, int row) {
+  float sum = 0;
+  for (int col = 0; col < terms.cols; ++col) sum += *terms.at(row, col);
+  return sum;
 }
 
 // The lane's share of what the down projection's bias adds to that.
@@ -80,7 +59,11 @@ __global__ void __launch_bounds__(kThreads) gate_backward_kernel(const __grid_co
   float grad_weight = 0;
   if (step.slots.has_row(row)) {
     if (step.row_weights != nullptr && gpu::lane_index() == 0) step.row_weights[row] = weight;
-    grad_weight = differentiate_row<T, kSize>(step, row, weight);
+    if (step.weight_terms.data == nullptr) {
+      grad_weight = differentiate_row<T, kSize>(step, row, weight);
+    } else if (gpu::lane_index() == 0) {
+      grad_weight = sum_terms(step.weight_terms, row);
+    }
     if (step.down_bias.data != nullptr) grad_weight += bias_term<T, kSize>(step, row);
   }
   if (step.grad_weights == nullptr) return;
@@ -88,18 +71,31 @@ __global__ void __launch_bounds__(kThreads) gate_backward_kernel(const __grid_co
   if (gpu::lane_index() == 0) gpu::store_float(step.grad_weights, step.weights.dtype, slot, grad_weight);
 }
 
+// All that an epilogue leaves if there is no bias. A thread owns one slot.
+__global__ void __launch_bounds__(kThreads) sum_terms_kernel(const __grid_constant__ GateBackward step) {
+  const int slot = gpu::block_index() * kThreads + gpu::thread_index();
+  gpu::await_previous_kernel();
+  if (slot >= step.slots.tokens * step.slots.per_token) return;
+  const int row = step.slots.rows[slot];
+  const float sum = step.slots.has_row(row) ? sum_terms(step.weight_terms, row) : 0;
+  gpu::store_float(step.grad_weights, step.weights.dtype, slot, sum);
+}
+
 }  // namespace
 
 void run_cuda(const GateBackward& step, const Site& site) {
   const gpu::Stream stream(site);
+  const int64_t slots = int64_t{step.slots.tokens} * step.slots.per_token;
+  if (step.weight_terms.data != nullptr && step.down_bias.data == nullptr) {
+    return stream.launch(sum_terms_kernel, {.blocks = ceil_div(slots, kThreads), .threads = kThreads}, step);
+  }
   gpu::with_float_type(step.dtype, [&]<class T>(T) {
     constexpr int kVector = gpu::kVectorSize<T>;
     // The other matrices are in the workspace, which is aligned.
     const bool in_vectors =
         step.width % kVector == 0 && step.down_bias.cols % kVector == 0 && is_aligned(step.projected, 16);
     stream.launch(in_vectors ? gate_backward_kernel<T, kVector> : gate_backward_kernel<T, 1>,
-                  {.blocks = ceil_div(int64_t{step.slots.tokens} * step.slots.per_token, kWarps), .threads = kThreads},
-                  step);
+                  {.blocks = ceil_div(slots, kWarps), .threads = kThreads}, step);
   });
 }
 

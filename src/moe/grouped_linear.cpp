@@ -67,7 +67,8 @@ auto backward_pass(const GroupedLinearInputs& inputs, const TensorView& grad_out
       products.run(moe::Projection{
           .x = upstream, .weight = moe::transposed(inputs.weight), .out = *gradients.x, .zeroes_unowned_rows = true});
     }
-    if (gradients.weight) products.run(moe::OuterSums{upstream, aligned(inputs.x, x_twin, context), *gradients.weight});
+    if (gradients.weight)
+      products.run(moe::OuterSums{{upstream}, aligned(inputs.x, x_twin, context), *gradients.weight});
     if (gradients.bias) products.run(moe::RowSums{upstream, *gradients.bias});
   };
 }

@@ -1,6 +1,6 @@
 // `moe_mlp`: argument checks, and the steps of each pass.
 //
-// Backward needs neither the dispatched rows, which it copies again, nor the experts' outputs. With a the activated
+// Backward needs neither the dispatched rows, which it fetches again, nor the experts' outputs. With a the activated
 // row, d the token's gradient and u = d * down[e], the router weight's gradient d . (down[e] * a) is also u . a.
 // A bias b of that projection adds d . b[e].
 #include "arcweld/moe/mlp.h"
@@ -19,6 +19,9 @@ using moe::transposed;
 
 constexpr std::string_view kForward = "moe_mlp";
 constexpr std::string_view kBackward = "moe_mlp_backward";
+
+// Gathering slows a product by about 7%. Beyond this F, that is more than a copy of its rows takes.
+constexpr int kMostGatheredInner = 1024;
 
 moe::Slots check_inputs(Checks& check, const MoeMlpInputs& inputs) {
   check_kind(check, inputs.kind);
@@ -52,7 +55,8 @@ auto forward_pass(const MoeMlpInputs& inputs, const MoeMlpOutputs& outputs, cons
     const MutableTensorView routed = take_rows(row_count(down));  // The experts' inputs, and then their outputs.
     const MutableTensorView activated = take_rows(col_count(down));
     std::optional<MutableTensorView> projected = outputs.projected;
-    if (!projected && !products.fuses(gate_up)) projected = take_rows(row_count(gate_up));
+    if (!projected && !products.fuses(gate_up, col_count(down), std::nullopt))
+      projected = take_rows(row_count(gate_up));
     if (arena.is_measuring()) return;
 
     moe_dispatch(x, plan, routed, context);
@@ -87,6 +91,7 @@ struct Buffers {
   MutableTensorView inner;
   MutableTensorView grad_projected;
   float* row_weights;
+  Matrix<float> weight_terms;
 };
 
 moe::GateBackward gate_backward(const MoeMlpInputs& inputs, const moe::Slots& slots, const TensorView& projected,
@@ -104,6 +109,7 @@ moe::GateBackward gate_backward(const MoeMlpInputs& inputs, const moe::Slots& sl
           .grad_projected = reaches_gate(gradients) ? buffers.grad_projected.mutable_data() : nullptr,
           .grad_weights = gradients.weights ? gradients.weights->mutable_data() : nullptr,
           .row_weights = buffers.row_weights,
+          .weight_terms = buffers.weight_terms,
           .down_bias = reads_bias ? matrix_of<const void>(*inputs.down_bias) : Matrix<const void>{},
           .down_bias_dtype = reads_bias ? inputs.down_bias->dtype() : inputs.x.dtype(),
           .grad_out = buffers.routed.data()};
@@ -120,22 +126,38 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
     const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
     const moe::Products products(slots.groups, x.device(), context, arena);
     const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
-    const Buffers buffers{.routed = take_rows(row_count(down)),
-                          .inner = take_rows(col_count(down)),
-                          .grad_projected = take_rows(reaches_gate(gradients) ? row_count(gate_up) : 0),
-                          .row_weights = gradients.down_bias ? arena.take<float>(slots.groups.rows) : nullptr};
+    const int rows = slots.groups.rows;
+    const int inner_width = col_count(down);
+    const bool is_fused = passes_down(gradients) && products.fuses(down, inner_width, projected);
+    const int terms = ceil_div(inner_width, moe::kFeaturesPerTerm);
+    int* sources = is_fused ? arena.take<int>(rows) : nullptr;
+    const Buffers buffers{
+        .routed = take_rows(row_count(down)),
+        .inner = take_rows(is_fused && !gradients.down ? 0 : inner_width),
+        .grad_projected = take_rows(reaches_gate(gradients) ? row_count(gate_up) : 0),
+        .row_weights = is_fused || gradients.down_bias ? arena.take<float>(rows) : nullptr,
+        .weight_terms = is_fused && gradients.weights ? Matrix<float>::take(arena, rows, terms) : Matrix<float>{}};
     if (arena.is_measuring() || !(passes_down(gradients) || gradients.down || gradients.down_bias)) return;
 
-    const auto& [routed, inner, grad_projected, row_weights] = buffers;
+    const auto& [routed, inner, grad_projected, row_weights, weight_terms] = buffers;
     moe_dispatch(grad_out, plan, routed, context);
-    if (passes_down(gradients)) products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
-    products.site().run(gate_backward(inputs, slots, projected, gradients, buffers));
+    const moe::GateBackward step = gate_backward(inputs, slots, projected, gradients, buffers);
+    if (is_fused) {
+      products.run(moe::RowSources{slots, step.weights, sources, row_weights});
+      products.run(moe::GateProjectionBackward{routed, down, step});
+    } else if (passes_down(gradients)) {
+      products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
+    }
+    if (!is_fused || gradients.weights) products.site().run(step);
     if (gradients.gate_up_bias) products.run(moe::RowSums{grad_projected, *gradients.gate_up_bias});
     if (gradients.down_bias) products.run(moe::RowSums{routed, *gradients.down_bias, row_weights});
-    if (gradients.down) products.run(moe::OuterSums{routed, inner, *gradients.down});
+    if (gradients.down) products.run(moe::OuterSums{{routed}, inner, *gradients.down});
     if (gradients.gate_up) {
-      moe_dispatch(x, plan, routed, context);
-      products.run(moe::OuterSums{grad_projected, routed, *gradients.gate_up});
+      const auto tokens =
+          is_fused && inner_width <= kMostGatheredInner ? products.gatherable(x, *gradients.gate_up) : std::nullopt;
+      if (!tokens) moe_dispatch(x, plan, routed, context);
+      const moe::RoutedRows rows_of_x = tokens ? moe::RoutedRows{*tokens, sources} : moe::RoutedRows{routed};
+      products.run(moe::OuterSums{rows_of_x, grad_projected, transposed(*gradients.gate_up)});
     }
     if (gradients.x) {
       products.run(moe::Projection{.x = grad_projected, .weight = transposed(gate_up), .out = routed});

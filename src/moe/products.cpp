@@ -38,9 +38,20 @@ bool Products::suits_hopper_either_way(const TensorView& weight) const {
   return suits_hopper(has_contiguous_rows(weight) ? weight : transposed(weight));
 }
 
-bool Products::fuses(const TensorView& gate_up) const {
-  return suits_hopper_either_way(gate_up) && common_.groups.rows > 0 && col_count(gate_up) % kTmaElements == 0 &&
-         row_count(gate_up) % (2 * kTmaElements) == 0;
+bool Products::fuses(const TensorView& weight, int inner, const std::optional<TensorView>& projected) const {
+  return suits_hopper_either_way(weight) && common_.groups.rows > 0 &&
+         (row_count(weight) | col_count(weight) | inner) % kTmaElements == 0 &&
+         (!projected || is_aligned(projected->data(), 16));
+}
+
+std::optional<TensorView> Products::gatherable(const TensorView& tokens, const TensorView& out) const {
+  const Rows rows = Rows::of_vectors(tokens);
+  const TensorView matrix(rows.data, rows.dtype, {rows.count, rows.width}, {rows.strides[0], rows.column_stride},
+                          tokens.device());
+  constexpr int64_t kStrideLimit = int64_t{1} << 31;
+  if (rows.rank > 1 || rows.strides[0] >= kStrideLimit || !suits_hopper(matrix) || !suits_hopper_either_way(out))
+    return std::nullopt;
+  return matrix;
 }
 
 std::optional<MutableTensorView> Products::take_aligned_twin(Arena& arena, const TensorView& rows,
@@ -60,9 +71,8 @@ void Products::run(const Projection& product) const {
 
 void Products::run(const GatedProjection& product) const {
   if constexpr (kHasHopper) {
-    if (fuses(product.gate_up) && (!product.projected || suits_hopper(*product.projected))) {
+    if (fuses(product.gate_up, col_count(product.activated), product.projected))
       return run_hopper(product, common_, site_);
-    }
   }
   const MutableTensorView& projected = product.projected.value();  // NOLINT(bugprone-unchecked-optional-access)
   run(Projection{
@@ -73,12 +83,24 @@ void Products::run(const GatedProjection& product) const {
                    reshaped(product.activated, rows, width), site_.context);
 }
 
+void Products::run([[maybe_unused]] const GateProjectionBackward& product) const {
+  if constexpr (kHasHopper) run_hopper(product, common_, site_);
+}
+
+void Products::run([[maybe_unused]] const RowSources& list) const {
+  if constexpr (kHasHopper) run_hopper(list, site_);
+}
+
 void Products::run(const OuterSums& product) const {
-  const OuterSums by_rows =
-      has_contiguous_rows(product.out) ? product : OuterSums{product.right, product.left, transposed(product.out)};
+  if constexpr (kHasHopper) {
+    if (product.left.sources != nullptr) return run_hopper(product, common_, site_);
+  }
+  const OuterSums by_rows = has_contiguous_rows(product.out)
+                                ? product
+                                : OuterSums{{product.right}, product.left.matrix, transposed(product.out)};
   if constexpr (kHasHopper) {
     // A store of a narrower row would spill into the padding after it.
-    if (suits_hopper(by_rows.left) && suits_hopper(by_rows.right) && suits_hopper(by_rows.out) &&
+    if (suits_hopper(by_rows.left.matrix) && suits_hopper(by_rows.right) && suits_hopper(by_rows.out) &&
         col_count(by_rows.out) % kTmaElements == 0) {
       return run_hopper(by_rows, common_, site_);
     }

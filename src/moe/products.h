@@ -5,10 +5,25 @@
 
 #include "arcweld/activation.h"
 #include "core/site.h"
+#include "moe/gate_backward.h"
 #include "moe/groups.h"
 #include "moe/matrices.h"
 
 namespace arcweld::moe {
+
+// Writes the token of each row that a slot has, and its router's weight.
+struct RowSources {
+  Slots slots;
+  Rows weights;
+  int* tokens;
+  float* row_weights;
+};
+
+// The experts' rows. With `sources`, row r is row `sources[r]` of the matrix: see `Products::gatherable`.
+struct RoutedRows {
+  TensorView matrix;
+  const int* sources = nullptr;
+};
 
 // out[r] = x[r] * weight[e]^T + bias[e]. `out` is contiguous.
 struct Projection {
@@ -31,9 +46,16 @@ struct GatedProjection {
   MutableTensorView activated;
 };
 
+// `step`, with grad_out[r] * down[e] as its upstream, which is never stored. Only where `Products::fuses`.
+struct GateProjectionBackward {
+  TensorView grad_out;
+  TensorView down;
+  GateBackward step;
+};
+
 // out[e] = left[rows of e]^T * right[rows of e]. One of `out`'s last two strides is 1.
 struct OuterSums {
-  TensorView left;
+  RoutedRows left;
   TensorView right;
   MutableTensorView out;
 };
@@ -58,11 +80,16 @@ class Products {
 
   void run(const Projection& product) const;
   void run(const GatedProjection& product) const;
+  void run(const GateProjectionBackward& product) const;
   void run(const OuterSums& product) const;
   void run(const RowSums& sums) const;
+  void run(const RowSources& list) const;
 
-  // Whether a projection of aligned rows by `gate_up` applies the activation itself.
-  [[nodiscard]] bool fuses(const TensorView& gate_up) const;
+  // Whether a product by `weight` runs an activation of `inner` features, or its backward, as an epilogue.
+  [[nodiscard]] bool fuses(const TensorView& weight, int inner, const std::optional<TensorView>& projected) const;
+
+  // Tokens as a matrix, if an `OuterSums` into `out` can gather its rows.
+  [[nodiscard]] std::optional<TensorView> gatherable(const TensorView& tokens, const TensorView& out) const;
 
   // Room for a copy of `rows`, if Hopper's kernels could then take a product by `weight` that they otherwise can't.
   [[nodiscard]] std::optional<MutableTensorView> take_aligned_twin(Arena& arena, const TensorView& rows,
@@ -78,7 +105,7 @@ class Products {
   Common common_;
 };
 
-// `OuterSums::out` has contiguous rows by now, and no result is empty.
+// Unless it gathers, `OuterSums::out` has contiguous rows by now, and no result is empty.
 size_t cpu_scratch_bytes(const Context& context);
 void run_cpu(const Projection& product, const Common& common, const Context& context);
 void run_cpu(const OuterSums& product, const Common& common, const Context& context);
@@ -91,6 +118,8 @@ void run_cuda(const RowSums& sums, const Common& common, const Site& site);
 
 void run_hopper(const Projection& product, const Common& common, const Site& site);
 void run_hopper(const GatedProjection& product, const Common& common, const Site& site);
+void run_hopper(const GateProjectionBackward& product, const Common& common, const Site& site);
 void run_hopper(const OuterSums& product, const Common& common, const Site& site);
+void run_hopper(const RowSources& list, const Site& site);
 
 }  // namespace arcweld::moe

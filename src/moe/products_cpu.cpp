@@ -141,7 +141,7 @@ void run_cpu(const OuterSums& product, const Common& common, const Context& cont
     const int expert = static_cast<int>(index / down);
     const int row = static_cast<int>(index % down) * kBlockRows;
     const RowRange owned = common.groups.owned(expert);
-    multiply_block(rows_of(product.left, owned).col_range(row, kBlockRows).transposed(),
+    multiply_block(rows_of(product.left.matrix, owned).col_range(row, kBlockRows).transposed(),
                    rows_of(product.right, owned).col_range(col, kBlockCols), std::nullopt,
                    AnyMatrix::of(product.out, expert).row_range(row, kBlockRows).col_range(col, kBlockCols), scratch);
   };

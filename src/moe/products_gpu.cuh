@@ -69,16 +69,21 @@ void launch(const gpu::Stream& stream, const Projection& product, const Common& 
   });
 }
 
-template <class Mainloop, class T>
-void launch(const gpu::Stream& stream, const OuterSums& product, const Common& common) {
+template <class Mainloop, class Product>
+void launch_outer_sums(const gpu::Stream& stream, const Common& common, const Product& product) {
   unsigned* job_claims = &static_cast<Schedule*>(common.scratch)->job_claims;
   stream.zero(job_claims, sizeof(unsigned));
-  const gemm::KGroupedGemm<T> operands{
-      {matrix_of<const T>(product.left)}, {matrix_of<const T>(product.right)}, stack_of<T>(product.out)};
-  Mainloop::launch(
-      stream, job_claims, operands,
-      gemm::KGroupedScheduler<Mainloop, Groups>(common.groups, row_count(product.out), col_count(product.out)),
-      gemm::Store{});
+  Mainloop::launch(stream, job_claims, product,
+                   gemm::KGroupedScheduler<Mainloop, Groups>(common.groups, product.a.whole.cols, product.b.whole.cols),
+                   gemm::Store{});
+}
+
+template <class Mainloop, class T>
+void launch(const gpu::Stream& stream, const OuterSums& product, const Common& common) {
+  launch_outer_sums<Mainloop>(
+      stream, common,
+      gemm::KGroupedGemm<T>{
+          {matrix_of<const T>(product.left.matrix)}, {matrix_of<const T>(product.right)}, stack_of<T>(product.out)});
 }
 
 }  // namespace arcweld::moe

@@ -1,6 +1,4 @@
-// The grouped GEMMs on Hopper's mainloop.
-#include "core/gating.h"
-#include "cuda/pairs.cuh"
+// The plain grouped GEMMs on Hopper's mainloop.
 #include "gemm/sm90/mainloop.cuh"
 #include "moe/products_gpu.cuh"
 
@@ -9,98 +7,32 @@ namespace {
 
 using Mainloop = gemm::CooperativeMainloop;
 
-// A block's two consumers hold the gate and the up of the same 64 features: one has the gates and the other the ups or,
-// if those alternate in the weight, each has 32 pairs.
-// They meet in the staging memory, rounded as backward will see them. There a thread owns 8 features of a row.
+// `out` may have either layout, since the gathered rows must be A: a cluster shares B, and only TMA multicasts.
 template <class T>
-struct Gate {
-  static constexpr auto kOutput = gemm::Output::kStaged;
-  using Carry = gemm::NoCarry;
-  using Box = gemm::sm90::ConsumerStaging::Box;
-  using Sides = gemm::Interleaved<gemm::Ragged<T>>;
-  static constexpr int kSize = gpu::kVectorSize<T>;
-  using Pack = gpu::Pack<T, kSize>;
-
-  Matrix<T> activated;
-  AddBias add_bias;
-  Gating gating;
-  bool interleaved;
-  bool stores_tile;
-
-  template <class Accumulator>
-  ARCWELD_DEVICE void operator()(gemm::Tile tile, Accumulator& acc, Carry& carry) const {
-    if (!interleaved) tile.row = Sides::side_of(tile.row) * activated.cols + Sides::strip_start_in_side(tile.row);
-    add_bias(tile, acc, carry);
-  }
-
-  ARCWELD_DEVICE void read_staged(const gemm::Tile& tile, int first_row, Box& first, Box& second) const {
-    constexpr int kReaders = gemm::sm90::kConsumers * gpu::kWarpgroupSize;
-    const int reader = gpu::thread_index() % kReaders;
-    const int unit = reader % Box::kUnitsPerRow;
-    const int feature = Sides::strip_start_in_side(tile.row) + unit * kSize;
-    if (feature >= activated.cols) return;
-    const int rows = min(Box::kRows, tile.group.rows() - first_row);
-#pragma unroll 1
-    for (int row = reader / Box::kUnitsPerRow; row < rows; row += kReaders / Box::kUnitsPerRow) {
-      Pack gate;
-      Pack up;
-      if (interleaved) {
-        Box& box = 2 * unit < Box::kUnitsPerRow ? first : second;
-        gate = std::bit_cast<Pack>(box.at(row, 2 * unit % Box::kUnitsPerRow));
-        up = std::bit_cast<Pack>(box.at(row, 2 * unit % Box::kUnitsPerRow + 1));
-        gpu::unzip(gate, up);
-      } else {
-        gate = std::bit_cast<Pack>(first.at(row, unit));
-        up = std::bit_cast<Pack>(second.at(row, unit));
-      }
-      float values[kSize];
-      with_gating(gating, [&](const auto& kind) {
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) values[i] = gated(kind, gate[i], up[i]);
-      });
-      *reinterpret_cast<Pack*>(activated.at(tile.group.begin + first_row + row, feature)) = Pack::rounded(values);
-    }
-  }
-};
-
-template <class Mainloop, class T>
-void launch(const gpu::Stream& stream, const GatedProjection& product, const Common& common) {
-  const int width = col_count(product.activated);
-  with_major(product.gate_up, [&]<gemm::Major kMajor>(MajorTag<kMajor>, const TensorView& stored) {
-    gemm::MGroupedGemm<T, kMajor, gemm::Interleaved<gemm::Stack<const T>>, typename Gate<T>::Sides> operands{
-        .b = {matrix_of<const T>(product.x)}};
-    operands.a.is_one = operands.out.is_one = product.interleaved;
-    for (int side = 0; side < 2; ++side) {
-      const int first = product.interleaved ? 0 : side * width;
-      const int count = product.interleaved ? 2 * width : width;
-      auto& weight = operands.a.sides[side] = stack_of<const T>(stored);
-      weight.first =
-          kMajor == gemm::Major::kK ? weight.first.row_range(first, count) : weight.first.col_range(first, count);
-      if (product.projected) operands.out.sides[side] = {matrix_of<T>(*product.projected).col_range(first, count)};
-    }
-    launch_projection<Mainloop>(stream, common, operands, Gate<T>::Sides::rows_for(width),
-                                product.projected ? &*product.projected : nullptr,
-                                Gate<T>{matrix_of<T>(product.activated), AddBias::of(product.bias),
-                                        gating_of(product.kind), product.interleaved, product.projected.has_value()});
-  });
-}
-
-template <class Product>
-void run(const Product& product, DType dtype, const Common& common, const Site& site) {
-  const gpu::Stream stream(site);
-  gpu::with_16_bit_type(dtype, [&]<class T>(T) { launch<Mainloop, T>(stream, product, common); });
+void launch_gathered(const gpu::Stream& stream, const OuterSums& product, const Common& common) {
+  const auto launch = [&]<bool kIsTransposed>(std::bool_constant<kIsTransposed>, const TensorView& stored) {
+    launch_outer_sums<Mainloop>(stream, common,
+                                gemm::KGroupedGemm<T, gemm::Gathered<const T>, kIsTransposed>{
+                                    {matrix_of<const T>(product.left.matrix), product.left.sources},
+                                    {matrix_of<const T>(product.right)},
+                                    stack_of<T>(stored)});
+  };
+  if (has_contiguous_rows(product.out)) return launch(std::false_type{}, product.out);
+  launch(std::true_type{}, transposed(product.out));
 }
 
 }  // namespace
 
 void run_hopper(const Projection& product, const Common& common, const Site& site) {
-  run(product, product.x.dtype(), common, site);
+  gpu::with_16_bit_type(product.x.dtype(),
+                        [&]<class T>(T) { launch<Mainloop, T>(gpu::Stream(site), product, common); });
 }
-void run_hopper(const GatedProjection& product, const Common& common, const Site& site) {
-  run(product, product.x.dtype(), common, site);
-}
+
 void run_hopper(const OuterSums& product, const Common& common, const Site& site) {
-  run(product, product.out.dtype(), common, site);
+  gpu::with_16_bit_type(product.out.dtype(), [&]<class T>(T) {
+    if (product.left.sources != nullptr) return launch_gathered<T>(gpu::Stream(site), product, common);
+    launch<Mainloop, T>(gpu::Stream(site), product, common);
+  });
 }
 
 }  // namespace arcweld::moe

@@ -28,9 +28,10 @@ struct Declared : Undeclared {
 };
 
 struct Staged : Declared<Output::kStaged> {
-  using Box = sm90::ConsumerStaging::Box;
+  static constexpr int kPasses = 1;
 
-  void read_staged(const Tile& tile, int first_col, Box& first, Box& second) const;
+  [[nodiscard]] float load(const Tile& tile, int first_col, int pass) const;
+  void read_staged(const Tile& tile, int first_col, int pass, sm90::ConsumerStaging::Boxes& boxes, float inputs) const;
 
   bool stores_tile;
 };

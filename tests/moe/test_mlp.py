@@ -34,6 +34,12 @@ def test_one_gradient_alone_has_the_same_bits(device, wanted):
     assert torch.equal(replace(call, differentiable=(wanted,)).run()[wanted], call.run()[wanted])
 
 
+@pytest.mark.parametrize("wanted", ["x", "weights", "gate_up", "down"])
+def test_one_gradient_alone_has_the_same_bits_without_biases(device, wanted):
+    call = mlp_call(device, rows=(150,), inner=136)
+    assert torch.equal(replace(call, differentiable=(wanted,)).run()[wanted], call.run()[wanted])
+
+
 def test_gives_transposed_weights_their_gradients_in_the_same_order(device):
     results = with_transposed_storage(biased_mlp_call(device)).run()
     assert results["gate_up"].mT.is_contiguous()
@@ -48,6 +54,22 @@ def test_biases_reach_the_results_at_empty_sizes(device, shape):
 @pytest.mark.unsanitized
 def test_the_widths_of_gpt_oss(gpu):
     assert_accurate(with_transposed_storage(biased_mlp_call(gpu, rows=(700,), k=2, width=2880, inner=2880)))
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(
+    ("width", "inner"), [(16392, 136), (136, 1024), (136, 1032)], ids=["many k-steps", "gathered", "copied"]
+)
+def test_wide_layers(gpu, width, inner):
+    call = mlp_call(gpu, rows=(3000,), k=2, width=width, inner=inner, experts=40)
+    assert_accurate(call)
+    assert_accurate(with_transposed_storage(call))
+
+
+def test_rows_that_must_be_copied_give_the_bits_of_those_that_are_gathered(device):
+    call = mlp_call(device, rows=(700,), width=200, inner=136)
+    copied = replace(call.with_tensors(x=call.tensors["x"].T.contiguous().T), upstream=call.upstream.T.contiguous().T)
+    assert_same_bits(copied.run(), call.run())
 
 
 @settings(max_examples=20)

@@ -258,6 +258,7 @@ def test_grouped_linear(device, dtype):
 def test_moe_mlp(device, dtype):
     call = experts.mlp_call("cpu", dtype, experts=3)
     check(call, device)
+    check(stored_transposed(call, "gate_up", "down"), device)
     check(replace(stored_transposed(call, "gate_up", "down"), differentiable=()), device)
     check(experts.mlp_call("cpu", dtype, rows=(5,), width=21, inner=13, experts=2), device)
 

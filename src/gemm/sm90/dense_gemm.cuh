@@ -57,6 +57,7 @@ template <class Config>
 class DenseBlock {
  public:
   static constexpr bool kIsPersistent = Config::kIsPersistent;
+  static constexpr bool kGathers = false;
   static constexpr int kClusterSize = Config::kCluster;
   using Order = Config::Order;
   using Queue = JobQueue<1 + Config::kConsumerWarps>;

@@ -35,6 +35,7 @@ template <class T>
 class DualBlock {
  public:
   static constexpr bool kIsPersistent = true;
+  static constexpr bool kGathers = false;
   static constexpr int kClusterSize = kWorkerClusterSize;
   using Pipe = PersistentPipeline<typename DualMaps<T>::Side, kDualTileN, WarpStaging>;
 
@@ -43,7 +44,7 @@ class DualBlock {
     queue_.init_barriers();
   }
 
-  ARCWELD_DEVICE PersistentQueue& queue() { return queue_; }
+  ARCWELD_DEVICE PersistentQueue<kGathers>& queue() { return queue_; }
 
   template <class Scheduler>
   ARCWELD_DEVICE void produce(const DualMaps<T>& maps, const Scheduler& scheduler) {
@@ -87,7 +88,7 @@ class DualBlock {
 
   Pipe pipeline_;
   WarpStaging staging_;
-  PersistentQueue queue_;
+  PersistentQueue<kGathers> queue_;
 };
 
 template <class T, class Scheduler, class Epilogue>

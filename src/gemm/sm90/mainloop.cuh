@@ -21,8 +21,9 @@ namespace sm90 {
 
 inline constexpr int kBlockRows = 128;
 
-// Its readers are the producer and the consumers' warps.
-using PersistentQueue = JobQueue<1 + kConsumers * kWarpsPerWarpgroup>;
+// Its readers are the producer, the consumers' warps, and any gatherers'.
+template <bool kGathers>
+using PersistentQueue = JobQueue<1 + kConsumers * kWarpsPerWarpgroup + (kGathers ? kGatherWarps : 0)>;
 
 // It gets the shared memory that the block's `Staging` and its queue leave.
 template <class Problem, int kTileN, class Staging>
@@ -46,13 +47,14 @@ class Block {
   static constexpr bool kTakesTurns = Mainloop::kTakesTurns;
   using Staging = std::conditional_t<kTakesTurns, WarpStaging, ConsumerStaging>;
   using Pipe = PersistentPipeline<Problem, Mainloop::kTileN, Staging>;
+  static constexpr bool kGathers = Pipe::kGathers;
 
   ARCWELD_DEVICE void init_barriers() {
     pipeline_.init_barriers(kWarpsPerWarpgroup * (kTakesTurns ? 1 : kConsumers));
     queue_.init_barriers();
   }
 
-  ARCWELD_DEVICE PersistentQueue& queue() { return queue_; }
+  ARCWELD_DEVICE PersistentQueue<kGathers>& queue() { return queue_; }
 
   template <class Scheduler>
   ARCWELD_DEVICE void produce(const TensorMaps<Problem>& maps, const Scheduler& scheduler) {
@@ -66,6 +68,13 @@ class Block {
       lockstep.finish_job();
     });
     pipeline_.drain(cursor);
+  }
+
+  template <class Scheduler>
+  ARCWELD_DEVICE void gather(int warp, const TensorMaps<Problem>& maps, const Scheduler& scheduler) {
+    Cursor cursor = Cursor::of_producer();
+    for_each_tile(scheduler, [&](const Tile& tile) { pipeline_.gather(warp, maps, tile, cursor); });
+    pipeline_.drain_gathers(cursor);
   }
 
   // The consumers own the tiles in turn. A turn is one tile, or all of a chain that has a job to itself.
@@ -130,7 +139,7 @@ class Block {
   // one, the compiler waits for each wgmma before it starts the next.
   template <int kWidth, class Compute>
   ARCWELD_DEVICE static void with_narrowest_accumulator(const Tile& tile, const Compute& compute) {
-    if constexpr (constexpr int kNarrower = kWidth - kWidthGranule; Problem::kIsTransposed && kNarrower > 0) {
+    if constexpr (constexpr int kNarrower = kWidth - kWidthGranule; kHasNarrowTiles<Problem> && kNarrower > 0) {
       if (tile.group.rows() <= kNarrower) return with_narrowest_accumulator<kNarrower>(tile, compute);
     }
     Accumulator<1, kWidth> acc;
@@ -153,7 +162,7 @@ class Block {
 
   Pipe pipeline_;
   Staging staging_;
-  PersistentQueue queue_;
+  PersistentQueue<kGathers> queue_;
 };
 
 template <class Mainloop, class Problem, class Scheduler, class Epilogue>

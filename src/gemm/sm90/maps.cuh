@@ -62,6 +62,14 @@ struct Mapped<Ragged<T>> : OneMap {
   }
 };
 
+// TMA has no part in it: see row_gather.cuh.
+template <class T>
+struct Mapped<Gathered<T>> : Gathered<T> {
+  static Mapped of(const Gathered<T>& rows, int /*box_rows*/) { return {rows}; }
+
+  ARCWELD_DEVICE static void prefetch() {}
+};
+
 template <class Operand>
 struct Mapped<Interleaved<Operand>> {
   Mapped<Operand> sides[2];

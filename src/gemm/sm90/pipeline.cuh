@@ -2,14 +2,16 @@
 #pragma once
 
 #include "gemm/problems.cuh"
+#include "gemm/sm90/gathering_ring.cuh"
+#include "gemm/sm90/row_gather.cuh"
 #include "gemm/sm90/stages.cuh"
 #include "gemm/sm90/tile_loader.cuh"
 
 namespace arcweld::gemm::sm90 {
 
 struct NoChore {
-  ARCWELD_DEVICE static constexpr bool is_done() { return true; }
-  ARCWELD_DEVICE static void do_piece() {}
+  template <class MultiplyUntil>
+  ARCWELD_DEVICE static void run(int /*steps*/, const MultiplyUntil& /*multiply_until*/) {}
 };
 
 // Each block of a cluster loads its own `kRows` of A, and its share of B for all of them.
@@ -24,10 +26,11 @@ class Pipeline {
   using A = SharedTile<Step, kRows, Problem::kMajorA>;
   using B = SharedTile<Step, kCols, Problem::kMajorB>;
   using LoaderA = TileLoader<A, 1, kIsGrouped ? kRowsPerGroupedBox : kLiveGranule>;
-  using LoaderB = TileLoader<B, kClusterSize, Problem::kIsTransposed ? kWidthGranule : kCols / kClusterSize>;
+  using LoaderB = TileLoader<B, kClusterSize, kHasNarrowTiles<Problem> ? kWidthGranule : kCols / kClusterSize>;
   using Tiles = Stages<A, B, kBytesLeft>;
 
  public:
+  static constexpr bool kGathers = kIsGathered<decltype(Problem::a)>;
   using Cursor = Tiles::Cursor;
 
   // The result's map is left to whoever stores it.
@@ -41,39 +44,65 @@ class Pipeline {
 
   ARCWELD_DEVICE void load(const TensorMaps<Problem>& maps, const Tile& tile, Cursor& cursor) {
     const int rows = kIsGrouped ? kRows : live_part(tile.row_end - tile.row, kRows);
-    int cols = Problem::kIsTransposed ? round_up(tile.group.rows(), kWidthGranule) : kCols;
+    int cols = kHasNarrowTiles<Problem> ? round_up(tile.group.rows(), kWidthGranule) : kCols;
     if constexpr (!kIsGrouped && B::kIsMNMajor) cols = live_part(tile.col_end - tile.col, kCols);
     for (int offset = first_k(tile); offset < tile.k_size; offset += Step::kK, cursor.advance()) {
-      gpu::Barrier& landed = ring_.acquire(cursor, (rows + cols) * kSwizzleBytes);
+      gpu::Barrier& landed = ring_.acquire(cursor, ((kGathers ? 0 : rows) + cols) * kSwizzleBytes);
       const int k = tile.k_start + offset;
-      LoaderA::load(stages_.a[cursor.stage], maps.a, tile.group, tile.row, rows, k, 0, landed);
+      if constexpr (!kGathers) LoaderA::load(stages_.a[cursor.stage], maps.a, tile.group, tile.row, rows, k, 0, landed);
       if (tile.is_folded) {
         LoaderB::load_alone(stages_.b[cursor.stage], maps.b, tile.group, tile.col, k, landed);
       } else {
         LoaderB::load(stages_.b[cursor.stage], maps.b, tile.group, tile.col, cols, k,
                       kClusterSize > 1 ? gpu::rank_in_cluster() : 0, landed);
       }
+      if constexpr (kGathers) ring_.publish_previous(cursor);
     }
   }
 
-  ARCWELD_DEVICE void drain(Cursor cursor) { ring_.drain(cursor); }
+  // A gatherer warp's part of what `load` leaves out.
+  ARCWELD_DEVICE void gather(int warp, const TensorMaps<Problem>& maps, const Tile& tile, Cursor& cursor) {
+    const RowGather<A, const Element> rows(maps.a, tile, warp);
+    constexpr int kBatch = decltype(rows)::kBatch;
+    auto sources = rows.load_sources(first_k(tile));
+#pragma unroll 1
+    for (int k = first_k(tile); k < tile.k_size; k += kBatch * Step::kK) {
+      const auto next = rows.load_sources(k + kBatch * Step::kK);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (k + i * Step::kK >= tile.k_size) return;
+        ring_.gather(cursor, [&] { rows.copy(stages_.a[cursor.stage], sources[i]); });
+        cursor.advance();
+      }
+      sources = next;
+    }
+  }
 
-  // Sums a tile's rows from `first_row` on, and calls `on_issued()` once its last wgmmas have started. It keeps one
-  // k-step in flight while it does a piece of the `chore`, and waits for the next stage. It finishes the chore.
+  // After the producer's last `load`, and after a gatherer's last `gather`.
+  ARCWELD_DEVICE void drain(Cursor cursor) {
+    if constexpr (kGathers) ring_.publish_previous(cursor);
+    ring_.drain(cursor);
+  }
+  ARCWELD_DEVICE void drain_gathers(Cursor cursor) { ring_.drain(cursor); }
+
+  // Sums a tile's rows from `first_row` on, and calls `on_issued()` once its last wgmmas have started. The `chore` runs
+  // between the k-steps, with one of them in flight: it says how many to start before each of its pieces.
   template <class Acc, class Chore, class OnIssued>
   ARCWELD_DEVICE void multiply(Acc& acc, int steps, int first_row, Cursor& cursor, Chore&& chore,
                                const OnIssued& on_issued) {
     int previous = stages_.template issue_step<Element, false>(acc, first_row, ring_, cursor);
+    int step = 1;
+    const auto multiply_until = [&](int end) __attribute__((always_inline)) {
 #pragma unroll 1
-    for (int step = 1; step < steps || !chore.is_done(); ++step) {
-      if (step < steps) {
+      for (; step < end; ++step) {
         const int current = stages_.template issue_step<Element, true>(acc, first_row, ring_, cursor);
         gpu::wgmma_await<1>();
         ring_.release(previous);
         previous = current;
       }
-      if (!chore.is_done()) chore.do_piece();
-    }
+    };
+    chore.run(steps, multiply_until);
+    multiply_until(steps);
     on_issued();
     await_mma(acc);
     ring_.release(previous);
@@ -88,7 +117,7 @@ class Pipeline {
   ARCWELD_DEVICE static int first_k(const Tile& tile) { return tile.k_size == 0 ? -Step::kK : 0; }
 
   Tiles stages_;
-  Ring<Tiles::kCount, kClusterSize> ring_;
+  std::conditional_t<kGathers, GatheringRing<Tiles::kCount, kClusterSize>, Ring<Tiles::kCount, kClusterSize>> ring_;
 };
 
 }  // namespace arcweld::gemm::sm90

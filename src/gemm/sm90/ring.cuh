@@ -34,9 +34,9 @@ class Ring {
  public:
   using Cursor = RingCursor<kStages>;
 
-  ARCWELD_DEVICE void init_barriers(int reading_warps) {
+  ARCWELD_DEVICE void init_barriers(int reading_warps, int arrivals_when_full = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(arrivals_when_full);
       empty_[stage].init(kClusterSize * reading_warps);
     }
   }
@@ -49,7 +49,7 @@ class Ring {
     return full;
   }
 
-  // For the producer: a block must outlive the others' last arrivals at its barriers.
+  // For whoever fills it: a block must outlive the last arrivals at its barriers.
   ARCWELD_DEVICE void drain(Cursor cursor) {
     for (int stage = 0; stage < kStages; ++stage, cursor.advance()) empty_[cursor.stage].wait(cursor.parity);
   }
@@ -66,7 +66,7 @@ class Ring {
     }
   }
 
- private:
+ protected:
   gpu::Barrier full_[kStages];
   gpu::Barrier empty_[kStages];
 };

@@ -1,5 +1,6 @@
 // Warp specialisation. A block's first warpgroup has its producer thread, which loads, and its dispatcher thread, which
-// claims jobs. The other warpgroups are consumers: they multiply, and run the epilogue.
+// claims jobs. Its last two warps may be gatherers, which load the rows that TMA can't. The other warpgroups are
+// consumers: they multiply, and run the epilogue.
 #pragma once
 
 #include "cuda/ptx_sm90.cuh"
@@ -11,11 +12,14 @@ inline constexpr int kWarpsPerWarpgroup = gpu::kWarpgroupSize / gpu::kWarpSize;
 // A persistent kernel's worker is a cluster of such blocks.
 inline constexpr int kWorkerClusterSize = 2;
 inline constexpr int kConsumers = 2;
+inline constexpr int kGatherWarps = 2;
 inline constexpr int kThreads = (1 + kConsumers) * gpu::kWarpgroupSize;
 
 // A thread starts with 168 registers, and the first warpgroup gives up what the consumers take.
-inline constexpr int kConsumerRegisters = 232;
-inline constexpr int kProducerRegisters = 168 - kConsumers * (kConsumerRegisters - 168);
+template <class Block>
+inline constexpr int kConsumerRegisters = Block::kGathers ? 216 : 232;
+template <class Block>
+inline constexpr int kProducerRegisters = 168 - kConsumers * (kConsumerRegisters<Block> - 168);
 
 ARCWELD_DEVICE int worker_index() { return gpu::block_index() / kWorkerClusterSize; }
 ARCWELD_DEVICE int worker_count() { return gpu::block_count() / kWorkerClusterSize; }
@@ -47,13 +51,17 @@ ARCWELD_DEVICE void run_block(const Operands& operands, const Scheduler& schedul
 
   const int warp = gpu::uniform_warp_index();
   if (warp < kWarpsPerWarpgroup) {
-    if constexpr (Block::kIsPersistent) gpu::shrink_registers<kProducerRegisters>();
+    if constexpr (Block::kIsPersistent) gpu::shrink_registers<kProducerRegisters<Block>>();
     if (warp == 0 && gpu::elect_one()) block.produce(operands, scheduler);
     if constexpr (Block::kIsPersistent) {
       if (warp == 1 && gpu::elect_one()) block.queue().dispatch(scheduler, job_claims);
     }
+    if constexpr (Block::kGathers) {
+      constexpr int kFirst = kWarpsPerWarpgroup - kGatherWarps;
+      if (warp >= kFirst) block.gather(warp - kFirst, operands, scheduler);
+    }
   } else {
-    if constexpr (Block::kIsPersistent) gpu::grow_registers<kConsumerRegisters>();
+    if constexpr (Block::kIsPersistent) gpu::grow_registers<kConsumerRegisters<Block>>();
     block.consume(ConsumerWarp{warp / kWarpsPerWarpgroup - 1, warp - kWarpsPerWarpgroup}, operands, scheduler,
                   epilogue);
   }
