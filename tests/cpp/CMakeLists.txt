@@ -19,10 +19,11 @@ if(ARCWELD_HAS_CUDA)
   target_link_libraries(arcweld_tests PRIVATE CUDA::cudart_static)
 endif()
 if(ARCWELD_HAS_HOPPER)
-  # It passes by compiling.
-  add_library(arcweld_gemm_contracts OBJECT gemm_contracts.cu)
-  target_link_libraries(arcweld_gemm_contracts PRIVATE arcweld_internal)
-  set_target_properties(arcweld_gemm_contracts PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  # The contracts pass by compiling. The library doesn't export its runtime, so the GEMM's tests have their own.
+  add_library(arcweld_gemm_tests OBJECT gemm_contracts.cu gemm_test.cu ../../src/cuda/runtime.cu)
+  target_link_libraries(arcweld_gemm_tests PRIVATE arcweld_internal GTest::gtest)
+  set_target_properties(arcweld_gemm_tests PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(arcweld_tests PRIVATE arcweld_gemm_tests)
 endif()
 
 include(GoogleTest)
