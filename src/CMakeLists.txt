@@ -97,6 +97,10 @@ function(arcweld_add_cpu_product isa)
   arcweld_add_objects(arcweld_product_${isa} gemm/cpu/multiply_kernel.cpp)
   target_compile_definitions(arcweld_product_${isa} PRIVATE ARCWELD_ISA=${isa} Eigen=Eigen_${isa})
   target_compile_options(arcweld_product_${isa} PRIVATE -fopenmp-simd ${ARGN})
+  if(ARCWELD_SANITIZE)
+    # Watching their scopes would keep Eigen's accumulators in memory, at a tenth of the speed.
+    target_compile_options(arcweld_product_${isa} PRIVATE -fno-sanitize-address-use-after-scope)
+  endif()
 endfunction()
 
 # The baseline comes first: of an inline function that several objects hold, the linker keeps the first copy.
