@@ -80,8 +80,10 @@ def test_a_peer_on_other_hardware_is_no_peer(make_page, save, tmp_path):
     save("a.json", 1, [8], {"arcweld": 111, "eager": 222})
     save("b.json", 2, [8], {"arcweld": 333}, gpu="Another GPU")
     page = make_page(tmp_path)
-    assert times(page) == {"333"}
-    assert "a.json: nothing" in "\n".join(page.uses())
+    assert times(page) == {"111", "222", "333"}
+    (row,) = (line for line in page.text.splitlines() if "333 ms" in line)
+    assert "Another GPU" in row
+    assert page.text.count("222 ms") == 1
 
 
 def test_a_command_on_the_page_repeats_its_run(make_page, save, tmp_path, monkeypatch):

@@ -31,6 +31,7 @@ _VARIANTS = {
     "trl": "TRL",
     "two-stage": "Two-stage Triton",
 }
+_USUAL_GPU = "H100"
 _USUAL_SETUP = {"cuda": ("bfloat16", "hopper"), "cpu": ("float32", "cpu")}
 
 
@@ -135,4 +136,6 @@ def setup(case: Case) -> str:
     report = case.run.report
     usual = _USUAL_SETUP[report.hardware.device_type]
     unusual = [each for each in (report.dtype, report.hardware.backend) if each not in usual]
+    if report.hardware.device_type == "cuda" and _USUAL_GPU not in report.hardware.name:
+        unusual.append(report.hardware.name.removeprefix("NVIDIA "))
     return "".join(f", {each}" for each in unusual) + (", warm" if report.settings.warm_cache else "")

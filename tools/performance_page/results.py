@@ -65,8 +65,8 @@ def current_cases(runs: Sequence[Run]) -> list[Case]:
 
 def _identity(run: Run, case: CaseResult) -> tuple[object, ...]:
     report, hardware = run.report, run.report.hardware
-    threads = hardware.processors if hardware.device_type == "cpu" else None
-    return hardware.backend, threads, report.dtype, report.settings.warm_cache, case.suite, *case.shape
+    machine = hardware.processors if hardware.device_type == "cpu" else hardware.name
+    return hardware.backend, machine, report.dtype, report.settings.warm_cache, case.suite, *case.shape
 
 
 def _with_peers(run: Run, case: CaseResult, runs: Sequence[Run]) -> Case:
