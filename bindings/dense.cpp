@@ -19,17 +19,30 @@ std::optional<LoraTerm> lora_term(const Call& call, std::string_view left, std::
   return LoraTerm{.left = call.tensor(left), .right = call.tensor(right)};
 }
 
+template <bool kIsFp8>
+std::optional<Fp8Scales> fp8_scales(const Call& call) {
+  if (!kIsFp8) return std::nullopt;
+  return Fp8Scales{.rows = call.tensor("row_scales"),
+                   .cols = call.tensor("col_scales"),
+                   .dtype = call.flag("is_float16") ? DType::kFloat16 : DType::kBFloat16};
+}
+
+template <bool kIsFp8>
 DenseInputs inputs(const Call& call) {
-  DenseInputs inputs{.x = call.tensor("x"), .layers = {}, .lora = lora_term(call, "xa", "lora_b")};
+  DenseInputs inputs{
+      .x = call.tensor("x"), .layers = {}, .lora = lora_term(call, "xa", "lora_b"), .fp8 = fp8_scales<kIsFp8>(call)};
   for (const Slot& slot : kSlots) {
     if (call.has(slot.weight)) inputs.layers.push_back({call.tensor(slot.weight), call.optional_tensor(slot.bias)});
   }
   return inputs;
 }
 
+template <bool kIsFp8>
 DenseUpstream upstream(const Call& call) {
-  DenseUpstream upstream{
-      .grad_out = call.tensor("grad_out"), .weights = {}, .lora = lora_term(call, "grad_xa", "lora_a")};
+  DenseUpstream upstream{.grad_out = call.tensor("grad_out"),
+                         .weights = {},
+                         .lora = lora_term(call, "grad_xa", "lora_a"),
+                         .fp8 = fp8_scales<kIsFp8>(call)};
   for (const Slot& slot : kSlots) {
     if (call.has(slot.weight)) upstream.weights.push_back(call.tensor(slot.weight));
   }
@@ -59,30 +72,36 @@ void pack(Call& call) {
   pack_adapters(adapters, {.a = call.tensor("lora_a"), .b = call.tensor("lora_b")}, call.context());
 }
 
+template <bool kIsFp8>
 void plain_forward(Call& call) {
-  call.run_in_workspace(linear_workspace_bytes, linear, inputs(call),
+  call.run_in_workspace(linear_workspace_bytes, linear, inputs<kIsFp8>(call),
                         std::optional<TensorView>(call.optional_tensor("residual")), call.tensor("out"));
 }
 
+template <bool kIsFp8>
 void plain_backward(Call& call) {
-  call.run_in_workspace(linear_backward_workspace_bytes, linear_backward, upstream(call), call.tensor("grad_x"));
+  call.run_in_workspace(linear_backward_workspace_bytes, linear_backward, upstream<kIsFp8>(call),
+                        call.tensor("grad_x"));
 }
 
+template <bool kIsFp8>
 void gated_forward(Call& call) {
   call.run_in_workspace(
-      gated_linear_workspace_bytes, gated_linear, inputs(call), gate_kind(call),
+      gated_linear_workspace_bytes, gated_linear, inputs<kIsFp8>(call), gate_kind(call),
       GatedLinearOutputs{.activated = call.tensor("activated"), .gate_up = call.optional_tensor("gate_up")});
 }
 
+template <bool kIsFp8>
 void gated_backward(Call& call) {
   call.run_in_workspace(
-      gated_linear_backward_workspace_bytes, gated_linear_backward, upstream(call), call.tensor("gate_up"),
+      gated_linear_backward_workspace_bytes, gated_linear_backward, upstream<kIsFp8>(call), call.tensor("gate_up"),
       gate_kind(call),
       GatedLinearGradients{.gate_up = call.tensor("grad_gate_up"), .activated = call.optional_tensor("activated")});
 }
 
+template <bool kIsFp8>
 void attention_forward(Call& call) {
-  call.run_in_workspace(attention_inputs_workspace_bytes, attention_inputs, inputs(call), head_transform(call),
+  call.run_in_workspace(attention_inputs_workspace_bytes, attention_inputs, inputs<kIsFp8>(call), head_transform(call),
                         AttentionOutputs{.q = call.tensor("q"),
                                          .k = call.tensor("k"),
                                          .v = call.tensor("v"),
@@ -103,13 +122,42 @@ void attention_backward(Call& call) {
                                            .k_weight = call.optional_tensor("grad_k_weight")});
 }
 
+Fp8Matrix quantized(const Call& call, std::string_view values, std::string_view scales) {
+  return {.values = call.tensor(values), .scales = call.tensor(scales)};
+}
+
+void quantize(Call& call) { fp8_quantize(call.tensor("x"), quantized(call, "values", "scales"), call.context()); }
+
+void transpose(Call& call) {
+  fp8_transpose(call.tensor("x"), call.tensor("scales"), call.tensor("out"), call.context());
+}
+
+void quantize_columns(Call& call) {
+  std::vector<TensorView> blocks;
+  for (const std::string_view name : {"block0", "block1", "block2"}) {
+    if (call.has(name)) blocks.push_back(call.tensor(name));
+  }
+  Fp8Layouts out{.transposed = quantized(call, "transposed_values", "transposed_scales")};
+  if (call.has("values")) out.upright = quantized(call, "values", "scales");
+  call.run_in_workspace(fp8_quantize_columns_workspace_bytes, fp8_quantize_columns, blocks,
+                        std::optional<TensorView>(call.optional_tensor("factors")), out);
+}
+
 const Exports kExports{{"pack_adapters", pack},
-                       {"linear", plain_forward},
-                       {"linear_backward", plain_backward},
-                       {"gated_linear", gated_forward},
-                       {"gated_linear_backward", gated_backward},
-                       {"attention_inputs", attention_forward},
-                       {"attention_inputs_backward", attention_backward}};
+                       {"linear", plain_forward<false>},
+                       {"linear_fp8", plain_forward<true>},
+                       {"linear_backward", plain_backward<false>},
+                       {"linear_backward_fp8", plain_backward<true>},
+                       {"gated_linear", gated_forward<false>},
+                       {"gated_linear_fp8", gated_forward<true>},
+                       {"gated_linear_backward", gated_backward<false>},
+                       {"gated_linear_backward_fp8", gated_backward<true>},
+                       {"attention_inputs", attention_forward<false>},
+                       {"attention_inputs_fp8", attention_forward<true>},
+                       {"attention_inputs_backward", attention_backward},
+                       {"fp8_quantize", quantize},
+                       {"fp8_transpose", transpose},
+                       {"fp8_quantize_columns", quantize_columns}};
 
 }  // namespace
 }  // namespace arcweld::binding

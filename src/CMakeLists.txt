@@ -31,6 +31,7 @@ add_library(arcweld SHARED
   dense/attention.cpp
   dense/linear.cpp
   dense/operands.cpp
+  dense/quantize.cpp
   gemm/cpu/multiply.cpp
   head/arguments.cpp
   head/distill/distill.cpp
@@ -171,6 +172,8 @@ if(ARCWELD_HAS_HOPPER)
     dense/heads_backward_sm90.cu
     dense/heads_sm90.cu
     dense/linear_sm90.cu
+    dense/quantize_rows_sm90.cu
+    dense/quantize_tiles_sm90.cu
     head/backward_sm90.cu
     head/distill/distill_sm90.cu
     head/forward_sm90.cu

@@ -5,5 +5,6 @@
 #pragma once
 
 #include "arcweld/dense/attention.h"
+#include "arcweld/dense/fp8.h"
 #include "arcweld/dense/linear.h"
 #include "arcweld/dense/lora.h"

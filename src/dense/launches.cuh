@@ -4,7 +4,7 @@
 #pragma once
 
 #include "dense/problems.h"
-#include "gemm/sm90/dense_gemm.cuh"
+#include "gemm/sm90/fp8_gemm.cuh"
 
 namespace arcweld::dense {
 
@@ -33,7 +33,7 @@ void run_with_epilogue(const gemm::DenseOperands& operands, Arena& arena, const 
                        const MakeEpilogue& make_epilogue) {
   const int rows = operands.rows();
   const int width = operands.parts.joined_width();
-  const bool is_fused = tile_for<kMajorB>(operands, site.device) == gemm::kLargeTile;
+  const bool is_fused = operands.is_fp8() || tile_for<kMajorB>(operands, site.device) == gemm::kLargeTile;
   auto* const job_claims = arena.take<unsigned>(1);
   const Matrix<void> result{arena.take<std::uint16_t>(is_fused ? 0 : int64_t{rows} * width), rows, width, width};
   if (arena.is_measuring() || rows == 0) return;
@@ -41,6 +41,7 @@ void run_with_epilogue(const gemm::DenseOperands& operands, Arena& arena, const 
   const gpu::Stream stream(site);
   gpu::with_16_bit_type(operands.dtype, [&]<class T>(T zero) {
     const auto epilogue = make_epilogue(zero);
+    if (operands.is_fp8()) return gemm::sm90::launch_fp8_gemm(stream, operands, epilogue, job_claims);
     if (is_fused)
       return gemm::sm90::launch_dense_gemm<gemm::kLargeTile, kMajorB>(stream, operands, epilogue, job_claims);
     Plain plain{.operands = operands, .is_backward = kMajorB == gemm::Major::kMN, .out = result};

@@ -69,6 +69,7 @@ template <Major kMajorB>
 void launch_major(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims) {
   gpu::with_16_bit_type(problem.operands.dtype, [&]<class T>(T) {
     const AddResidual<T> epilogue(problem);
+    if (problem.operands.is_fp8()) return gemm::sm90::launch_fp8_gemm(stream, problem.operands, epilogue, job_claims);
     launch_with_tile<kMajorB>(tile_for<kMajorB>(problem.operands, stream.device()), stream, problem.operands, epilogue,
                               job_claims);
   });

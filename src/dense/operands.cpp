@@ -15,10 +15,13 @@ constexpr std::array<std::string_view, kMostParts> kBiases{"bias 0", "bias 1", "
 
 DenseOperands::Bits check_operand(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, Dim rows,
                                   Dim cols) {
+  if (dtype == DType::kUInt8) {
+    const auto bytes = check_bytes(check, name, tensor, rows, cols);
+    return {static_cast<const std::uint16_t*>(tensor.data()), bytes.rows, bytes.cols / 2, bytes.row_stride / 2};
+  }
   check.tensor(name, tensor).dtype({dtype}).shape({rows, cols});
   check_packs(check, name, tensor);
-  for (const int64_t each : tensor.shape()) check.at_most("a matrix's size", each, kMostSize);
-  if (col_count(tensor) == 0) check.fail(name, " must have columns, but has shape ", to_string(tensor.shape()));
+  check_sizes(check, name, tensor);
   return matrix_of<const std::uint16_t>(tensor);
 }
 
@@ -31,31 +34,50 @@ DenseOperands::Bits check_weight(Checks& check, size_t index, const TensorView& 
   return bits;
 }
 
-DType check_first(Checks& check, std::string_view name, const TensorView& tensor, size_t layers, size_t least,
-                  size_t most) {
-  check.tensor(name, tensor).dtype({DType::kBFloat16, DType::kFloat16});
+DType check_first(Checks& check, std::string_view name, const TensorView& tensor, const std::optional<Fp8Scales>& fp8,
+                  size_t layers, size_t least, size_t most) {
+  if (!fp8) check.tensor(name, tensor).dtype({DType::kBFloat16, DType::kFloat16});
+  if (fp8 && fp8->dtype != DType::kBFloat16 && fp8->dtype != DType::kFloat16)
+    check.fail<TypeError>("fp8.dtype must be bfloat16 or float16, but is ", to_string(fp8->dtype));
   if (layers < least || layers > most)
     check.fail("there must be ", least, " to ", most, " layers, but there are ", layers);
-  return tensor.dtype();
+  return fp8 ? fp8->dtype : tensor.dtype();
 }
 
 }  // namespace
 
-void check_packs(Checks& check, std::string_view name, const TensorView& tensor) {
+void check_packs(Checks& check, std::string_view name, const TensorView& tensor, int pack_size) {
   if (tensor.numel() == 0) return;
   check.tensor(name, tensor).aligned(16);
   const int last = tensor.rank() - 1;
-  bool fits = tensor.shape()[last] % kPackSize == 0 && tensor.strides()[last] == 1;
+  bool fits = tensor.shape()[last] % pack_size == 0 && tensor.strides()[last] == 1;
   for (int axis = 0; axis < last; ++axis) {
     const int64_t stride = tensor.strides()[axis];
     if (tensor.shape()[axis] == 1) continue;
-    fits &= stride % kPackSize == 0 && stride >= tensor.shape()[last];
+    fits &= stride % pack_size == 0 && stride >= tensor.shape()[last];
     // Only the batch axis of [B, S, heads, D] may have more.
     if (last - axis <= 2) check.at_most("a row's stride", stride, gemm::kMostRowStride);
   }
   if (fits) return;
-  check.fail(name, " must have contiguous rows, whose length and strides are multiples of ", kPackSize,
+  check.fail(name, " must have contiguous rows, whose length and strides are multiples of ", pack_size,
              ", but has shape ", to_string(tensor.shape()), " and strides ", to_string(tensor.strides()));
+}
+
+void check_sizes(Checks& check, std::string_view name, const TensorView& matrix) {
+  for (const int64_t each : matrix.shape()) check.at_most("a matrix's size", each, kMostSize);
+  if (col_count(matrix) == 0) check.fail(name, " must have columns, but has shape ", to_string(matrix.shape()));
+}
+
+Matrix<std::uint8_t> check_bytes(Checks& check, std::string_view name, const TensorView& tensor, Dim rows, Dim cols) {
+  check.tensor(name, tensor).dtype({DType::kUInt8}).shape({rows, cols});
+  check_packs(check, name, tensor, kFp8PackSize);
+  check_sizes(check, name, tensor);
+  return matrix_of<std::uint8_t>(tensor);
+}
+
+float* check_scales(Checks& check, std::string_view name, const TensorView& tensor, Dim size) {
+  check.tensor(name, tensor).dtype({DType::kFloat32}).shape({size}).contiguous();
+  return static_cast<float*>(const_cast<void*>(tensor.data()));
 }
 
 Matrix<void> check_rows(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, int cols) {
@@ -65,18 +87,25 @@ Matrix<void> check_rows(Checks& check, std::string_view name, const TensorView& 
 }
 
 DenseOperands check_forward(Checks& check, const DenseInputs& inputs, size_t least_layers, size_t most_layers) {
-  DenseOperands operands{.dtype = check_first(check, "x", inputs.x, inputs.layers.size(), least_layers, most_layers)};
+  DenseOperands operands{
+      .dtype = check_first(check, "x", inputs.x, inputs.fp8, inputs.layers.size(), least_layers, most_layers)};
+  const DType stored = inputs.fp8 ? DType::kUInt8 : operands.dtype;
   gemm::Parts& parts = operands.parts;
   DenseOperands::Term& main = operands.terms[operands.term_count++];
-  main.a = check_operand(check, "x", inputs.x, operands.dtype, "M", "K");
+  main.a = check_operand(check, "x", inputs.x, stored, "M", "K");
   for (const auto& [weight, bias] : inputs.layers) {
     const int part = parts.count;
-    main.b[part] = check_weight(check, part, weight, operands.dtype);
+    main.b[part] = check_weight(check, part, weight, stored);
     parts.add(main.b[part].rows);
     if (!bias) continue;
     check.tensor(kBiases[part], *bias).dtype({operands.dtype}).shape({parts.widths[part]});
     check_packs(check, kBiases[part], *bias);
     operands.biases[part] = bias->data();
+  }
+  if (inputs.fp8) {
+    operands.scales = {check_scales(check, "fp8.rows", inputs.fp8->rows, "M"),
+                       check_scales(check, "fp8.cols", inputs.fp8->cols, parts.joined_width())};
+    check.tensor("fp8.cols", inputs.fp8->cols).aligned(16);
   }
   if (inputs.lora) {
     DenseOperands::Term& lora = operands.terms[operands.term_count++];
@@ -88,8 +117,13 @@ DenseOperands check_forward(Checks& check, const DenseInputs& inputs, size_t lea
 }
 
 DenseOperands check_backward(Checks& check, const DenseUpstream& upstream) {
-  DenseOperands operands{.dtype =
-                             check_first(check, "grad_out", upstream.grad_out, upstream.weights.size(), 1, kMostParts)};
+  if (upstream.fp8) {
+    DenseInputs inputs{.x = upstream.grad_out, .layers = {}, .lora = upstream.lora, .fp8 = upstream.fp8};
+    for (const TensorView& weight : upstream.weights) inputs.layers.push_back({weight});
+    return check_forward(check, inputs, 1, 1);
+  }
+  DenseOperands operands{
+      .dtype = check_first(check, "grad_out", upstream.grad_out, std::nullopt, upstream.weights.size(), 1, kMostParts)};
   int width = 0;
   for (const TensorView& weight : upstream.weights) {
     const int term = operands.term_count++;

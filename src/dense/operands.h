@@ -9,7 +9,16 @@
 namespace arcweld::dense {
 
 // The tensor's rows are contiguous, start on 16 bytes, and are whole packs.
-void check_packs(Checks& check, std::string_view name, const TensorView& tensor);
+void check_packs(Checks& check, std::string_view name, const TensorView& tensor, int pack_size = gemm::kPackSize);
+
+// A matrix has columns, and sizes that the kernels can index.
+void check_sizes(Checks& check, std::string_view name, const TensorView& matrix);
+
+inline constexpr int kFp8PackSize = 16;
+
+// FP8 values in packs, and their scales.
+Matrix<std::uint8_t> check_bytes(Checks& check, std::string_view name, const TensorView& tensor, Dim rows, Dim cols);
+float* check_scales(Checks& check, std::string_view name, const TensorView& tensor, Dim size);
 
 // A tensor [M, cols] of `dtype`, in packs.
 Matrix<void> check_rows(Checks& check, std::string_view name, const TensorView& tensor, DType dtype, int cols);

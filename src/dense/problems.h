@@ -10,7 +10,7 @@ namespace arcweld::dense {
 
 struct Plain {
   gemm::DenseOperands operands;
-  bool is_backward;  // B is then N-major.
+  bool is_backward;  // B is then N-major, except in FP8.
   Matrix<void> out;
   Matrix<void> residual{};
   bool is_float32 = false;  // Whether those two are.

@@ -69,6 +69,12 @@ struct Parts {
   bool is_paired = false;
 };
 
+// Of a first term in FP8, whose matrices are then given as pairs of elements.
+struct Scales {
+  const float* rows = nullptr;
+  const float* cols = nullptr;  // Of the parts side by side. They start on 16 bytes.
+};
+
 // Every matrix has contiguous rows that start on 16 bytes, and are a whole number of packs long. None is empty.
 struct DenseOperands {
   using Bits = Matrix<const std::uint16_t>;
@@ -79,12 +85,14 @@ struct DenseOperands {
   };
 
   [[nodiscard]] int rows() const { return terms[0].a.rows; }
+  [[nodiscard]] bool is_fp8() const { return scales.cols != nullptr; }
 
   DType dtype;
   Parts parts{};
   std::array<Term, kMostTerms> terms{};
   int term_count = 0;
   std::array<const void*, kMostParts> biases{};  // Of `dtype`, or null.
+  Scales scales{};
 };
 
 }  // namespace arcweld::gemm

@@ -11,6 +11,7 @@
 
 #include "arcweld/activation.h"
 #include "arcweld/context.h"
+#include "arcweld/dense/fp8.h"
 #include "arcweld/dense/lora.h"
 #include "arcweld/export.h"
 #include "arcweld/tensor.h"
@@ -27,6 +28,8 @@ struct DenseInputs {
   TensorView x;  ///< [M, K].
   std::vector<DenseLayer> layers;
   std::optional<LoraTerm> lora{};
+  /// With it, `x` and the weights are in FP8.
+  std::optional<Fp8Scales> fp8{};
 };
 
 /// The gradient of those results, and what turns it into the gradient of x.
@@ -34,6 +37,9 @@ struct DenseUpstream {
   TensorView grad_out;  ///< [M, N].
   std::vector<TensorView> weights;
   std::optional<LoraTerm> lora{};
+  /// With it, `grad_out` is in FP8, and so is the one weight [K, N], which is the transpose of all the layers'.
+  /// `lora.right` is transposed too.
+  std::optional<Fp8Scales> fp8{};
 };
 
 /// `out` is [M, N], and gets `residual` added. Those two may both be float32.

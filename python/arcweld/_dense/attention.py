@@ -1,15 +1,16 @@
 """A block's work ahead of attention: the projections, the heads' norms and the rotation."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from arcweld._arguments import BOOL, INTEGER, needs_gradient, require
-from arcweld._dense.adapters import with_adapters
-from arcweld._dense.gradients import backward_schema, differentiate_layers, keep_input
+from arcweld._dense.gradients import backward_schema
 from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.normalize import normalize
-from arcweld._dense.products import Product
+from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, parameter_names
 from arcweld._layer.rotary import check_positions
 from arcweld._library import Allocator, Args, Op
@@ -30,6 +31,7 @@ def attention_inputs(
     positions: Tensor | None = None,
     interleaved: bool = False,
     return_residual: bool = False,
+    precision: str | None = None,
 ) -> tuple[Tensor, ...]:
     """Queries, keys and values of `norm(x)`, each `[B, S, heads, head_dim]`. Dtypes are as in `linear`.
 
@@ -41,6 +43,7 @@ def attention_inputs(
         q_norm: An RMS norm over each head, ahead of the rotation. So is `k_norm`.
         return_residual: Also returns `x`, for the block's residual sum. The norm's backward then adds up the two
             gradients of `x`, which saves autograd a pass.
+        precision: As for `linear`.
     """
     op = "attention_inputs"
     check = Checks(op, x)
@@ -55,15 +58,17 @@ def attention_inputs(
     check.norm("norm", norm, x.shape[-1])
     check.norm("q_norm", q_norm, head_dim)
     check.norm("k_norm", k_norm, head_dim)
+    if precision is not None:
+        check_precision(op, precision, q=layers[0], k=layers[1], v=layers[2])
 
     x, residual = normalize(x, norm, check.dtype, passes_on=return_residual)
-    args = {"x": x, **with_adapters(x, layers), "head_dim": head_dim}
+    args = {"x": x, **PRECISIONS[precision].operands(x, layers), "head_dim": head_dim}
     args |= {"cos": cos, "sin": sin, "positions": positions, "interleaved": interleaved}
     for names, each in zip(NORMED, (q_norm, k_norm), strict=True):
         args[names.weight], args[names.eps], args[names.zero_centered] = (None, None, False) if each is None else each
     is_recorded = needs_gradient(*(args[name] for name in _INPUTS))
     args |= {f"wants_{names.unnormed}": is_recorded and args[names.eps] is not None for names in NORMED}
-    results = _forward.by_name(args)
+    results = _forward[precision].by_name(args)
     heads = results["q"], results["k"], results["v"]
     return (*heads, residual) if return_residual else heads
 
@@ -115,39 +120,40 @@ def _allocate_grad_x(args: Args) -> Tensor:
     return grad_q.new_empty((*grad_q.shape[:-2], args["weight0"].shape[1]))
 
 
-def _differentiate(args: Args) -> Args:
+def _differentiate(backward: Op, args: Args) -> Args:
     """A result that nobody used has a gradient of zero."""
     arrived = next(args[name] for name in _UPSTREAM if args[name] is not None)
     for index, name in enumerate(_UPSTREAM):
         if args[name] is None:
             heads = args[f"weight{index}"].shape[0] // args["head_dim"]
             args[name] = arrived.new_zeros((*arrived.shape[:-2], heads, args["head_dim"]))
-    return _backward.by_name(args)
+    return backward.by_name(args)
 
 
 _UPSTREAM = ("grad_q", "grad_k", "grad_v")
 _INPUTS = ("x", *parameter_names(3), "q_weight", "k_weight")
 _UNNORMED = "Tensor? q_unnormed, Tensor? k_unnormed"
-_backward = Op(
-    backward_schema(
-        "attention_inputs",
-        3,
-        f"Tensor grad_q, Tensor grad_k, Tensor grad_v, {HEADS_SCHEMA}, {_UNNORMED}",
-        "q_weight",
-        "k_weight",
-    ),
-    results={"grad_x": _allocate_grad_x},
-    run=lambda args: differentiate_layers(Heads(args).backward(), args),
-)
-_forward = Op(
-    f"attention_inputs(Tensor x, {layers_schema(3)}, {PACKED_SCHEMA}, {HEADS_SCHEMA}, bool wants_q_unnormed,"
-    f" bool wants_k_unnormed) -> (Tensor q, Tensor k, Tensor v, {_UNNORMED})",
-    results={
-        name: _allocate_heads(f"weight{'qkv'.index(name[0])}") for name in ("q", "k", "v", "q_unnormed", "k_unnormed")
-    },
-    run=lambda args: Heads(args).forward(Product.of(args["x"], args)),
-    check=check_positions,
-    backward=_backward,
-    keep=keep_input,
-    differentiate=_differentiate,
-)
+
+
+def _declare(precision: Precision) -> Op:
+    name = f"attention_inputs{precision.suffix}"
+    arguments = f"Tensor grad_q, Tensor grad_k, Tensor grad_v{precision.schema}, {HEADS_SCHEMA}, {_UNNORMED}"
+    backward = Op(
+        backward_schema(name, 3, arguments, "q_weight", "k_weight"),
+        results={"grad_x": _allocate_grad_x},
+        run=lambda args: precision.differentiate(Heads(args).backward(), args),
+    )
+    results = "q", "k", "v", "q_unnormed", "k_unnormed"
+    return Op(
+        f"{name}(Tensor x{precision.schema}, {layers_schema(3)}, {PACKED_SCHEMA}, {HEADS_SCHEMA},"
+        f" bool wants_q_unnormed, bool wants_k_unnormed) -> (Tensor q, Tensor k, Tensor v, {_UNNORMED})",
+        results={each: _allocate_heads(f"weight{'qkv'.index(each[0])}") for each in results},
+        run=lambda args: Heads(args).forward(precision.product.of(args["x"], args)),
+        check=lambda _, args: check_positions("attention_inputs", args),
+        backward=backward,
+        keep=precision.keep,
+        differentiate=partial(_differentiate, backward),
+    )
+
+
+_forward = {name: _declare(each) for name, each in PRECISIONS.items()}

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from arcweld._dense.products import cast_weights
 from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
-from arcweld._dense.tiers import aligned, as_rows, is_fused, optional_rows
+from arcweld._dense.tiers import aligned, as_rows, is_fused
 from arcweld._library import Args, call_native
 
 
@@ -40,6 +40,10 @@ class Upstream:
         self._grad_xa: Tensor | None = None
         if args["lora_b"] is not None and (wants_a or args["grad_x"] is not None):
             self._grad_xa = _product(self._rows, args["lora_b"], self._rows.dtype)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        args = self._args
         self._weights = cast_weights(args, self._rows.dtype) if args["grad_x"] is not None else []
 
     def is_fused(self) -> bool:
@@ -79,13 +83,6 @@ class Upstream:
                 if grad_lora_b is None:
                     grad_lora_b = _product(self._rows.T, as_rows(args["xa"]), torch.float32)
                 torch.mul(grad_lora_b[rows, ranks], args[slot.scale], out=out)
-
-
-def differentiate_layers(grad_out: Tensor, args: Args) -> None:
-    upstream = Upstream(grad_out, args)
-    if args["grad_x"] is not None:
-        upstream.input_gradient(as_rows(args["grad_x"]))
-    upstream.parameter_gradients(optional_rows(args["x"]))
 
 
 def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,17 +4,22 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from arcweld._dense.adapters import with_adapters
-from arcweld._dense.gradients import allocate_grad_x, backward_schema, differentiate_layers, keep_input
+from arcweld._dense.gradients import allocate_grad_x, backward_schema
 from arcweld._dense.layers import Checks, Linear, Lora
-from arcweld._dense.products import Product
+from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema
 from arcweld._dense.tiers import as_rows, optional_rows
 from arcweld._library import Args, Op
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, lora: Lora | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    lora: Lora | None = None,
+    residual: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`residual + x @ weight.T + bias`, with an adapter's term inside the same product. It follows autocast.
 
@@ -24,20 +29,29 @@ def linear(
         bias: `[N]`.
         lora: In any float dtype.
         residual: `[..., N]`, in the product's dtype or float32. The result has its dtype.
+        precision: "fp8" runs the products of both passes in E4M3. Each weight's sizes must then be multiples of 16.
     """
     check = Checks("linear", x)
     layer = check.layer("", Linear(weight, bias, lora), x.shape[-1])
     check.residual(residual, weight.shape[0])
-    return apply_layer(x.to(check.dtype), layer, residual)
+    if precision is not None:
+        check_precision("linear", precision, weight=layer)
+    return apply_layer(x.to(check.dtype), layer, residual, precision)
 
 
-def apply_layer(x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+def apply_layer(x: Tensor, layer: Linear, residual: Tensor | None, precision: str | None) -> Tensor:
     """`linear`, on checked arguments."""
-    return _linear.by_name({"x": x, **with_adapters(x, [layer]), "residual": residual})["out"]  # type: ignore[no-any-return]
+    args = {"x": x, **PRECISIONS[precision].operands(x, [layer]), "residual": residual}
+    return _linear[precision].by_name(args)["out"]  # type: ignore[no-any-return]
 
 
 def declare_layer(
-    name: str, source: str, backward: Op, keep: Callable[[Args], Args], arguments: str = "Tensor x"
+    name: str,
+    precision: Precision,
+    source: str,
+    backward: Op,
+    keep: Callable[[Args], Args],
+    arguments: str = "Tensor x",
 ) -> Op:
     """An op that applies one layer to its argument `source`, and adds a residual."""
 
@@ -47,7 +61,7 @@ def declare_layer(
         return x.new_empty((*x.shape[:-1], args["weight0"].shape[0]), dtype=dtype)
 
     def run(args: Args) -> None:
-        Product.of(args[source], args).linear(as_rows(args["out"]), optional_rows(args["residual"]))
+        precision.product.of(args[source], args).linear(as_rows(args["out"]), optional_rows(args["residual"]))
 
     def differentiate(args: Args) -> Args:
         """As with any sum, the residual gets the very tensor that arrived."""
@@ -55,7 +69,8 @@ def declare_layer(
         return backward.by_name(args | {"wants_grad_residual": False}) | {"grad_residual": passed_on}
 
     return Op(
-        f"{name}({arguments}, {layers_schema(1)}, {PACKED_SCHEMA}, Tensor? residual) -> Tensor out",
+        f"{name}{precision.suffix}({arguments}{precision.schema}, {layers_schema(1)}, {PACKED_SCHEMA},"
+        " Tensor? residual) -> Tensor out",
         results={"out": allocate},
         run=run,
         backward=backward,
@@ -65,9 +80,16 @@ def declare_layer(
     )
 
 
-_backward = Op(
-    backward_schema("linear", 1, "Tensor grad_out", "residual"),
-    results={"grad_x": allocate_grad_x},
-    run=lambda args: differentiate_layers(args["grad_out"], args),
-)
-_linear = declare_layer("linear", "x", _backward, keep_input)
+def declare_backward(name: str, count: int, precision: Precision, *others: str) -> Op:
+    """Of an op whose result is that of its `count` layers."""
+    return Op(
+        backward_schema(name + precision.suffix, count, f"Tensor grad_out{precision.schema}", *others),
+        results={"grad_x": allocate_grad_x},
+        run=lambda args: precision.differentiate(args["grad_out"], args),
+    )
+
+
+_linear = {
+    name: declare_layer("linear", each, "x", declare_backward("linear", 1, each, "residual"), each.keep)
+    for name, each in PRECISIONS.items()
+}

@@ -4,15 +4,16 @@ The first gives the gate and up, and their activation. The second multiplies tha
 a function of the gate and up. So only those are kept, and its backward's epilogue makes the activation again.
 """
 
+from functools import partial
+
 from torch import Tensor
 
 from arcweld._arguments import STRING, needs_gradient, require
-from arcweld._dense.adapters import with_adapters
-from arcweld._dense.gradients import Upstream, allocate_grad_x, backward_schema, differentiate_layers, keep_input
+from arcweld._dense.gradients import backward_schema
 from arcweld._dense.layers import Checks, Linear, Norm
-from arcweld._dense.linear import apply_layer, declare_layer
+from arcweld._dense.linear import apply_layer, declare_backward, declare_layer
 from arcweld._dense.normalize import normalize
-from arcweld._dense.products import Product
+from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
 from arcweld._dense.tiers import aligned, as_rows, optional_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
@@ -30,6 +31,7 @@ def mlp(
     kind: str | Swiglu = "silu",
     norm: Norm | None = None,
     residual: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`residual + down(f(gate(h)) * up(h))`, with `h = norm(x)`. Dtypes are as in `linear`.
 
@@ -41,6 +43,7 @@ def mlp(
         kind: As for `gated_activation`.
         norm: An RMS norm over K.
         residual: `[..., N]`. It may be `x` itself.
+        precision: As for `linear`.
     """
     check = Checks("mlp", x)
     if not isinstance(kind, Swiglu):
@@ -54,6 +57,8 @@ def mlp(
     down = check.layer("down", down, width // 2 if up is None else width)
     check.norm("norm", norm, x.shape[-1])
     check.residual(residual, down.weight.shape[0])
+    if precision is not None:
+        check_precision("mlp", precision, gate=gate, up=up, down=down)
 
     if residual is x:
         x, residual = normalize(x, norm, check.dtype, passes_on=True)
@@ -61,12 +66,13 @@ def mlp(
         x, _ = normalize(x, norm, check.dtype, passes_on=False)
     gating = gate_arguments(kind)
     is_recorded = needs_gradient(x, *(tensor for layer in (gate, up, down) for tensor in _parameters(layer)))
-    hidden = _gated.by_name({"x": x, **with_adapters(x, [gate, up]), **gating, "wants_out": is_recorded})
+    operands = PRECISIONS[precision].operands
+    hidden = _gated[precision].by_name({"x": x, **operands(x, [gate, up]), **gating, "wants_out": is_recorded})
     activated = hidden["activated"]
     if not is_recorded:
-        return apply_layer(activated, down, residual)
-    args = {"x": hidden["out"], "activated": activated, **gating, **with_adapters(activated, [down])}
-    out: Tensor = _down.by_name(args | {"residual": residual})["out"]
+        return apply_layer(activated, down, residual, precision)
+    args = {"x": hidden["out"], "activated": activated, **gating, **operands(activated, [down])}
+    out: Tensor = _down[precision].by_name(args | {"residual": residual})["out"]
     return out
 
 
@@ -84,8 +90,8 @@ def _activate(gate_up: Tensor, out: Tensor, args: Args) -> None:
     call_native("gated_activation_swiglu", {"gate": gate_up, "up": None, **_gating(args), "out": out})
 
 
-def _run_gated(args: Args) -> None:
-    product = Product.of(args["x"], args)
+def _run_gated(precision: Precision, args: Args) -> None:
+    product = precision.product.of(args["x"], args)
     gate_up, activated = optional_rows(args["out"]), as_rows(args["activated"])
     widths = [activated.shape[1]] * 2
     if len(product.weights) == 1:
@@ -100,8 +106,8 @@ def _run_gated(args: Args) -> None:
     return _activate(gate_up, activated, args)
 
 
-def _run_down_backward(args: Args) -> None:
-    upstream = Upstream(args["grad_out"], args)
+def _run_down_backward(precision: Precision, args: Args) -> None:
+    upstream = precision.upstream(args["grad_out"], args)
     gate_up, grad_gate_up = as_rows(args["x"]), optional_rows(args["grad_x"])
     shape = len(gate_up), gate_up.shape[1] // 2
     needs_activated = args["grad_weight0"] is not None or args["grad_a0"] is not None
@@ -121,25 +127,32 @@ def _run_down_backward(args: Args) -> None:
     upstream.parameter_gradients(activated)
 
 
-_gated = Op(
-    f"gated_linear(Tensor x, {layers_schema(2)}, {PACKED_SCHEMA}, {GATE_SCHEMA}, bool wants_out)"
-    " -> (Tensor? out, Tensor activated)",
-    results={
-        "out": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args))),
-        "activated": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args) // 2)),
-    },
-    run=_run_gated,
-    backward=Op(
-        backward_schema("gated_linear", 2, "Tensor grad_out"),
-        results={"grad_x": allocate_grad_x},
-        run=lambda args: differentiate_layers(args["grad_out"], args),
-    ),
-    keep=keep_input,
-)
-_down = declare_layer(
-    "gated_down",
-    "activated",
-    Op(backward_schema("gated_down", 1, f"Tensor grad_out, {GATE_SCHEMA}", "residual"), run=_run_down_backward),
-    keep=lambda args: {"dtype": args["x"].dtype},
-    arguments=f"Tensor x, Tensor activated, {GATE_SCHEMA}",
-)
+def _declare_gated(precision: Precision) -> Op:
+    return Op(
+        f"gated_linear{precision.suffix}(Tensor x{precision.schema}, {layers_schema(2)}, {PACKED_SCHEMA},"
+        f" {GATE_SCHEMA}, bool wants_out) -> (Tensor? out, Tensor activated)",
+        results={
+            "out": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args))),
+            "activated": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args) // 2)),
+        },
+        run=partial(_run_gated, precision),
+        backward=declare_backward("gated_linear", 2, precision),
+        keep=precision.keep,
+    )
+
+
+def _declare_down(precision: Precision) -> Op:
+    arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}"
+    schema = backward_schema(f"gated_down{precision.suffix}", 1, arguments, "residual")
+    return declare_layer(
+        "gated_down",
+        precision,
+        "activated",
+        Op(schema, run=partial(_run_down_backward, precision)),
+        keep=lambda args: {"dtype": args["x"].dtype, "x8": None},
+        arguments=f"Tensor x, Tensor activated, {GATE_SCHEMA}",
+    )
+
+
+_gated = {name: _declare_gated(each) for name, each in PRECISIONS.items()}
+_down = {name: _declare_down(each) for name, each in PRECISIONS.items()}

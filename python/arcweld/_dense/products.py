@@ -16,6 +16,10 @@ def cast_weights(args: Args, dtype: torch.dtype) -> list[Tensor]:
     return [weight.to(dtype) for slot in SLOTS if (weight := args.get(slot.weight)) is not None]
 
 
+def cast_biases(args: Args, dtype: torch.dtype, count: int) -> list[Tensor | None]:
+    return [None if (bias := args[slot.bias]) is None else bias.to(dtype) for slot in SLOTS[:count]]
+
+
 @dataclass
 class Product:
     """`x @ weights.T + biases + xa @ lora_b.T`, with the layers side by side. All have one dtype."""
@@ -29,7 +33,7 @@ class Product:
     @staticmethod
     def of(x: Tensor, args: Args) -> "Product":
         weights = cast_weights(args, x.dtype)
-        biases = [None if (bias := args[slot.bias]) is None else bias.to(x.dtype) for slot in SLOTS[: len(weights)]]
+        biases = cast_biases(args, x.dtype, len(weights))
         return Product(as_rows(x), weights, biases, optional_rows(args["xa"]), args["lora_b"])
 
     def is_fused(self) -> bool:

@@ -18,9 +18,13 @@ def _is_hopper(index: int) -> bool:
     return bool(native.cuda_backend(index, False) == "hopper")
 
 
+def has_kernels(x: Tensor) -> bool:
+    return x.is_cuda and _is_hopper(x.get_device()) and not is_portable_forced()
+
+
 def is_fused(x: Tensor, *weights: Tensor) -> bool:
     """A weight is never copied to make it so."""
-    if not (x.is_cuda and x.itemsize == 2 and _is_hopper(x.get_device())) or is_portable_forced():
+    if x.itemsize != 2 or not has_kernels(x):
         return False
     for weight in weights:
         outputs, inputs = weight.shape

@@ -1,6 +1,7 @@
 """Arcweld's kernels in Hugging Face transformers models."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from arcweld._arguments import BOOL, OPTIONAL_TENSOR, TENSOR, optional, require
+from arcweld._dense.precisions import check_precision
 from arcweld._softmax.tokens import TokenStats
 from arcweld.integrations._hosts import import_host
 
@@ -24,21 +26,27 @@ class Report:
         replaced: The modules that now run on Arcweld, by part: "loss", "linear", "norm", "residual", "activation",
             "rotary", "experts" and "delta_rule". Parts that the model lacks are absent.
         skipped: The modules of those parts that were left as they are, wholly or in part, each with the reason.
+        fp8: The modules of "linear" whose products run in FP8.
     """
 
     replaced: Mapping[str, tuple[str, ...]]
     skipped: Mapping[str, str]
+    fp8: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         counts = ", ".join(f"{part} × {len(names)}" for part, names in self.replaced.items())
         lines = [f"Replaced {counts or 'nothing'}"]
+        if self.fp8:
+            lines.append(f"FP8 in {len(self.fp8)} of {len(self.replaced['linear'])} linear layers")
         for reason in dict.fromkeys(self.skipped.values()):
             first, *others = (name for name, why in self.skipped.items() if why == reason)
             lines.append(f"Skipped {first or 'the loss'}{f' and {len(others)} more' if others else ''}: {reason}")
         return "\n".join(lines)
 
 
-def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None = None) -> Report:
+def apply(
+    model: Any, *, keep_logits: bool | None = None, recompute: bool | None = None, precision: str | None = None
+) -> Report:
     """Speeds up this one model, in place. It then does what it did, up to rounding, and its state dict is the same.
 
     Each module whose behaviour Arcweld knows is replaced, and the others are skipped. A second call looks again, and
@@ -49,28 +57,39 @@ def apply(model: Any, *, keep_logits: bool | None = None, recompute: bool | None
         keep_logits: Whether a call with `labels` computes and returns logits. By default it does in evaluation mode,
             and in training mode `logits` is None. A call without `labels` always does.
         recompute: As for `arcweld.linear_cross_entropy`.
+        precision: "fp8" runs the dense layers whose widths are multiples of 16 in E4M3, which changes the results by
+            more than rounding. Without Hopper that is emulated slowly, and warns.
 
     Raises:
         ValueError: Nothing could be replaced.
     """
     require("apply", optional(BOOL), keep_logits=keep_logits, recompute=recompute)
+    check_precision("apply", precision)
     import_host("transformers")
     from arcweld.integrations._transformers import guards, linear, references, select, trainers
+    from arcweld.integrations._transformers.precision import is_emulated, try_fp8
 
     replaced: dict[str, tuple[str, ...]] = {}
+    fp8: dict[str, bool] = {}  # Whether each is emulated.
     skipped, obstacle = {}, trainers.loss_obstacle(model) if keep_logits is None else None
     for prefix, each in trainers.models_of("apply", model).items():
-        for name, outcome in select.patch_model(
+        for own_name, outcome in select.patch_model(
             each, keep_logits=keep_logits, recompute=recompute, loss_obstacle=obstacle
         ):
-            name = f"{prefix}.{name}".strip(".")
+            name = f"{prefix}.{own_name}".strip(".")
+            if precision is not None and outcome == "linear" and try_fp8(each, own_name):
+                fp8[name] = is_emulated(each, own_name)
             if isinstance(outcome, str):
                 replaced[outcome] = (*replaced.get(outcome, ()), name)
             else:
                 skipped[name] = str(outcome)
-    report = Report(replaced=replaced, skipped=skipped)
+    report = Report(replaced=replaced, skipped=skipped, fp8=tuple(fp8))
     if not replaced:
         raise ValueError(f"apply: this {type(model).__name__} has no part that Arcweld can run\n{report}")
+    if precision is not None and not fp8:
+        warnings.warn("apply: no layer of this model can run in FP8", stacklevel=2)
+    if any(fp8.values()):
+        warnings.warn("apply: FP8 needs a Hopper GPU, and is emulated slowly where this model is now", stacklevel=2)
     guards.forget_warnings((linear.LINEAR_LAYER, reason) for reason in skipped.values())
     references.keep_references_in_step()
     return report

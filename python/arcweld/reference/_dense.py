@@ -4,17 +4,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from arcweld._dense.layers import Linear, Lora, Norm
+from arcweld._dense.precisions import check_precision
 from arcweld._layer.activation import Swiglu
+from arcweld.reference._fp8 import fp8_linear
 from arcweld.reference._layer.norm import rms_norm
 from arcweld.reference._layer.pointwise import gated_activation
 from arcweld.reference._layer.rotary import rotary
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, lora: Lora | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    lora: Lora | None = None,
+    residual: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`arcweld.linear`."""
-    out = functional.linear(x, weight, bias)
+    check_precision("linear", precision, weight=Linear(weight))
+    out = (functional.linear if precision is None else fp8_linear)(x, weight, bias)
     if lora is not None:
         low_rank = functional.linear(x, lora.a.to(out.dtype))
         out = out + lora.scale * functional.linear(low_rank, lora.b.to(out.dtype))
@@ -30,11 +39,14 @@ def mlp(
     kind: str | Swiglu = "silu",
     norm: Norm | None = None,
     residual: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`arcweld.mlp`."""
     normed = _normalize(x, norm)
-    activated = gated_activation(_project(normed, gate), None if up is None else _project(normed, up), kind)
-    return _project(activated, down, residual)
+    activated = gated_activation(
+        _project(normed, gate, precision), None if up is None else _project(normed, up, precision), kind
+    )
+    return _project(activated, down, precision, residual)
 
 
 def attention_inputs(
@@ -52,10 +64,11 @@ def attention_inputs(
     positions: Tensor | None = None,
     interleaved: bool = False,
     return_residual: bool = False,
+    precision: str | None = None,
 ) -> tuple[Tensor, ...]:
     """`arcweld.attention_inputs`."""
     normed = _normalize(x, norm)
-    queries, keys, values = (_project(normed, layer).unflatten(-1, (-1, head_dim)) for layer in (q, k, v))
+    queries, keys, values = (_project(normed, layer, precision).unflatten(-1, (-1, head_dim)) for layer in (q, k, v))
     queries, keys = (
         rotary(_normalize(heads, head_norm), cos, sin, positions=positions, interleaved=interleaved)
         for heads, head_norm in ((queries, q_norm), (keys, k_norm))
@@ -63,9 +76,9 @@ def attention_inputs(
     return (queries, keys, values, x) if return_residual else (queries, keys, values)
 
 
-def _project(x: Tensor, layer: Tensor | Linear, residual: Tensor | None = None) -> Tensor:
+def _project(x: Tensor, layer: Tensor | Linear, precision: str | None, residual: Tensor | None = None) -> Tensor:
     weight, bias, lora = layer if isinstance(layer, Linear) else Linear(layer)
-    return linear(x, weight, bias, lora=lora, residual=residual)
+    return linear(x, weight, bias, lora=lora, residual=residual, precision=precision)
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -114,7 +114,7 @@ class DenseBlock {
     rows.finish();
   }
 
- private:
+ protected:
   static constexpr int kN = Config::kN;
   static constexpr int kStepK = Config::Step::kK;
   using LoaderA = Config::LoaderA;
@@ -216,11 +216,8 @@ __global__ void clear_kernel(Word* word) {
   *word = 0;
 }
 
-// Only the large tile takes paired parts, or uses `job_claims`, a word of device memory.
-template <TileShape kTile, Major kMajorB, RowEpilogue Epilogue>
-void launch_dense_gemm(const gpu::Stream& stream, const DenseOperands& operands, const Epilogue& epilogue,
-                       unsigned* job_claims) {
-  using Config = DenseConfig<kTile, kMajorB>;
+template <class Config>
+DenseProblem make_problem(const DenseOperands& operands) {
   constexpr int kStepK = Config::Step::kK;
   const Parts& parts = operands.parts;
   DenseProblem problem{.term_count = operands.term_count,
@@ -237,20 +234,34 @@ void launch_dense_gemm(const gpu::Stream& stream, const DenseOperands& operands,
     problem.term_steps[term] = ceil_div(a.cols, kStepK);
     problem.steps += problem.term_steps[term];
   }
+  return problem;
+}
 
-  const TileOrder<kTile> order(problem.rows, parts.tiles(kTile.n), problem.steps * kStepK);
+template <class Config, class Kernel, class Problem, RowEpilogue Epilogue>
+void launch_jobs(const gpu::Stream& stream, Kernel kernel, const Problem& problem, const Epilogue& epilogue,
+                 unsigned* job_claims) {
+  const typename Config::Order order(problem.rows, problem.parts.tiles(Config::kN), problem.steps * Config::Step::kK);
   int64_t clusters = order.most_jobs();
   if constexpr (Config::kIsPersistent) {
-    const int workers = gpu::multiprocessor_count(stream.device()) / kTile.cluster;
+    const int workers = gpu::multiprocessor_count(stream.device()) / Config::kCluster;
     // `JobQueue` deals the first ones unclaimed.
     if (clusters > int64_t{2} * workers) stream.launch(clear_kernel<unsigned>, {.blocks = 1, .threads = 1}, job_claims);
     clusters = std::min<int64_t>(clusters, workers);
   }
-  const gpu::Grid grid{.blocks = clusters * kTile.cluster,
+  const gpu::Grid grid{.blocks = clusters * Config::kCluster,
                        .threads = Config::kThreads,
                        .shared_bytes = sizeof(DenseBlock<Config>),
-                       .cluster = kTile.cluster > 1 ? kTile.cluster : 0};
-  stream.launch(dense_gemm_kernel<Config, Epilogue>, grid, problem, order, epilogue, job_claims);
+                       .cluster = Config::kCluster > 1 ? Config::kCluster : 0};
+  stream.launch(kernel, grid, problem, order, epilogue, job_claims);
+}
+
+// Only the large tile takes paired parts, or uses `job_claims`, a word of device memory.
+template <TileShape kTile, Major kMajorB, RowEpilogue Epilogue>
+void launch_dense_gemm(const gpu::Stream& stream, const DenseOperands& operands, const Epilogue& epilogue,
+                       unsigned* job_claims) {
+  using Config = DenseConfig<kTile, kMajorB>;
+  launch_jobs<Config>(stream, dense_gemm_kernel<Config, Epilogue>, make_problem<Config>(operands), epilogue,
+                      job_claims);
 }
 
 }  // namespace arcweld::gemm::sm90

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import arcweld
+from arcweld._dense.precisions import fits_fp8
 from arcweld.integrations._transformers.guards import Skip, is_served
 from arcweld.integrations._transformers.heads import Heads, read_heads
 from arcweld.integrations._transformers.linear import children_as_linear, linear_children, project, route
@@ -79,13 +80,13 @@ class Projector:
         # The compiler can't tell whether a table has been written to.
         if not torch.compiler.is_compiling() and (inputs := self._finish(module, x, tables, norm)) is not None:
             return inputs
-        if not self.shared or (layers := children_as_linear(module, self.shared)) is None:
+        if not self.shared or (children := children_as_linear(module, self.shared)) is None:
             return None
-        q, k, v = layers
+        (q, k, v), precision = children
         head_dim = math.gcd(_ANY_HEAD_DIM, q.weight.shape[0], k.weight.shape[0], v.weight.shape[0])
         none = x.new_empty((x.shape[-2], 0))
         results = arcweld.attention_inputs(
-            x, q, k, v, none, none, head_dim=head_dim, norm=norm, return_residual=norm is not None
+            x, q, k, v, none, none, head_dim=head_dim, norm=norm, return_residual=norm is not None, precision=precision
         )
         return Inputs(False, *(each.flatten(-2) for each in results[:3]), *results[3:])
 
@@ -101,7 +102,10 @@ class Projector:
                 options[option] = as_norm(getattr(module, name), heads.head_dim)
                 if options[option] is None:
                     return None
-        if (layers := children_as_linear(module, heads.layers)) is None:
+        if (children := children_as_linear(module, heads.layers)) is None:
+            return None
+        layers, options["precision"] = children
+        if heads.cuts and options["precision"] and not fits_fp8(*heads.cuts):
             return None
         q, k, v = _cut(layers[0], *heads.cuts) if heads.cuts else layers
         return Inputs(

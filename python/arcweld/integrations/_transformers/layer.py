@@ -22,6 +22,7 @@ from arcweld.integrations._transformers.linear import as_linear, can_add, projec
 from arcweld.integrations._transformers.lora import is_idle
 from arcweld.integrations._transformers.mlp import Mlp, as_mlp
 from arcweld.integrations._transformers.norm import absorbable, add_and_normalise, as_input_norm
+from arcweld.integrations._transformers.precision import precision_of
 from arcweld.integrations._transformers.source import Forward, Match, Source
 from arcweld.integrations._transformers.swap import Patch, host_class, running_patch
 
@@ -95,7 +96,10 @@ def _feed(residual: Tensor, out: Any, norm: Any, mlp: Any, before: Any = None, a
         absorbed = None if block is None else as_input_norm(norm, residual)
         layer = None if absorbed is None or not is_served(out.x) else as_linear(out.module)
         if block and layer and can_add(residual, out.x, layer) and can_add(residual, residual, block.down):
-            total = arcweld.linear(out.x, layer.weight, layer.bias, lora=layer.lora, residual=residual)
+            weight, bias, lora = layer
+            total = arcweld.linear(
+                out.x, weight, bias, lora=lora, residual=residual, precision=precision_of(out.module)
+            )
             return block.run(total, absorbed, total), total
     out = _finish(out)
     normed, total = add_and_normalise(residual, out if before is None else before(out), norm)

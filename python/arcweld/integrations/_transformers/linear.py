@@ -18,6 +18,7 @@ from arcweld.integrations._transformers.guards import (
     warn_of_fallback,
 )
 from arcweld.integrations._transformers.lora import active_adapters, is_idle, is_lora, unmerge_if_disabled
+from arcweld.integrations._transformers.precision import precision_of
 from arcweld.integrations._transformers.source import Forward, Source
 from arcweld.integrations._transformers.swap import Patch, host_class
 
@@ -114,13 +115,16 @@ def as_linear(module: Any) -> arcweld.Linear | None:
     return None if isinstance(layer, str) or layer.has_dropout else _as_one_product(layer)
 
 
-def children_as_linear(module: nn.Module, names: Iterable[str]) -> list[arcweld.Linear] | None:
-    layers = []
+def children_as_linear(module: nn.Module, names: Iterable[str]) -> tuple[list[arcweld.Linear], str | None] | None:
+    """With their precision, which one op needs them to share."""
+    layers, precisions = [], []
     for name in names:
-        if (layer := as_linear(getattr(module, name))) is None:
+        child = getattr(module, name)
+        if (layer := as_linear(child)) is None:
             return None
         layers.append(layer)
-    return layers
+        precisions.append(precision_of(child))
+    return (layers, precisions[0]) if len(set(precisions)) == 1 else None
 
 
 def project(module: Any, x: Tensor) -> Any:
@@ -131,8 +135,8 @@ def project(module: Any, x: Tensor) -> Any:
         return module(x)
     if not layer.has_dropout:
         weight, bias, lora = _as_one_product(layer)
-        return arcweld.linear(x, weight, bias, lora=lora)
-    out = arcweld.linear(x, layer.weight, layer.bias)
+        return arcweld.linear(x, weight, bias, lora=lora, precision=precision_of(module))
+    out = arcweld.linear(x, layer.weight, layer.bias, precision=precision_of(module))
     for name, a, b, bias, scale in layer.adapters:
         # On a GPU, the numbers that dropout draws depend on the dtype.
         x = module._cast_input_dtype(x, a.dtype)

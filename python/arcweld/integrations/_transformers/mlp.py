@@ -93,20 +93,25 @@ class Mlp(NamedTuple):
     up: arcweld.Linear | None
     down: arcweld.Linear
     kind: str | arcweld.Swiglu
+    precision: str | None
 
     def run(self, x: Tensor, norm: arcweld.Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        return arcweld.mlp(x, self.gate, self.up, self.down, kind=self.kind, norm=norm, residual=residual)
+        return arcweld.mlp(
+            x, self.gate, self.up, self.down, kind=self.kind, norm=norm, residual=residual, precision=self.precision
+        )
 
 
 def as_mlp(gate: Gate, module: nn.Module) -> Mlp | None:
     """None if one of its children has to be called, or its gate and up don't lie as the op takes them."""
     if gate.interleaved or (kind := gate_kind(gate, module)) is None:
         return None
-    if (layers := children_as_linear(module, gate.layers)) is None:
+    if (children := children_as_linear(module, gate.layers)) is None:
         return None
+    layers, precision = children
     if len(layers) == 2:
-        return Mlp(layers[0], None, layers[1], kind)
-    return Mlp(layers[0], layers[1], layers[2], kind) if layers[0].weight.shape == layers[1].weight.shape else None
+        return Mlp(layers[0], None, layers[1], kind, precision)
+    first, up, down = layers
+    return Mlp(first, up, down, kind, precision) if first.weight.shape == up.weight.shape else None
 
 
 def _run_whole(gate: Gate, module: nn.Module, x: Tensor) -> Any:

@@ -25,6 +25,7 @@ from arcweld.integrations._transformers import (
     tables,
 )
 from arcweld.integrations._transformers.guards import Skip
+from arcweld.integrations._transformers.precision import forget_precisions
 
 # A class's name only says which patch to ask, and so what the report lists. The patch goes by the class's code. It
 # returns None for a module that has nothing for it to replace.
@@ -60,6 +61,7 @@ def patch_model(
 ) -> list[tuple[str, str | Skip]]:
     """Each module's name, with its part or the reason that it has none. With no part, the model stays plain."""
     causal_lm.set_options(model, keep_logits, recompute)
+    forget_precisions(model)
     outcomes: list[tuple[str, str | Skip]] = []
     # Children first, since a layer's patch depends on its norms'.
     for name, module in reversed(list(_language_modules(model))):
@@ -106,6 +108,7 @@ def patch_module(module: nn.Module) -> swap.Patch | None:
 
 
 def unpatch_model(model: nn.Module) -> None:
+    forget_precisions(model)
     for module in model.modules():
         swap.uninstall(module)
         causal_lm.forget_options(module)

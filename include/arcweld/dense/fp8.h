@@ -1,0 +1,53 @@
+// Operands in FP8, for the dense layers' products.
+//
+// Values are E4M3, in tensors of uint8, and a value times its scale is the number that it stands for. A scale maps the
+// largest magnitude among its values to 448. It is NaN or infinite if one of them is. Widths are multiples of 16, and
+// rows are contiguous and start on 16 bytes. What is quantised may have any float type.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "arcweld/context.h"
+#include "arcweld/export.h"
+#include "arcweld/tensor.h"
+
+namespace arcweld {
+
+/// Says that a product's main operands are in FP8. The scales are float32 and contiguous.
+struct Fp8Scales {
+  TensorView rows;  ///< One for each row of the result.
+  TensorView cols;  ///< One for each of its columns. They start on 16 bytes.
+  DType dtype;      ///< Of the product's other tensors: bfloat16 or float16.
+};
+
+struct Fp8Matrix {
+  MutableTensorView values;
+  MutableTensorView scales;  ///< One for each row of `values`, in float32, and contiguous.
+};
+
+/// `x` and `out.values` are [M, K].
+ARCWELD_API void fp8_quantize(const TensorView& x, const Fp8Matrix& out, const Context& context);
+
+/// Transposes `x` [M, K] into `out` [K, P], with the scales [M] that `fp8_quantize` gave for it. `x` may also be the
+/// values themselves. P is at least M, which isn't 0, and the rest of each row gets zeros.
+ARCWELD_API void fp8_transpose(const TensorView& x, const TensorView& scales, const MutableTensorView& out,
+                               const Context& context);
+
+struct Fp8Layouts {
+  /// [K, P], padded as by `fp8_transpose`, with a scale for each column of the matrix.
+  Fp8Matrix transposed;
+  /// What `fp8_quantize` gives, from the same pass. The factors have no part in it.
+  std::optional<Fp8Matrix> upright{};
+};
+
+/// Quantises the columns of the matrix [M, K] that `blocks` make, one below the other, with each row times its factor.
+/// No block is empty, and all but the last have a multiple of 16 rows. `factors` is [M], like a product's scales.
+ARCWELD_API void fp8_quantize_columns(const std::vector<TensorView>& blocks, const std::optional<TensorView>& factors,
+                                      const Fp8Layouts& out, const Context& context);
+ARCWELD_API std::size_t fp8_quantize_columns_workspace_bytes(const std::vector<TensorView>& blocks,
+                                                             const std::optional<TensorView>& factors,
+                                                             const Fp8Layouts& out, const Context& context);
+
+}  // namespace arcweld

@@ -1,0 +1,142 @@
+"""The three products in FP8, on either tier. docs/fp8.md has the recipe.
+
+An op gets its input twice: as `x`, and quantised as `x8` and `x_scales`. Each pass quantises the weights for itself.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from arcweld._dense.adapters import with_adapters
+from arcweld._dense.gradients import Upstream
+from arcweld._dense.layers import Linear
+from arcweld._dense.products import Product, cast_biases
+from arcweld._dense.quantize import Fp8, multiply, quantize, quantize_columns, transpose
+from arcweld._dense.slots import NO_WEIGHTS, SLOTS, blocks, total_width
+from arcweld._dense.tiers import as_rows, is_fused, optional_rows
+from arcweld._library import Args, Op, call_native
+
+_TOKEN_GRANULE = 128  # A transposed copy's rows are whole cache lines.
+
+_quantize = Op(
+    "fp8_quantize(Tensor x) -> (Tensor x8, Tensor x_scales)",
+    results={
+        "x8": lambda args: args["x"].new_empty(args["x"].shape, dtype=torch.uint8),
+        "x_scales": lambda args: args["x"].new_empty(args["x"].shape[:-1], dtype=torch.float32),
+    },
+    run=lambda args: quantize(as_rows(args["x"]), _quantized_input(args)),
+)
+
+
+def with_quantized_input(x: Tensor, layers: Sequence[Linear | None]) -> Args:
+    with torch.no_grad():
+        quantized = _quantize.by_name({"x": x})
+    return with_adapters(x, layers) | quantized
+
+
+def _quantized_input(args: Args) -> Fp8:
+    return Fp8(as_rows(args["x8"]), args["x_scales"].flatten())
+
+
+def keep_quantized(args: Args) -> Args:
+    """An adapter's `a` needs the input as it came, and a weight can then do with that and the scales."""
+    trains_weight, trains_a = (
+        any(args.get(name) is not None and args[name].requires_grad for name in names)
+        for names in ([slot.weight for slot in SLOTS], [slot.a for slot in SLOTS])
+    )
+    is_kept = {"x": trains_a, "x8": trains_weight and not trains_a, "x_scales": trains_weight}
+    return {name: args[name] if is_kept[name] else None for name in is_kept} | {"dtype": args["x"].dtype}
+
+
+def _scale_arguments(rows: Tensor, cols: Tensor, dtype: torch.dtype) -> Args:
+    return {"row_scales": rows, "col_scales": cols, "is_float16": dtype == torch.float16}
+
+
+@dataclass(kw_only=True)
+class Fp8Product(Product):
+    """`weights` are bytes, and `col_scales` are theirs, side by side. `x` gives only the dtype."""
+
+    quantized: Fp8
+    col_scales: Tensor
+
+    @staticmethod
+    def of(x: Tensor, args: Args) -> "Fp8Product":
+        joined, weights = Fp8.empty(total_width(args), x.shape[-1], x.device), []
+        for slot, rows, _ in blocks(args):
+            quantize(args[slot.weight], part := joined.part(rows))
+            weights.append(part.values)
+        others = cast_biases(args, x.dtype, len(weights)), optional_rows(args["xa"]), args["lora_b"]
+        return Fp8Product(as_rows(x), weights, *others, quantized=_quantized_input(args), col_scales=joined.scales)
+
+    def run_fused(self, function: str, args: Args) -> None:
+        scales = _scale_arguments(self.quantized.scales, self.col_scales, self.x.dtype)
+        super().run_fused(f"{function}_fp8", {"x": self.quantized.values} | scales | args)
+
+    def run_composed(self, outs: Sequence[Tensor]) -> None:
+        start = 0
+        for weight, bias, out in zip(self.weights, self.biases, outs, strict=True):
+            cols = slice(start, start := start + len(weight))
+            lora_b = None if self.lora_b is None else self.lora_b[cols]
+            layer = replace(self, weights=[weight], biases=[bias], lora_b=lora_b, col_scales=self.col_scales[cols])
+            if layer.is_fused():
+                layer.linear(out)
+            else:
+                sums = _sum_terms(self.quantized, Fp8(weight, layer.col_scales), self.xa, lora_b)
+                out.copy_(sums if bias is None else sums.add_(bias))
+
+
+def _sum_terms(left: Fp8, right: Fp8, lora_left: Tensor | None, lora_right: Tensor | None) -> Tensor:
+    sums = multiply(left, *right, left.scales.new_empty((len(left.values), len(right.values))))
+    if lora_left is not None and lora_right is not None:
+        sums.addmm_(lora_left.float(), lora_right.float().T)
+    return sums
+
+
+class Fp8Upstream(Upstream):
+    def _prepare(self) -> None:
+        args, (count, width), device = self._args, self._rows.shape, self._rows.device
+        gradients = ((rows, args[f"grad_{slot.weight}"]) for slot, rows, _ in blocks(args))
+        self._weight_gradients = [(rows, out) for rows, out in gradients if out is not None]
+        self._args = args | {f"grad_{slot.weight}": None for slot in SLOTS}
+
+        upright = None
+        if args["grad_x"] is not None:
+            self._joined = quantize_columns([args[slot.weight] for slot, _, _ in blocks(args)], width)
+            self._upright = upright = Fp8.empty(count, width, device)
+        if self._weight_gradients and count:
+            # The tokens' scales of x move to this operand, since they differ along the sum.
+            length = -(-count // _TOKEN_GRANULE) * _TOKEN_GRANULE
+            self._transposed = quantize_columns([self._rows], length, args["x_scales"].flatten(), upright)
+        elif upright is not None:
+            quantize(self._rows, upright)
+
+    def is_fused(self) -> bool:
+        return is_fused(self._rows)
+
+    def run_fused(self, function: str, args: Args) -> None:
+        lora_a = None if self._grad_xa is None else self._args["lora_a"].T.contiguous()
+        operands = {"grad_out": self._upright.values, "grad_xa": self._grad_xa, "lora_a": lora_a}
+        operands |= NO_WEIGHTS | {SLOTS[0].weight: self._joined.values}
+        scales = _scale_arguments(self._upright.scales, self._joined.scales, self._rows.dtype)
+        call_native(f"{function}_fp8", operands | scales | args)
+
+    def input_gradient(self, out: Tensor) -> None:
+        if self.is_fused():
+            self.run_fused("linear_backward", {"grad_x": out})
+        else:
+            lora_a = None if self._grad_xa is None else self._args["lora_a"].T
+            out.copy_(_sum_terms(self._upright, self._joined, self._grad_xa, lora_a))
+
+    def parameter_gradients(self, x: Tensor | None) -> None:
+        args = self._args
+        if self._weight_gradients and len(self._rows):
+            source = as_rows(args["x8"]) if x is None else x
+            transposed = transpose(source, args["x_scales"].flatten(), self._transposed.values.shape[1])
+            for rows, out in self._weight_gradients:
+                multiply(self._transposed.part(rows), transposed, None, out)
+        else:
+            for _, out in self._weight_gradients:
+                out.zero_()
+        super().parameter_gradients(x)
