@@ -17,7 +17,7 @@ from arcweld.bench._step import kernels, variants
 from arcweld.bench._step.census import Attention, Product, take_census
 from arcweld.bench._step.floor import floor_step
 from arcweld.bench._step.suite import Training
-from arcweld.bench._suites import step
+from arcweld.bench._suites import step, step_fp8
 
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 16}
 DENSE, EXPERTS = (2, 32, 2, 256), (2, 32, 2, 256, 8)
@@ -78,6 +78,18 @@ def test_a_step_is_timed_checked_and_reported(run, arcweld, tmp_path, name, devi
     assert arcweld("report", tmp_path / "out.json").out == outcome.out
     assert arcweld("compare", tmp_path / "out.json", tmp_path / "out.json").code == 0
     assert (tmp_path / f"{name}.png").exists()
+
+
+@pytest.mark.filterwarnings("ignore:apply. FP8 needs a Hopper GPU")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_step_in_fp8_is_held_to_the_error_of_fp8(run, monkeypatch, device):
+    suite = narrow(step_fp8.qwen3_step_fp8, shapes=[DENSE], cpu_shapes=[DENSE])
+    monkeypatch.setattr(step_fp8, suite.name, suite)
+    outcome, case, rows = run(suite.name, "--device", device, *only("arcweld", "arcweld-16-bit"))
+    assert [row.status for row in rows.values()] == ["ok"] * 2, outcome.out
+    assert case.passes[0].floor_failure is None
+    quantized, plain = (row.accuracy["grad_first"].relative_rms for row in rows.values())
+    assert quantized > 2 * plain
 
 
 def test_failures_are_rows_and_memory_counts_the_optimisers_state(run):

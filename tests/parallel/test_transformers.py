@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.distributed import DistributedConfig
 
 from arcweld.integrations.transformers import apply, remove, token_logps
-from harness.models import OpCounter, assert_same, batch, gradients, spy_on, tiny_model, with_lora
+from harness.models import FUSED_SIZES, OpCounter, assert_same, batch, gradients, spy_on, tiny_model, with_lora
 
 pytestmark = pytest.mark.ranks(1, 2)
 
@@ -58,6 +58,16 @@ def test_fsdp2_with_a_head_of_its_own(rank, family, is_applied_first):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     apply(model)
     assert_both_losses_match(model, expected, rank, with_router_loss=family == "mixtral")
+
+
+@pytest.mark.filterwarnings("ignore:apply. FP8 needs a Hopper GPU")
+def test_fsdp2_in_fp8(rank):
+    alone, model = (tiny_model("llama", rank.device, **FUSED_SIZES) for _ in range(2))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh(rank.device.type, (rank.count,)))
+    assert apply(model, precision="fp8").fp8 == apply(alone, precision="fp8").fp8 != ()
+    model(**batch(rank.device, rank.index)).loss.backward()
+    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(alone, rank))
 
 
 def test_fsdp2_with_the_last_norm_and_the_head_in_one_group(rank):

@@ -18,6 +18,7 @@ from harness.ops import (
     dense,
     distill,
     experts,
+    fp8,
     gated_delta,
     head,
     head_stats,
@@ -234,6 +235,24 @@ def test_dense_kernels_alone(gpu, name):
     for call in DENSE_KERNELS[name]():
         for part in without_cublas(call):
             check(part, gpu)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_fp8_layers_without_cublas(device, dtype):
+    calls = [fp8.linear_call("cpu", dtype, rank=0), fp8.mlp_call("cpu", dtype, ranks=None)]
+    for call in (*calls, fp8.attention_call("cpu", dtype, rows=(2, 9), ranks=None)):
+        check(replace(call, differentiable=("x",)), device)
+
+
+@pytest.mark.reads_cublas_stores
+def test_fp8_layers(device, dtype):
+    check(fp8.mlp_call("cpu", dtype, rows=(129,), ranks={"down": 16}), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
+def test_fp8_with_several_tiles_for_each_block(gpu):
+    check(replace(fp8.linear_call("cpu", rows=(129,), depth=16, width=25_616), differentiable=()), gpu)
 
 
 def test_routing(device, dtype):

@@ -191,7 +191,7 @@ def with_constant_residual(call):
     return replace(call, differentiable=("x", *parameters_of(call)))
 
 
-def _op(name, make, **others):
+def dense_op(name, make, **others):
     parameters = parameters_of(make("cpu"))
     roles = {"parameters": parameters, "results_not_by_row": parameters, "judge": assert_accurate_among_neighbours}
     return Op(f"dense_{name}", make, is_for_training=True, is_composed=True, **roles, **others)
@@ -199,7 +199,7 @@ def _op(name, make, **others):
 
 _HUGE = {"rows": (2**19 + 1,), "depth": 4096}
 OPS = [
-    _op(
+    dense_op(
         "linear",
         changed(full_linear_call, with_constant_residual),
         row_arguments=("x", "residual"),
@@ -208,7 +208,7 @@ OPS = [
         huge=_HUGE | {"width": 4096, "residual": False},
         any_leading_dimensions=True,
     ),
-    _op(
+    dense_op(
         "mlp",
         # With `x` as the residual, its gradient is rounded once in a plain call and twice in a traced one.
         changed(partial(full_mlp_call, residual=True), with_constant_residual),
@@ -218,7 +218,7 @@ OPS = [
         huge=_HUGE | {"inner": 64, "residual": "x"},
         any_leading_dimensions=True,
     ),
-    _op(
+    dense_op(
         "attention_inputs",
         full_attention_call,
         row_arguments=("x", "cos", "sin"),

@@ -1,6 +1,9 @@
+from functools import partial
+
 import torch
 
-from harness.ops import dense
+from harness.calls import changed
+from harness.ops import dense, fp8
 from harness.sweep.case import Case
 from harness.sweep.layer import gate_kind, with_shared_angles
 
@@ -27,11 +30,19 @@ def _parts(dice, layers, norms):
     return {"biases": _some(dice, layers), "ranks": ranks, "norms": norms, "zero_centered": _some(dice, norms)}
 
 
+def _in_either_precision(dice, sizes, maker):
+    """A quarter of the cases are in FP8, with their widths rounded up."""
+    if sizes.get("head_dim", 16) % 16 or not dice.one_in(4):
+        return partial(maker, **sizes)
+    widths = {name: -(-sizes[name] // 16) * 16 for name in sizes.keys() & {"depth", "width", "inner"}}
+    return changed(partial(maker, **sizes | widths), fp8.in_fp8)
+
+
 def _linear(dice):
     sizes = dice.sizes(_cost, _BUDGET, aligned=("depth", "width"), rows=_ROWS, depth=_WIDTHS, width=_WIDTHS)
     sizes["rows"] = dice.leading(sizes["rows"])
     options = dice.options(bias=(True,), rank=_RANKS, residual=(True,))
-    return Case(dice.make(dense.linear_call, **_dtypes(dice), **sizes, **options))
+    return Case(dice.make(_in_either_precision(dice, sizes, dense.linear_call), **_dtypes(dice), **options))
 
 
 def _mlp(dice):
@@ -41,7 +52,9 @@ def _mlp(dice):
     )
     sizes["rows"] = dice.leading(sizes["rows"])
     options = dice.options(merged=(True,), residual=(True, "x")) | _parts(dice, dense.MLP_LAYERS, _some(dice, ["norm"]))
-    call = dice.make(dense.mlp_call, kind=gate_kind(dice), **_dtypes(dice), **sizes, **options)
+    call = dice.make(
+        _in_either_precision(dice, sizes, dense.mlp_call), kind=gate_kind(dice), **_dtypes(dice), **options
+    )
     return Case(dice.drop(call, "norm"))
 
 
@@ -58,7 +71,7 @@ def _attention_inputs(dice):
     sizes |= {"rows": dice.leading(sizes["rows"], 2), "head_dim": head_dim, "kv_heads": kv_heads}
     options = dice.options(pairs=(5, 8, head_dim // 4), table_rows=(1, 50), interleaved=(True,), returns_x=(True,))
     options |= _parts(dice, dense.ATTENTION_LAYERS, _some(dice, dense.ATTENTION_NORMS))
-    call = dice.make(dense.attention_call, **_dtypes(dice), **sizes, **options)
+    call = dice.make(_in_either_precision(dice, sizes, dense.attention_call), **_dtypes(dice), **options)
     return Case(dice.drop(with_shared_angles(dice, call, sizes["rows"]), *dense.ATTENTION_NORMS))
 
 

@@ -1,6 +1,6 @@
 """A step's floor: only the work that no implementation avoids, back to back on random data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from arcweld.bench._clock import Action
+from arcweld.bench._scaled_mm import ScaledProducts
 from arcweld.bench._step.census import Attention, Part, Product
 
 NAME = "bare products, attention and AdamW"
@@ -31,6 +32,16 @@ def _product(part: Product, normal: _Normal) -> Action:
     return run
 
 
+def _fp8_product(part: Product, device: torch.device) -> Action:
+    products = ScaledProducts(part.rows, part.width, part.depth, device)
+
+    def run() -> None:
+        products.forward()
+        products.backward(trained=part.trained)
+
+    return run
+
+
 def _attention(part: Attention, normal: _Normal) -> Action:
     def heads(count: int, size: int) -> Tensor:
         return normal(part.sequences, part.length, count, size).transpose(1, 2)
@@ -47,14 +58,21 @@ def _attention(part: Attention, normal: _Normal) -> Action:
 
 
 def floor_step(
-    parts: Sequence[Part], optimizer: torch.optim.Optimizer, dtype: torch.dtype, device: torch.device
+    parts: Sequence[Part],
+    optimizer: torch.optim.Optimizer,
+    dtype: torch.dtype,
+    device: torch.device,
+    in_fp8: Collection[Product] = (),
 ) -> Action:
     normal = partial(torch.randn, dtype=dtype, device=device)
+
+    def action(part: Part) -> Action:
+        if isinstance(part, Attention):
+            return _attention(part, normal)
+        return _fp8_product(part, device) if part in in_fp8 else _product(part, normal)
+
     # Parts of one shape share their operands.
-    actions = {
-        part: _product(part, normal) if isinstance(part, Product) else _attention(part, normal)
-        for part in dict.fromkeys(parts)
-    }
+    actions = {part: action(part) for part in dict.fromkeys(parts)}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = torch.randn_like(parameter)

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from arcweld.bench._clock import Action, Clock
 from arcweld.bench._errors import one_line
 from arcweld.bench._measure import SEED, compile_mode, failed_row, timed_row
 from arcweld.bench._results import CaseResult, Estimate, PassResult, Row, Settings, Timing
-from arcweld.bench._step import floor
-from arcweld.bench._step.census import take_census
+from arcweld.bench._step import floor, fp8
+from arcweld.bench._step.census import Product, take_census
 from arcweld.bench._step.kernels import seconds_by_kind
 from arcweld.bench._step.suite import StepSuite
 from arcweld.bench._step.variants import loss_of
@@ -103,7 +104,8 @@ class StepRunner:
             checked = _checked_parameters(model)
             return dict(zip(checked, torch.autograd.grad(loss, list(checked.values())), strict=True))
 
-        plain = gradients(self._dtype)
+        with fp8.emulated(model) if self._suite.training.fp8 else nullcontext():
+            plain = gradients(self._dtype)
         model.set_experts_implementation("eager")  # PyTorch's grouped product has no float64.
         try:
             model.double()
@@ -115,8 +117,12 @@ class StepRunner:
         model, training = self._bare_model(), self._suite.training
         parts = take_census(model, self._shape[0], self._shape[1], trained=not training.lora_rank)
         self._result.work = Work(flops=sum(part.flops for part in parts))
+        head = tuple(model.get_output_embeddings().weight.shape)
+        in_fp8 = {
+            part for part in parts if training.fp8 and isinstance(part, Product) and (part.width, part.depth) != head
+        }
         training.prepare(model)
-        step = floor.floor_step(parts, _optimizer(model), self._dtype, self._clock.device)
+        step = floor.floor_step(parts, _optimizer(model), self._dtype, self._clock.device, in_fp8)
         step()
         self._floor_seconds = self._time(step)
         self._result.floor = floor.NAME

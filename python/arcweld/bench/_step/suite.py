@@ -24,15 +24,20 @@ class Training:
 
     lora_rank: int | None = None
     checkpointing: bool = False
+    fp8: bool = False
+    """For the floor and the tolerance. Each variant brings its own FP8."""
 
     def __or__(self, other: "Training") -> "Training":
         return Training(
-            lora_rank=other.lora_rank or self.lora_rank, checkpointing=other.checkpointing or self.checkpointing
+            lora_rank=other.lora_rank or self.lora_rank,
+            checkpointing=other.checkpointing or self.checkpointing,
+            fp8=other.fp8 or self.fp8,
         )
 
     @property
     def suffix(self) -> str:
-        return (f"_lora{self.lora_rank}" if self.lora_rank else "") + ("_checkpointed" if self.checkpointing else "")
+        parts = {"_fp8": self.fp8, f"_lora{self.lora_rank}": self.lora_rank, "_checkpointed": self.checkpointing}
+        return "".join(part for part, is_on in parts.items() if is_on)
 
     def prepare(self, model: Any) -> None:
         if self.checkpointing:
