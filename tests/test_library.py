@@ -36,7 +36,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "arcweld":
-            is_forward = "grad_" not in str(func._schema) and "pack_adapters" not in func.name()
+            is_preparation = any(name in func.name() for name in ("pack_adapters", "fp8_quantize"))
+            is_forward = "grad_" not in str(func._schema) and not is_preparation
             leaf = lambda tensor: tensor.detach().requires_grad_(is_forward and tensor.requires_grad)  # noqa: E731
             self.calls.append((func, tree_map_only(torch.Tensor, leaf, args)))
         return func(*args, **(kwargs or {}))

@@ -39,7 +39,7 @@ def load(name: str, sequences: int, length: int, dtype: torch.dtype) -> tuple[An
 
 
 def rounded(x: Tensor, recipe: str) -> Tensor:
-    scales = SCALES[recipe](x).clamp(min=1e-30)
+    scales: Tensor = SCALES[recipe](x).clamp(min=1e-30)
     return (x / scales).to(torch.float8_e4m3fn).float() * scales
 
 

@@ -21,7 +21,7 @@ def fp8_reference(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _make_products(x: Tensor, weight: Tensor) -> dict[str, Any]:
-    return {"products": ScaledProducts(len(x), *weight.shape, x.device)}
+    return {"products": ScaledProducts(len(x), len(weight), x.shape[1], x.device)}
 
 
 def _floor_backward(_outputs: Sequence[Tensor], _upstream: Any, /, products: ScaledProducts, **_: Tensor) -> None:
