@@ -91,8 +91,22 @@ struct Buffers {
   MutableTensorView inner;
   MutableTensorView grad_projected;
   float* row_weights;
+  int* sources;
   Matrix<float> weight_terms;
 };
+
+Buffers take_buffers(Arena& arena, const MoeMlpInputs& inputs, int rows, const MoeMlpGradients& gradients,
+                     bool is_fused) {
+  const int inner = col_count(inputs.down);
+  const int terms = ceil_div(inner, moe::kFeaturesPerTerm);
+  const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, rows, width); };
+  return {.routed = take_rows(row_count(inputs.down)),
+          .inner = take_rows(is_fused && !gradients.down ? 0 : inner),
+          .grad_projected = take_rows(reaches_gate(gradients) ? 2 * inner : 0),
+          .row_weights = is_fused || gradients.down_bias ? arena.take<float>(rows) : nullptr,
+          .sources = is_fused ? arena.take<int>(rows) : nullptr,
+          .weight_terms = is_fused && gradients.weights ? Matrix<float>::take(arena, rows, terms) : Matrix<float>{}};
+}
 
 moe::GateBackward gate_backward(const MoeMlpInputs& inputs, const moe::Slots& slots, const TensorView& projected,
                                 const MoeMlpGradients& gradients, const Buffers& buffers) {
@@ -115,6 +129,29 @@ moe::GateBackward gate_backward(const MoeMlpInputs& inputs, const moe::Slots& sl
           .grad_out = buffers.routed.data()};
 }
 
+// From the gradient's rows in `buffers.routed` to those of the gate and up, and to the router's gradient.
+void differentiate_gate(const moe::Products& products, const TensorView& down, const moe::GateBackward& step,
+                        const Buffers& buffers, bool is_fused) {
+  if (is_fused) {
+    products.run(moe::RowSources{step.slots, step.weights, buffers.sources, buffers.row_weights});
+    products.run(moe::GateProjectionBackward{buffers.routed, down, step});
+    if (step.grad_weights == nullptr) return;
+  } else if (step.upstream != nullptr) {
+    products.run(moe::Projection{.x = buffers.routed, .weight = transposed(down), .out = buffers.inner});
+  }
+  products.site().run(step);
+}
+
+// The rows of x for the product that gives `gradient`: where they lie, or else copied to `buffers.routed`.
+moe::RoutedRows route_x(const moe::Products& products, const MoeMlpInputs& inputs, const TensorView& gradient,
+                        const Buffers& buffers) {
+  if (buffers.sources != nullptr && col_count(inputs.down) <= kMostGatheredInner) {
+    if (const auto tokens = products.gatherable(inputs.x, gradient)) return {*tokens, buffers.sources};
+  }
+  moe_dispatch(inputs.x, inputs.plan, buffers.routed, products.site().context);
+  return {buffers.routed};
+}
+
 auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, const TensorView& grad_out,
                    const MoeMlpGradients& gradients, const Context& context) {
   Checks check(kBackward);
@@ -123,45 +160,24 @@ auto backward_pass(const MoeMlpInputs& inputs, const TensorView& projected, cons
   check.tensor("grad_out", grad_out).dtype_of("x", inputs.x).shape({"...", "H"});
   check_gradients(check, inputs, gradients);
   return [&, slots](Arena& arena) {
-    const auto& [x, plan, weights, gate_up, down, kind, interleaved, gate_up_bias, down_bias] = inputs;
-    const moe::Products products(slots.groups, x.device(), context, arena);
-    const auto take_rows = [&](int width) { return take_matrix(arena, inputs.x, slots.groups.rows, width); };
-    const int rows = slots.groups.rows;
-    const int inner_width = col_count(down);
-    const bool is_fused = passes_down(gradients) && products.fuses(down, inner_width, projected);
-    const int terms = ceil_div(inner_width, moe::kFeaturesPerTerm);
-    int* sources = is_fused ? arena.take<int>(rows) : nullptr;
-    const Buffers buffers{
-        .routed = take_rows(row_count(down)),
-        .inner = take_rows(is_fused && !gradients.down ? 0 : inner_width),
-        .grad_projected = take_rows(reaches_gate(gradients) ? row_count(gate_up) : 0),
-        .row_weights = is_fused || gradients.down_bias ? arena.take<float>(rows) : nullptr,
-        .weight_terms = is_fused && gradients.weights ? Matrix<float>::take(arena, rows, terms) : Matrix<float>{}};
+    const moe::Products products(slots.groups, inputs.x.device(), context, arena);
+    const bool is_fused = passes_down(gradients) && products.fuses(inputs.down, col_count(inputs.down), projected);
+    const Buffers buffers = take_buffers(arena, inputs, slots.groups.rows, gradients, is_fused);
     if (arena.is_measuring() || !(passes_down(gradients) || gradients.down || gradients.down_bias)) return;
 
-    const auto& [routed, inner, grad_projected, row_weights, weight_terms] = buffers;
-    moe_dispatch(grad_out, plan, routed, context);
-    const moe::GateBackward step = gate_backward(inputs, slots, projected, gradients, buffers);
-    if (is_fused) {
-      products.run(moe::RowSources{slots, step.weights, sources, row_weights});
-      products.run(moe::GateProjectionBackward{routed, down, step});
-    } else if (passes_down(gradients)) {
-      products.run(moe::Projection{.x = routed, .weight = transposed(down), .out = inner});
-    }
-    if (!is_fused || gradients.weights) products.site().run(step);
+    const auto& [routed, inner, grad_projected, row_weights, sources, weight_terms] = buffers;
+    moe_dispatch(grad_out, inputs.plan, routed, context);
+    differentiate_gate(products, inputs.down, gate_backward(inputs, slots, projected, gradients, buffers), buffers,
+                       is_fused);
     if (gradients.gate_up_bias) products.run(moe::RowSums{grad_projected, *gradients.gate_up_bias});
     if (gradients.down_bias) products.run(moe::RowSums{routed, *gradients.down_bias, row_weights});
     if (gradients.down) products.run(moe::OuterSums{{routed}, inner, *gradients.down});
-    if (gradients.gate_up) {
-      const auto tokens =
-          is_fused && inner_width <= kMostGatheredInner ? products.gatherable(x, *gradients.gate_up) : std::nullopt;
-      if (!tokens) moe_dispatch(x, plan, routed, context);
-      const moe::RoutedRows rows_of_x = tokens ? moe::RoutedRows{*tokens, sources} : moe::RoutedRows{routed};
-      products.run(moe::OuterSums{rows_of_x, grad_projected, transposed(*gradients.gate_up)});
+    if (const auto& out = gradients.gate_up) {
+      products.run(moe::OuterSums{route_x(products, inputs, *out, buffers), grad_projected, transposed(*out)});
     }
     if (gradients.x) {
-      products.run(moe::Projection{.x = grad_projected, .weight = transposed(gate_up), .out = routed});
-      moe_dispatch_backward(routed, plan, *gradients.x, context);
+      products.run(moe::Projection{.x = grad_projected, .weight = transposed(inputs.gate_up), .out = routed});
+      moe_dispatch_backward(routed, inputs.plan, *gradients.x, context);
     }
   };
 }
