@@ -87,8 +87,7 @@ __global__ void one_tile_kernel(const __grid_constant__ typename Block::Map a,
   __syncthreads();
   gpu::await_previous_kernel();
 
-  Acc acc;
-  acc.clear();
+  Acc acc{};
   auto filling = RingCursor<Block::kStages>::of_producer();
   RingCursor<Block::kStages> cursor;
   for (int k = 0; k < k_size; k += Block::Step::kK, filling.advance(), cursor.advance()) {

@@ -53,7 +53,7 @@ class Page:
     def _plot(self, cases: Sequence[Case]) -> str:
         if not cases:
             return ""
-        self.plots.append(Plot(cases))
+        self.plots.append(Plot([case for case in cases if cells.setup(case) == cells.setup(cases[0])]))
         return f"![`{cases[0].suite}`: time, memory and share of the ceiling](results/{self.plots[-1].file})"
 
     def unshown(self) -> list[str]:
