@@ -36,7 +36,7 @@ sanitize() {
 # A test asks for a GPU that isn't there, and the library checks every call's status itself.
 memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }
 # It reports races in cuBLAS's split-K kernels, which aren't ours to mend.
-racecheck() { sanitize racecheck --kernel-name kns=arcweld; }
+racecheck() { sanitize racecheck --kernel-name-exclude kns=_splitK_; }
 # The tool doesn't see TMA's stores, so it would report every copy or load of what they wrote.
 initcheck() {
   chosen="not (reads_cublas_stores or (hopper and reads_tma_stores))" sanitize initcheck --check-api-memory-access no
