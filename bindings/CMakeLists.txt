@@ -9,6 +9,7 @@ target_link_libraries(arcweld_tvm_ffi INTERFACE ${tvm_ffi_dir}/lib/libtvm_ffi.so
 add_library(arcweld_binding MODULE
   call.cpp
   conv.cpp
+  delta_rule.cpp
   dense.cpp
   experts.cpp
   gated_delta.cpp

@@ -53,6 +53,7 @@ add_library(arcweld SHARED
   layer/norm_cpu.cpp
   layer/rotary.cpp
   layer/rotary_cpu.cpp
+  linear_attention/chunked/delta_rule.cpp
   linear_attention/conv.cpp
   linear_attention/conv_cpu.cpp
   linear_attention/gated_delta.cpp
@@ -179,6 +180,11 @@ if(ARCWELD_HAS_HOPPER)
     head/forward_sm90.cu
     head/gradient_products_sm90.cu
     head/stats/inspection_sm90.cu
+    linear_attention/chunked/gradients_sm90.cu
+    linear_attention/chunked/passes_sm90.cu
+    linear_attention/chunked/plan_sm90.cu
+    linear_attention/chunked/prepare_sm90.cu
+    linear_attention/chunked/scan_sm90.cu
     loss/logit_losses_sm90.cu
     moe/gate_backward_sm90.cu
     moe/gate_sm90.cu

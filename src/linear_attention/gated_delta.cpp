@@ -2,23 +2,23 @@
 #include "linear_attention/gated_delta.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 #include "arcweld/detail/binding.h"
 #include "core/bounds.h"
+#include "linear_attention/delta_checks.h"
 
 namespace arcweld {
 namespace {
 
+using delta::kMaxStates;
+using delta::kMaxTokens;
 using delta::Operand;
 using delta::Problem;
+using delta::require_distinct_elements;
 using delta::Sequences;
 using delta::States;
 
-// These keep token numbers and the count of blocks within 32 bits. Offsets are 64-bit.
-constexpr int64_t kMaxTokens = int64_t{1} << 30;
-constexpr int64_t kMaxStates = int64_t{1} << 24;
 constexpr int64_t kMaxValueSize = 1024;
 
 // Takes [B, T, heads, elements], [B, T, heads] or [heads].
@@ -38,12 +38,6 @@ States to_states(const MutableTensorView& tensor, StateLayout layout) {
 }
 
 Indices to_indices(const std::optional<TensorView>& tensor) { return tensor ? Indices::of(*tensor) : Indices{}; }
-
-void require_distinct_elements(const Checks& check, std::string_view name, const TensorView& tensor) {
-  if (is_broadcast(tensor)) {
-    check.fail(name, " is written, so it must have no stride of 0, but has strides ", to_string(tensor.strides()));
-  }
-}
 
 Sequences check_sequences(Checks& check, const std::optional<TensorView>& slots,
                           const std::optional<TensorView>& cu_seqlens, int64_t batch, int64_t tokens, int64_t pool_size,
@@ -101,16 +95,12 @@ Problem check_problem(Checks& check, const DeltaRuleInputs& inputs, StateLayout 
   check.tensor("q", inputs.q).floating().shape({"B", "T", "H", "K"});
   check.tensor("k", inputs.k).floating().shape({"B", "T", "H", "K"});
   check.tensor("v", inputs.v).floating().shape({"B", "T", "HV", "V"});
-  const int64_t key_heads = inputs.q.shape()[2];
   const int64_t key_size = inputs.q.shape()[3];
   const int64_t value_heads = inputs.v.shape()[2];
   const int64_t value_size = inputs.v.shape()[3];
-  if (value_heads > 0 && (key_heads == 0 || value_heads % key_heads != 0)) {
-    check.fail("v's heads HV must be a multiple of q's heads H = ", key_heads, ", but is ", value_heads);
-  }
+  const int group_size = delta::check_groups(check, inputs.q.shape()[2], value_heads);
   check.at_most("q's head size K", key_size, delta::kMaxKeySize);
   check.at_most("v's head size V", value_size, kMaxValueSize);
-  check.at_most("v's heads HV", value_heads, kMaxStates);
   check_outputs(check, outputs, inputs.v, layout);
 
   const Sequences sequences = check_sequences(check, inputs.slots, inputs.cu_seqlens, inputs.q.shape()[0],
@@ -121,16 +111,14 @@ Problem check_problem(Checks& check, const DeltaRuleInputs& inputs, StateLayout 
     check.fail("step_states must have a row for each of the ", sequences.count, " sequences, but has shape ",
                to_string(steps->shape()));
   }
-  const double scale = options.scale.value_or(1 / std::sqrt(std::max(static_cast<double>(key_size), 1.0)));
-  if (!std::isfinite(static_cast<float>(scale))) check.fail("scale must be finite in float32, but is ", scale);
 
   return {.sequences = sequences,
           .value_heads = static_cast<int>(value_heads),
-          .group_size = static_cast<int>(value_heads > 0 ? value_heads / key_heads : 1),
+          .group_size = group_size,
           .key_size = static_cast<int>(key_size),
           .value_size = static_cast<int>(value_size),
           .steps = static_cast<int>(steps ? std::min(steps->shape()[1], kMaxTokens) : 0),
-          .scale = static_cast<float>(scale),
+          .scale = delta::check_scale(check, options.scale, key_size),
           .l2norm = options.l2norm,
           .update_state = options.update_state,
           .layout = layout,
@@ -139,13 +127,6 @@ Problem check_problem(Checks& check, const DeltaRuleInputs& inputs, StateLayout 
           .step_states = steps ? to_states(*steps, layout) : States{},
           .inputs = {to_operand(inputs.k), to_operand(inputs.q), to_operand(inputs.v)},
           .out = to_operand(outputs.out)};
-}
-
-delta::Softplus check_softplus(const Checks& check, double beta, double threshold) {
-  check.positive("softplus_beta", beta);
-  const float narrow_beta = check.factor("softplus_beta", beta);
-  if (std::isnan(threshold)) check.fail("softplus_threshold must be a number, but is NaN");
-  return {narrow_beta, static_cast<float>(1 / beta), static_cast<float>(threshold)};
 }
 
 void run(const Checks& check, const Problem& problem, const TensorView& out, const Context& context) {
@@ -167,8 +148,7 @@ void gated_delta_rule(const DeltaRuleInputs& inputs, const DeltaRuleGates& gates
                       const DeltaRuleOptions& options, const DeltaRuleOutputs& outputs, const Context& context) {
   Checks check("gated_delta_rule");
   Problem problem = check_problem(check, inputs, state_layout, options, outputs);
-  check.tensor("log_decay", gates.log_decay).floating().shape({"B", "T", "HV"});
-  check.tensor("beta", gates.beta).floating().shape({"B", "T", "HV"});
+  delta::check_gates(check, gates);
   problem.inputs[delta::kInputA] = to_operand(gates.log_decay);
   problem.inputs[delta::kInputB] = to_operand(gates.beta);
   run(check, problem, outputs.out, context);
@@ -178,12 +158,8 @@ void gdn_decode(const DeltaRuleInputs& inputs, const GdnGates& gates, StateLayou
                 const DeltaRuleOptions& options, const DeltaRuleOutputs& outputs, const Context& context) {
   Checks check("gdn_decode");
   Problem problem = check_problem(check, inputs, state_layout, options, outputs);
-  check.tensor("a", gates.a).floating().shape({"B", "T", "HV"});
-  check.tensor("b", gates.b).floating().shape({"B", "T", "HV"});
-  check.tensor("A_log", gates.a_log).floating().shape({"HV"});
-  check.tensor("dt_bias", gates.dt_bias).floating().shape({"HV"});
   problem.has_raw_gates = true;
-  problem.softplus = check_softplus(check, gates.softplus_beta, gates.softplus_threshold);
+  problem.softplus = delta::check_gates(check, gates);
   problem.inputs[delta::kInputA] = to_operand(gates.a);
   problem.inputs[delta::kInputB] = to_operand(gates.b);
   problem.inputs[delta::kInputALog] = to_operand(gates.a_log);

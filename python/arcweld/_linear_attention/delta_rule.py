@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from arcweld._library import Args, Op, like
+from arcweld._linear_attention import fused, passes
 from arcweld._linear_attention.checks import check_arguments
-from arcweld._linear_attention.passes import run_backward, run_forward
 from arcweld._linear_attention.sequences import Scan, check_bounds, count_sequences
 
 
@@ -82,6 +82,17 @@ def _scan(op: Op, tensors: dict[str, Tensor], *values: object) -> Scan:
     options = dict(zip(names, values, strict=True))
     check_arguments(op.declared.name, tensors, options)
     return Scan(**op(**tensors, **options))
+
+
+def run_forward(op: str, args: Args) -> None:
+    if fused.is_fused(args["q"], args["k"], args["v"]):
+        fused.run_forward(args)
+    else:
+        passes.run_forward(op, args)
+
+
+def run_backward(args: Args) -> None:
+    (fused if fused.is_fused(args["q"], args["k"], args["v"]) else passes).run_backward(args)
 
 
 def _allocate_state(args: Args) -> Tensor:

@@ -1,0 +1,165 @@
+// The part of the delta rule that doesn't depend on the states, for all chunks at once.
+//
+// A block is one warpgroup, and owns one chunk of one value head. The solve leaves T^T in its accumulators, and that is
+// the left operand of both Y and M^T.
+#include "linear_attention/chunked/gates.cuh"
+#include "linear_attention/chunked/launches.cuh"
+#include "linear_attention/chunked/triangle.cuh"
+
+namespace arcweld::chunked {
+namespace {
+
+constexpr int kThreads = gpu::kWarpgroupSize;
+constexpr int kResidentBlocks = 4;
+
+struct Shared {
+  Wide q;  // Once it has been multiplied, the staging for results.
+  Wide k;
+  Triangle system;  // -strict_lower(beta D * K K^T).
+  Triangle scores;  // D * Q K^T.
+  float inverse_norms[2][kChunk];
+  float log_decays[kChunk];
+  float betas[kChunk];
+  float to_end[kChunk];  // D[63], times k's inverse norm.
+  gpu::Barrier landed;
+};
+
+ARCWELD_DEVICE void read_gates(Shared& shared, const Gates& gates, const Chunk& chunk, int head, Solution* solution) {
+  float logs[kTokensPerLane];
+#pragma unroll
+  for (int index = 0; index < kTokensPerLane; ++index) {
+    const int row = lane_token(index);
+    const TokenGates own = chunk.has(row) ? TokenGates::read(gates, chunk.token(row), head) : TokenGates{};
+    const float beta = solution == nullptr ? own.beta : own.nonzero_beta();
+    logs[index] = own.log_decay * kLog2E;
+    shared.betas[row] = beta;
+    if (solution == nullptr) continue;
+    solution->derivatives.a[row] = own.by_a;
+    solution->derivatives.a_log[row] = own.by_a_log;
+    solution->derivatives.b[row] = own.by_b * fast_reciprocal(beta * beta);
+  }
+  running_sums(logs);
+#pragma unroll
+  for (int index = 0; index < kTokensPerLane; ++index) shared.log_decays[lane_token(index)] = logs[index];
+}
+
+ARCWELD_DEVICE float inverse_norm(Wide& vectors, int row) {
+  float sums[2] = {};
+#pragma unroll
+  for (int col = 0; col < kHeadSize; col += Wide::kPieceCols) {
+    const uint4 piece = vectors.piece(row, col);
+    float& sum = sums[col / Wide::kPieceCols % 2];
+    sum = add_dot(sum, piece, piece);
+  }
+  return delta::inverse_norm(sums[0] + sums[1]);
+}
+
+// A thread has a row of q or of k.
+ARCWELD_DEVICE void write_decays(Shared& shared, float scale, Decays& decays, Solution* solution) {
+  const int is_key = gpu::thread_index() / kChunk;
+  const int row = gpu::thread_index() % kChunk;
+  const float norm = shared.inverse_norms[is_key][row];
+  const float log = shared.log_decays[row];
+  if (solution != nullptr) solution->derivatives.inverse_norms[is_key][row] = norm;
+  if (is_key != 0) {
+    decays.of_key[row] = fast_exp2(log) * norm;
+    shared.to_end[row] = Decays::between(shared.log_decays[kChunk - 1], log) * norm;
+  } else {
+    decays.of_query[row] = fast_exp2(log) * norm * scale;
+    decays.log[row] = log;
+  }
+}
+
+ARCWELD_DEVICE void fill_triangles(Shared& shared, int warp, SquareSums& scores, SquareSums& overlaps, float scale) {
+  const ByRow logs(shared.log_decays);
+  const ByRow query_norms(shared.inverse_norms[0]);
+  const ByRow key_norms(shared.inverse_norms[1]);
+  const ByRow betas(shared.betas);
+  const auto weight = [&](int r, int c) {
+    const int col = SquareSums::col(c);
+    return Decays::between(logs[r], shared.log_decays[col]) * shared.inverse_norms[1][col];
+  };
+#pragma unroll
+  for (int col = 0; col < kBlocksPerSide; ++col) {
+    if (col > warp) break;
+    shared.system.fill(warp, col, [&](int r, int c) {
+      return if_lower(-betas[r] * key_norms[r] * overlaps.at(r, c) * weight(r, c), r, c, 1);
+    });
+    shared.scores.fill(warp, col, [&](int r, int c) {
+      return if_lower(scale * query_norms[r] * scores.at(r, c) * weight(r, c), r, c, 0);
+    });
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    prepare_chunks(const __grid_constant__ Problem problem, const __grid_constant__ Work work) {
+  auto& shared = gpu::dynamic_shared<Shared>();
+  const int warp = gpu::uniform_warp_index();
+  const int head = gpu::block_index() % problem.value_heads;
+  if (gpu::thread_index() == 0) {
+    shared.landed.init(1);
+    gpu::publish_shared_to_tma();
+  }
+  __syncthreads();
+  gpu::await_previous_kernel();
+  const Chunk chunk = work.plan.chunks[gpu::block_index() / problem.value_heads];
+  if (chunk.is_empty()) return;
+  Transition& transition = work.records.transitions[gpu::block_index()];
+  Solution* solution = work.records.solutions == nullptr ? nullptr : &work.records.solutions[gpu::block_index()];
+
+  if (warp == 0 && gpu::elect_one()) {
+    shared.landed.arrive_expecting(sizeof(shared.q) + sizeof(shared.k));
+    work.q.load(shared.q, chunk, head / problem.group_size, shared.landed);
+    work.k.load(shared.k, chunk, head / problem.group_size, shared.landed);
+  }
+  if (warp == 1) read_gates(shared, problem.gates, chunk, head, solution);
+  __syncwarp();
+  shared.landed.wait(0);
+
+  SquareSums scores;
+  SquareSums overlaps;
+  mma(scores, shared.q, transposed(shared.k));
+  mma(overlaps, shared.k, transposed(shared.k));
+  const int is_key = gpu::thread_index() / kChunk;
+  const int row = gpu::thread_index() % kChunk;
+  const float norm = inverse_norm(is_key != 0 ? shared.k : shared.q, row);
+  shared.inverse_norms[is_key][row] = problem.l2norm ? norm : 1;
+  await(scores, overlaps);
+  __syncthreads();
+
+  write_decays(shared, problem.scale, transition.decays, solution);
+  fill_triangles(shared, warp, scores, overlaps, problem.scale);
+  shared.system.invert_diagonal(warp);
+  __syncthreads();
+
+  SquareSums inverse = shared.system.inverse(warp);
+  SquareSums attention = shared.scores.multiply(warp, inverse);
+  const ByRow betas(shared.betas);
+  Square& staging = shared.q.panel(0);
+  SquareRegisters::of([&](int r, int c) { return betas[r] * attention.at(r, c); }).save(transition.attention, staging);
+  inverse.transform([&](float value, int r, int /*c*/) { return betas[r] * value; });
+  if (solution != nullptr) {
+    const auto solver = SplitMatrix<kChunk>::of([&](int r, int c) { return inverse.at(r, c); });
+    solver.high.save(solution->solver[0], staging);
+    solver.low.save(solution->solver[1], staging);
+  }
+
+  const ByColumn to_end(shared.to_end);
+  const auto weights = SplitMatrix<kChunk>::of([&](int r, int c) { return inverse.at(r, c) * to_end[c]; });
+  WideSums writers;
+  mma(writers, weights.high, shared.k);
+  mma_add(writers, weights.low, shared.k);
+  await(writers);
+  WideRegisters::rounded(writers).save(transition.writers, shared.q);
+}
+
+}  // namespace
+
+void prepare(const gpu::Stream& stream, const Problem& problem, const Work& work) {
+  const gpu::Grid grid{.blocks = int64_t{work.plan.most_chunks} * problem.value_heads,
+                       .threads = kThreads,
+                       .shared_bytes = sizeof(Shared)};
+  stream.launch(prepare_chunks, grid, problem, work);
+}
+
+}  // namespace arcweld::chunked
