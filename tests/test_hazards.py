@@ -130,7 +130,7 @@ def test_reaches_past_2_to_the_31_elements(op, gpu):
     assert max(tensor.numel() for tensor in op.inputs_by_row(call).values()) > 2**31
     last = {name: tensor[-1:] for name, tensor in op.inputs_by_row(call).items()}
     alone, together = call.with_inputs(**last).map(contiguous_copy).run(), call.run()
-    is_fused = op.has_fused_kernel and arcweld.backend(gpu) == "hopper"
+    is_fused = arcweld.backend(gpu) == "hopper"
     for name in {name for name, result in alone.items() if result.ndim} - set(op.results_not_by_row):
         assert alone[name].any()
         # Neither gradients nor PyTorch's products are batch-invariant.

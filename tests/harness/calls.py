@@ -166,8 +166,6 @@ class Op:
     """Tensors whose layout may send the op to another CUDA kernel, and so change the rounding."""
     is_composed: bool = False
     """Of the second tier: off Hopper's kernels it calls PyTorch's products, whose bits follow layouts and the batch."""
-    has_fused_kernel: bool = True
-    """False for a composed op that is so on Hopper too."""
     judge: Callable = assert_accurate
     """`judge(call, results)` asserts that they are right."""
     results_not_by_row: tuple[str, ...] = ()

@@ -10,13 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import arcweld
 from arcweld._linear_attention import passes
 from harness.calls import assert_same_bits, relative_error
-from harness.ops.linear_attention import BY_TOKEN, rule_call, stateless, tokens_of
+from harness.ops.linear_attention import BY_TOKEN, FUSED_HEADS, rule_call, stateless, tokens_of
 
 pytestmark = pytest.mark.unsanitized
 
 NAMES = ["gdn_chunked", "chunked_delta_rule"]
-# What the models have.
-HEADS = {"heads": 1, "value_heads": 2, "key_size": 128, "value_size": 128}
 BF16_AND_FP32 = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 
 
@@ -26,7 +24,7 @@ def on(device, call):
 
 def sizes_for(device):
     """The CPU's path is the same for any size."""
-    return HEADS if device.type == "cuda" else {}
+    return FUSED_HEADS if device.type == "cuda" else {}
 
 
 def assert_exact(call, device, fp32_limit=1e-5):
@@ -53,7 +51,7 @@ def test_any_decay(device, dtype, name, rate):
 
 
 def test_the_models_heads(device):
-    assert_exact(rule_call("cpu", rows=(1, 70), layout="vk", **HEADS), device)
+    assert_exact(rule_call("cpu", rows=(1, 70), layout="vk", **FUSED_HEADS), device)
 
 
 @BF16_AND_FP32
@@ -64,8 +62,9 @@ def test_the_gates_gradient_where_next_to_nothing_survives_a_token(device, dtype
     assert_exact(call, device)
 
 
-def test_weak_decays_after_one_that_wipes_the_state(device):
-    call = rule_call("cpu", torch.float32, name="chunked_delta_rule", rows=(2, 70), rates=(1e-2, 1e-1))
+@BF16_AND_FP32
+def test_weak_decays_after_one_that_wipes_the_state(device, dtype):
+    call = rule_call("cpu", dtype, name="chunked_delta_rule", rows=(2, 70), rates=(1e-2, 1e-1), **sizes_for(device))
     call.tensors["log_decay"][:, 3] = torch.tensor([-1e5, -torch.inf])[:, None]
     assert_exact(call, device)
 
@@ -78,10 +77,35 @@ def test_keys_that_repeat_with_beta_near_1(device, dtype, period):
     assert_exact(call.with_tensors(k=keys, b=call.tensors["b"] + 6), device, fp32_limit=5e-5)
 
 
-def test_long_keys_that_only_the_decay_keeps_in_check(device):
-    call = rule_call("cpu", torch.float32, name="chunked_delta_rule", rows=(1, 64)).with_options(l2norm=False)
+@pytest.mark.parametrize("period", [1, 3])
+def test_keys_that_repeat_from_no_state(device, period):
+    """Each token then erases what a decay would act on, so the decay's gradient has only an absolute error."""
+    sizes = {"rows": (1, 264), "rates": (1e-4, 1e-2), **sizes_for(device)}
+    usual = stateless(rule_call("cpu", name="chunked_delta_rule", **sizes))
+    usual = usual.with_tensors(beta=1 - usual.tensors["beta"] / 64)
+    call = usual.with_tensors(k=usual.tensors["k"][:, :period].repeat(1, 264 // period, 1, 1))
+    assert_exact(replace(call, differentiable=("q", "k", "v", "beta")), device)
+    error = on(device, call).run()["log_decay"].cpu() - call.truth()["log_decay"]
+    assert error.norm() <= 2e-2 * usual.truth()["log_decay"].norm()
+
+
+def test_a_beta_of_0_has_a_gradient(device):
+    call = rule_call("cpu", name="chunked_delta_rule", rows=(1, 70), **sizes_for(device))
+    call.tensors["beta"][:, ::2] = 0
+    assert_exact(call, device)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_gradients_of_any_size(device, size):
+    call = rule_call("cpu", rows=(1, 70), **sizes_for(device))
+    assert_exact(call.with_inputs(**{name: size * each for name, each in call.upstreams().items()}), device)
+
+
+@BF16_AND_FP32
+def test_long_keys_that_only_the_decay_keeps_in_check(device, dtype):
+    call = rule_call("cpu", dtype, name="chunked_delta_rule", rows=(1, 64), **sizes_for(device))
     keys, log_decay = call.tensors["k"][:, :1].repeat(1, 64, 1, 1) * 2, call.tensors["log_decay"] - 8
-    assert_exact(call.with_tensors(k=keys, log_decay=log_decay), device)
+    assert_exact(call.with_tensors(k=keys, log_decay=log_decay).with_options(l2norm=False), device)
 
 
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 127, 128, 129])
@@ -95,6 +119,12 @@ def test_lengths_round_each_chunks_edge(device, length):
 def test_packed_lengths_round_each_chunks_edge(device, dtype):
     bounds = torch.tensor([2, 0, 63, 64, 0, 0, 65, 1, 129, 0]).cumsum(0).tolist()
     assert_exact(rule_call("cpu", dtype, rows=(bounds[-1] + 5,), bounds=bounds, **sizes_for(device)), device)
+
+
+def test_hundreds_of_short_sequences(device):
+    lengths = torch.randint(4, (600,), generator=torch.Generator().manual_seed(0))
+    bounds = [0, *lengths.cumsum(0).tolist()]
+    assert_exact(stateless(rule_call("cpu", rows=(bounds[-1],), bounds=bounds, **sizes_for(device))), device)
 
 
 def in_segments(name, length=512):
@@ -120,22 +150,23 @@ def test_a_long_sequence_in_many_slabs(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
 def test_32768_tokens(gpu):
-    call = rule_call("cpu", rows=(1, 32_768), rates=(1e-4, 1), **HEADS)
+    call = rule_call("cpu", rows=(1, 32_768), rates=(1e-4, 1), **FUSED_HEADS)
     assert_exact(replace(call, reference=in_segments("gdn_chunked")), gpu)
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)], ids=["bf16", "fp32"])
 @pytest.mark.parametrize("layout", ["kv", "vk"])
-def test_a_prefill_and_then_decoding_is_one_long_pass(device, layout):
-    call = rule_call(device, torch.float32, rows=(2, 75), layout=layout)
+def test_a_prefill_and_then_decoding_is_one_long_pass(device, layout, dtype, limit):
+    call = rule_call(device, dtype, rows=(2, 75), layout=layout, **sizes_for(device))
     whole, prefill = call.forward(), tokens_of(call, slice(70)).forward()
     rest = tokens_of(call, slice(70, None)).without("initial_state").tensors
     decoded = arcweld.gdn_decode(**rest, state=prefill.state, state_layout=layout)
-    assert relative_error(torch.cat([prefill.out, decoded], 1), whole.out.double()) < 1e-5
-    assert relative_error(prefill.state, whole.state.double()) < 1e-5
+    assert relative_error(torch.cat([prefill.out, decoded], 1), whole.out.double()) < limit
+    assert relative_error(prefill.state, whole.state.double()) < limit
 
 
 def test_q_k_and_v_may_be_slices_of_one_tensor(device):
-    call = rule_call(device, key_size=8)
+    call = rule_call(device, key_size=128, value_size=128)
     q, k, v = torch.cat([call.tensors[name] for name in "qkv"], 2).split([2, 2, 4], 2)
     assert_same_bits(call.with_tensors(q=q, k=k, v=v).run(), call.run())
 

@@ -11,11 +11,20 @@ import arcweld
 from arcweld._linear_attention import passes
 from harness.calls import assert_accurate, assert_same_bits, relative_error
 from harness.guards import run_guarded
-from harness.ops.linear_attention import BY_TOKEN, conv_call, rule_call, stateless, tokens_of
+from harness.ops.linear_attention import (
+    BY_TOKEN,
+    FUSED_HEADS,
+    assert_within_bf16_bounds,
+    conv_call,
+    rule_call,
+    stateless,
+    tokens_of,
+)
 
 MAKERS = {
     "gdn_chunked": rule_call,
     "chunked_delta_rule": partial(rule_call, name="chunked_delta_rule"),
+    "fused delta rule": partial(rule_call, **FUSED_HEADS),
     "causal_conv1d": conv_call,
 }
 PACKED = {"rows": (150,), "bounds": [3, 70, 70, 72, 140]}
@@ -40,11 +49,12 @@ def parts_of(results, tokens, sequence):
 
 
 def test_a_sequence_is_the_same_alone_or_packed(make, device):
-    call = make(device, torch.float32, **PACKED)
+    is_fused = make is MAKERS["fused delta rule"] and arcweld.backend(device) == "hopper"
+    call = make(device, torch.bfloat16 if is_fused else torch.float32, **PACKED)
     together = call.run()
     for sequence, bounds in enumerate(pairwise(PACKED["bounds"])):
         alone, packed = tokens_of(call, slice(*bounds), sequence).run(), parts_of(together, slice(*bounds), sequence)
-        if make is conv_call:
+        if make is conv_call or is_fused:
             assert_same_bits(packed, {name: alone[name] for name in packed})
         for name, result in packed.items():
             assert relative_error(result, alone[name].double()) < 1e-5, name
@@ -83,7 +93,7 @@ def test_no_token_in_any_sequence(make, device, bounds):
 
 
 def test_a_gradient_for_the_state_alone(make, device):
-    call = make(device, torch.float32, rows=(2, 5))
+    call = make(device, rows=(2, 5))
     expected = call.with_inputs(upstream_out=torch.zeros_like(call.upstream["out"])).run()
     for name, result in replace(call, upstream={"state": call.upstream["state"]}).run().items():
         assert torch.equal(result, expected[name]), name
@@ -92,7 +102,7 @@ def test_a_gradient_for_the_state_alone(make, device):
 def test_no_state_goes_in_or_out_by_default(make, device):
     call = stateless(make(device, **PACKED))
     assert call.forward().state is None
-    assert_accurate(call)
+    (assert_within_bf16_bounds if make is MAKERS["fused delta rule"] else assert_accurate)(call, call.run())
 
 
 @pytest.mark.parametrize("bounds", BAD_BOUNDS)

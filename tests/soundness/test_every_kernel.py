@@ -11,6 +11,7 @@ from itertools import product
 import pytest
 import torch
 
+import arcweld
 from arcweld._probe import move_bytes
 from harness.accuracy import assert_accurate_among_neighbours
 from harness.layouts import LAYOUTS, copy_in_same_layout
@@ -298,6 +299,14 @@ def test_causal_conv1d(device, dtype):
 def test_chunked_delta_rule(device):
     for rows in ((2, 70), (90,)):
         check(linear_attention.rule_call("cpu", rows=rows), device)
+
+
+def test_chunked_delta_rule_on_its_kernels(gpu):
+    if arcweld.backend(gpu) != "hopper":
+        pytest.skip("only Hopper has them")
+    for sizes in ({"rows": (1, 260)}, {"rows": (90,), "name": "chunked_delta_rule", "layout": "vk"}):
+        call = linear_attention.rule_call("cpu", **sizes, **linear_attention.FUSED_HEADS)
+        check(call, gpu, linear_attention.assert_within_bf16_bounds)
 
 
 @pytest.mark.parametrize("state_dtype", FLOATS, ids=str)

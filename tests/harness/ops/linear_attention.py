@@ -4,9 +4,10 @@ from functools import partial
 import torch
 
 import arcweld
-from harness.calls import Call, Op
+from harness.calls import Call, Op, assert_accurate
 
 BY_TOKEN = ("q", "k", "v", "a", "b", "log_decay", "beta", "x")
+FUSED_HEADS = {"heads": 1, "value_heads": 2, "key_size": 128, "value_size": 128}
 
 
 def _maker(device, dtype, seed):
@@ -84,6 +85,22 @@ def tokens_of(call, index, sequence=None):
     return call.without("cu_seqlens").with_inputs(**by_token, **states)
 
 
+def assert_within_bf16_bounds(call, results):
+    """Hopper's kernels round the operands of their products to bf16, which the reference never does."""
+    if call.tensors["v"].dtype != torch.bfloat16:
+        assert_accurate(call, results)
+        return
+    gate = ("a",) if "A_log" in call.tensors and "a" not in call.differentiable else ()
+    truth = replace(call, differentiable=call.differentiable + gate).truth()
+    assert results.keys() == truth.keys() - set(gate)
+    for name, result in results.items():
+        assert result.shape == truth[name].shape, name
+        # A parameter's gradient is a sum over the tokens, which may cancel by chance. Its terms give the scale.
+        size = truth[name].abs() + (truth["a"].abs().sum((0, 1)) if name in ("A_log", "dt_bias") else 0)
+        limit = 2e-2 if name in call.differentiable else 1e-2
+        assert (result - truth[name]).norm() <= limit * size.norm(), name
+
+
 def _in_two_rows(make):
     """The hazards' lone size is the length."""
     return lambda *args, rows=(9,), **sizes: make(*args, rows=(2, *rows)[-2:], **sizes)
@@ -93,9 +110,9 @@ _op = partial(Op, row_arguments=BY_TOKEN, is_for_training=True)
 _rule = partial(
     _op,
     tile_edges={"rows": (64,)},
-    huge={"rows": (513, 1024), "heads": 1, "value_heads": 32, "value_size": 128, "layout": None},
+    huge={"rows": (513, 1024), "value_heads": 32, "layout": None},
     is_composed=True,
-    has_fused_kernel=False,
+    judge=assert_within_bf16_bounds,
     results_not_by_row=("A_log", "dt_bias", "state"),
 )
 _conv = partial(
@@ -105,8 +122,8 @@ _conv = partial(
     results_not_by_row=("weight", "bias", "state"),
 )
 OPS = [
-    _rule("gdn_chunked", _in_two_rows(rule_call)),
-    _rule("chunked_delta_rule", partial(rule_call, name="chunked_delta_rule", rows=(11,), layout="vk")),
+    _rule("gdn_chunked", _in_two_rows(partial(rule_call, **FUSED_HEADS))),
+    _rule("chunked_delta_rule", partial(rule_call, name="chunked_delta_rule", rows=(11,), layout="vk", **FUSED_HEADS)),
     _conv("causal_conv1d", _in_two_rows(conv_call), tile_edges={"rows": (3, 16, 64), "channels": (256, 1024)}),
     _conv("causal_conv1d_packed", partial(conv_call, rows=(21,), width=3), tile_edges={"rows": (16, 128)}),
 ]

@@ -1,7 +1,9 @@
 from dataclasses import replace
 from functools import partial
 
-from harness.ops.linear_attention import BY_TOKEN, conv_call, rule_call
+import torch
+
+from harness.ops.linear_attention import BY_TOKEN, assert_within_bf16_bounds, conv_call, rule_call
 from harness.sweep.case import Case
 
 
@@ -21,6 +23,10 @@ def _case(dice, call, *optional):
 
 
 def _rule(name, dice):
+    return (_fused_rule if dice.one_in(2) else _composed_rule)(name, dice)
+
+
+def _composed_rule(name, dice):
     sizes = dice.sizes(
         # The reference takes a token at a time.
         lambda count, length, heads, group, key_size, value_size: (
@@ -38,11 +44,34 @@ def _rule(name, dice):
     sizes |= _sequences(dice, sizes.pop("count"), sizes.pop("length"))
     # A key of one element normalises to its sign, whose gradient of 0 has no relative error.
     sizes |= {"value_heads": sizes["heads"] * sizes.pop("group"), "key_size": max(sizes["key_size"], 2)}
+    sizes["value_size"] -= sizes["key_size"] == sizes["value_size"] == 128  # Those are `_fused_rule`'s.
     rates = sorted(dice.choice((1e-4, 0.1, 1.0, 4.0)) for _ in range(2))
     call = dice.make(rule_call, name=name, layout=dice.choice(("kv", "vk")), rates=rates, **sizes)
     if dice.one_in(4):  # Longer keys would make the state blow up.
         call = call.with_tensors(k=call.tensors["k"] / (2 * sizes["key_size"] ** 0.5)).with_options(l2norm=False)
     return _case(dice, call.with_options(**dice.options(scale=(0.3,))))
+
+
+def _fused_rule(name, dice):
+    """What Hopper's kernels take."""
+    sizes = dice.sizes(
+        lambda count, length, heads, group: length * count * heads * group,
+        1500,
+        count=(1, 2, 8),
+        length=(1, 64, 128, 256),
+        heads=(1, 2),
+        group=(1, 2, 3),
+    )
+    sizes |= _sequences(dice, sizes.pop("count"), sizes.pop("length"))
+    sizes |= {"value_heads": sizes["heads"] * sizes.pop("group"), "key_size": 128, "value_size": 128}
+    rates = sorted(dice.choice((1e-4, 0.1, 1.0, 16.0)) for _ in range(2))
+    call = dice.make(rule_call, torch.bfloat16, name=name, layout=dice.choice(("kv", "vk")), rates=rates, **sizes)
+    if dice.one_in(4):
+        call = call.with_tensors(k=call.tensors["k"] / 16).with_options(l2norm=False)
+    call = dice.drop(call.with_options(**dice.options(scale=(0.3,))), "initial_state")
+    call = dice.retype(call, *BY_TOKEN[3:-1], "initial_state", "dt_bias")
+    # With every key alike and no state, the decay has next to no gradient to measure an error against.
+    return Case(call, judge=assert_within_bf16_bounds, never_broadcast=("cu_seqlens", "k"))
 
 
 def _conv(dice):
