@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/pack.cuh"
+#include "cuda/pending_float.cuh"
 #include "cuda/reduce.cuh"
 #include "linear_attention/gated_delta.h"
 
@@ -59,23 +60,15 @@ class TokenReader {
   static constexpr int kRounds = kKeys / gpu::kWarpSize;
   static constexpr int kGateWarp = kInputA;
 
-  // Has no branch on the type, which would wait for each load in turn. So would two loads into one register.
   ARCWELD_DEVICE void load(int index, float (&elements)[kRounds]) const {
     const std::byte* address = first_ + index * token_bytes_;
-    const bool is_wide = dtype_ == DType::kFloat32;
-    uint32_t wide[kRounds] = {};
-    uint32_t narrow[kRounds] = {};
+    gpu::PendingFloat loads[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i, address += round_bytes_) {
-      const bool exists = i * gpu::kWarpSize < remaining_;
-      if (exists && is_wide) asm volatile("ld.global.u32 %0, [%1];" : "=r"(wide[i]) : "l"(address) : "memory");
-      if (exists && !is_wide) asm volatile("ld.global.u16 %0, [%1];" : "=r"(narrow[i]) : "l"(address) : "memory");
+      loads[i] = {address, dtype_, i * gpu::kWarpSize < remaining_};
     }
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      const float half = __half2float(__ushort_as_half(narrow[i]));
-      elements[i] = dtype_ == DType::kFloat16 ? half : __uint_as_float(wide[i] | (narrow[i] << 16U));
-    }
+    for (int i = 0; i < kRounds; ++i) elements[i] = loads[i].get();
   }
 
   ARCWELD_DEVICE static float sum_of_squares(const float (&elements)[kRounds]) {

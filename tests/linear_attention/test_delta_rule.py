@@ -72,7 +72,8 @@ def test_weak_decays_after_one_that_wipes_the_state(device, dtype):
 @BF16_AND_FP32
 @pytest.mark.parametrize("period", [1, 3])
 def test_keys_that_repeat_with_beta_near_1(device, dtype, period):
-    call = rule_call("cpu", dtype, rows=(1, 132), rates=(1e-4, 1e-2), **sizes_for(device))
+    # A_log's gradient is one sum for each head, and any one of them can cancel by chance.
+    call = rule_call("cpu", dtype, rows=(1, 132), rates=(1e-4, 1e-2), **sizes_for(device) | {"value_heads": 8})
     keys = call.tensors["k"][:, :period].repeat(1, 132 // period, 1, 1)
     assert_exact(call.with_tensors(k=keys, b=call.tensors["b"] + 6), device, fp32_limit=5e-5)
 

@@ -1,6 +1,7 @@
 // A chunk's gates. One warp takes them, and a lane has two adjacent tokens.
 #pragma once
 
+#include "cuda/pending_float.cuh"
 #include "linear_attention/chunked/records.cuh"
 
 namespace arcweld::chunked {
@@ -33,17 +34,25 @@ struct TokenGates {
   // Backward divides beta out of terms that have it twice, so it must not be 0 there.
   static constexpr float kLeastBeta = 0x1p-30F;
 
-  ARCWELD_DEVICE static TokenGates read(const Gates& gates, int64_t token, int head) {
-    const auto at = [](const auto& tensor, auto... indices) {
-      return gpu::load_float(tensor.data, tensor.dtype, tensor.offset(indices...));
+  // This lane's.
+  ARCWELD_DEVICE static std::array<TokenGates, kTokensPerLane> read(const Gates& gates, const Chunk& chunk, int head) {
+    const auto of_token = [&](const ByToken& gate, int index) {
+      const int row = lane_token(index);
+      return gpu::PendingFloat(gate.address(chunk.token(row), head), gate.dtype, chunk.has(row));
     };
-    const float a = at(gates.a, token, head);
-    const float b = at(gates.b, token, head);
-    const TokenGates own = gates.are_raw()
-                               ? of_raw(a + at(gates.dt_bias, head), b, at(gates.a_log, head), gates.softplus)
-                               : TokenGates{.log_decay = a, .beta = b, .by_a = 1, .by_b = 1};
-    return own.log_decay < kLeastLogDecay ? TokenGates{.log_decay = kLeastLogDecay, .beta = own.beta, .by_b = own.by_b}
-                                          : own;
+    const gpu::PendingFloat a[] = {of_token(gates.a, 0), of_token(gates.a, 1)};
+    const gpu::PendingFloat b[] = {of_token(gates.b, 0), of_token(gates.b, 1)};
+    const gpu::PendingFloat a_log(gates.a_log.address(head), gates.a_log.dtype, gates.are_raw());
+    const gpu::PendingFloat dt_bias(gates.dt_bias.address(head), gates.dt_bias.dtype, gates.are_raw());
+    const auto convert = [&](int index) {
+      const float x = a[index].get() + dt_bias.get();
+      const TokenGates own = gates.are_raw() ? of_raw(x, b[index].get(), a_log.get(), gates.softplus)
+                                             : TokenGates{.log_decay = x, .beta = b[index].get(), .by_a = 1, .by_b = 1};
+      if (!chunk.has(lane_token(index))) return TokenGates{};
+      const TokenGates wiping{.log_decay = kLeastLogDecay, .beta = own.beta, .by_b = own.by_b};
+      return own.log_decay < kLeastLogDecay ? wiping : own;
+    };
+    return {convert(0), convert(1)};
   }
 
   [[nodiscard]] ARCWELD_DEVICE float nonzero_beta() const { return fabsf(beta) < kLeastBeta ? kLeastBeta : beta; }

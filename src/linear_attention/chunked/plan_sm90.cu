@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads)
     if (token >= coverage.first_token && token < coverage.end_token) continue;
     for (const auto& [tensor, heads, width] : results.each) {
       if (tensor.data == nullptr) continue;
-      for (int index = gpu::thread_index(); index < heads * width; index += kThreads) {
+      for (uint32_t index = threadIdx.x; index < static_cast<uint32_t>(heads) * width; index += kThreads) {
         gpu::store_float(tensor.data, tensor.dtype, tensor.offset(token, index / width) + index % width, value);
       }
     }

@@ -25,11 +25,12 @@ struct Shared {
 };
 
 ARCWELD_DEVICE void read_gates(Shared& shared, const Gates& gates, const Chunk& chunk, int head, Solution* solution) {
+  const auto tokens = TokenGates::read(gates, chunk, head);
   float logs[kTokensPerLane];
 #pragma unroll
   for (int index = 0; index < kTokensPerLane; ++index) {
     const int row = lane_token(index);
-    const TokenGates own = chunk.has(row) ? TokenGates::read(gates, chunk.token(row), head) : TokenGates{};
+    const TokenGates& own = tokens[index];
     const float beta = solution == nullptr ? own.beta : own.nonzero_beta();
     logs[index] = own.log_decay * kLog2E;
     shared.betas[row] = beta;

@@ -91,7 +91,7 @@ ARCWELD_DEVICE void produce(Shared& shared, const Work& work, const Scan& scan, 
   shared.ring.drain(cursor);
 }
 
-// Between a product and its wait, this makes ptxas add a wait of its own.
+// If a wait came between this and the next product into `state`, with a product still running, ptxas would add its own.
 ARCWELD_DEVICE void decay(WideSums& state, const Decays& decays) {
   const float whole = decays.whole();
   state.transform([&](float value, int /*r*/, int /*c*/) { return whole * value; });
