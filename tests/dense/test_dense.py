@@ -153,3 +153,16 @@ def test_a_bad_position_spoils_only_its_own_queries_and_keys(gpu, length):
     ).run()
     expected |= {name: expected[name].masked_fill(is_bad, torch.nan) for name in "qk"}
     torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [8195, 8449, 11_528])
+def test_no_token_is_missing_from_a_parameters_gradient(gpu, rows):
+    """Just past a multiple of 64 terms, cuBLAS may drop the last. Only those have a gradient here."""
+    x, upstream = torch.ones(rows, 784, device=gpu), torch.zeros(rows, 64, device=gpu)
+    upstream[-1] = 1
+    for dtype in (torch.bfloat16, torch.float32):
+        shapes = (64, 784), (16, 784), (64, 16)
+        weight, a, b = (torch.ones(shape, device=gpu, dtype=dtype, requires_grad=True) for shape in shapes)
+        with torch.autocast("cuda", torch.bfloat16):
+            arcweld.linear(x, weight, lora=arcweld.Lora(a, b, 1.0)).backward(upstream.bfloat16())
+        assert [each.grad.unique().tolist() for each in (weight, a, b)] == [[1], [64], [784]]

@@ -1,5 +1,7 @@
 """The backward products of layers that share an input, on either tier."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,9 @@ from arcweld._dense.products import cast_weights
 from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
 from arcweld._dense.tiers import aligned, as_rows, is_fused
 from arcweld._library import Args, call_native
+
+_CUBLAS_STEP, _CUBLAS_LARGEST_TILE = 64, 256
+_CUBLAS_MOST_SPLIT_TILES = 320  # Two waves of the largest GPU.
 
 
 def backward_schema(name: str, count: int, arguments: str, *others: str) -> str:
@@ -89,8 +94,23 @@ def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     return _multiply(left, right, left.new_empty((left.shape[0], right.shape[1]), dtype=dtype))
 
 
+def _endangered_terms(left: Tensor, out: Tensor) -> int:
+    """When cuBLAS splits a sum into more parts than its last k-step has terms, it may silently leave those terms out.
+
+    It splits only while the result's tiles leave multiprocessors idle.
+    """
+    steps, tail = divmod(left.shape[1], _CUBLAS_STEP)
+    if not (tail and steps > 1 and left.is_cuda and left.itemsize == 2):
+        return 0
+    tiles = math.prod(-(-size // _CUBLAS_LARGEST_TILE) for size in out.shape)
+    return tail if tail * tiles < _CUBLAS_MOST_SPLIT_TILES else 0
+
+
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     """Rounds once, to the dtype of `out`. Autocast leaves a product with `out` alone."""
+    if tail := _endangered_terms(left, out):
+        sums = _product(left[:, :-tail], right[:-tail], torch.float32)
+        return out.copy_(sums.addmm_(left[:, -tail:].float(), right[-tail:].float()))
     if out.dtype == left.dtype:
         return torch.mm(left, right, out=out)
     if out.dtype != torch.float32:
