@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "gemm/dense_operands.h"
@@ -24,14 +25,20 @@ inline constexpr TileShape kLargeTile{128, 256, 2};
 inline constexpr std::array<TileShape, 5> kTiles{{kLargeTile, {128, 128, 2}, {64, 64, 1}, {128, 64, 2}, {64, 32, 1}}};
 inline constexpr size_t kTilesForAnyMajor = 3;
 
-// Cycles for one k-step of the whole GEMM. A block's is bound by its tensor cores, or by what it gets from L2.
-inline int64_t step_cycles(TileShape tile, int rows, const Parts& parts, int multiprocessors) {
+// Cycles for one k-step of the whole GEMM, fitted to an H100 from 1 to 2,048 rows. A multiprocessor is bound by its
+// tensor cores, or with little to do by the latency of a step. All of them share L2, and the two costs overlap in part.
+inline double step_cycles(TileShape tile, int rows, const Parts& parts, int multiprocessors) {
   constexpr int kOutputsPerCycle = 32;
-  constexpr int kCyclesPerLoadedRow = 3;
-  const int64_t blocks = int64_t{ceil_div(rows, tile.m * tile.cluster)} * tile.cluster * parts.tiles(tile.n);
-  const int loaded_rows = std::min(rows, tile.m) + tile.n / tile.cluster;
-  return ceil_div(blocks, multiprocessors) *
-         std::max(tile.m * tile.n / kOutputsPerCycle, kCyclesPerLoadedRow * loaded_rows);
+  constexpr int kLatency = 256;
+  constexpr int kLatencyPerColumn = 2;
+  constexpr double kCyclesPerLoadedRow = 2.5;
+  const int64_t clusters_down = ceil_div(rows, tile.m * tile.cluster);
+  const int64_t tiles_across = parts.tiles(tile.n);
+  const int64_t waves = ceil_div(clusters_down * tile.cluster * tiles_across, multiprocessors);
+  const int64_t multiplying =
+      std::max<int64_t>(waves * (tile.m * tile.n / kOutputsPerCycle), kLatency + kLatencyPerColumn * tile.n);
+  const int64_t loaded_rows = tiles_across * (rows + clusters_down * tile.n);
+  return std::hypot(multiplying, kCyclesPerLoadedRow * static_cast<double>(loaded_rows) / multiprocessors);
 }
 
 inline TileShape choose_tile(std::span<const TileShape> tiles, int rows, const Parts& parts, int multiprocessors) {

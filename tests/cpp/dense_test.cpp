@@ -101,6 +101,35 @@ TEST(DenseArguments, EachKindOfMistakeHasItsException) {
                ValueError);
 }
 
+gemm::TileShape tile_on_an_h100(int rows, int width, size_t tile_count = gemm::kTiles.size()) {
+  gemm::Parts parts;
+  parts.add(width);
+  return gemm::choose_tile(std::span(gemm::kTiles).first(tile_count), rows, parts, 132);
+}
+
+TEST(DenseTiles, TheChoiceIsTheFastestThatWasMeasured) {
+  EXPECT_EQ(tile_on_an_h100(64, 2048), (gemm::TileShape{64, 32, 1}));
+  EXPECT_EQ(tile_on_an_h100(128, 2048), (gemm::TileShape{64, 32, 1}));
+  EXPECT_EQ(tile_on_an_h100(256, 2048), (gemm::TileShape{128, 64, 2}));
+  EXPECT_EQ(tile_on_an_h100(1024, 2048), (gemm::TileShape{128, 128, 2}));
+  EXPECT_EQ(tile_on_an_h100(2048, 2048), gemm::kLargeTile);
+  EXPECT_EQ(tile_on_an_h100(64, 12'288), (gemm::TileShape{64, 64, 1}));
+  EXPECT_EQ(tile_on_an_h100(256, 12'288), gemm::kLargeTile);
+}
+
+// The Python tests count on these.
+TEST(DenseTiles, TheTestsShapesReachEveryTile) {
+  EXPECT_EQ(tile_on_an_h100(7, 4232), (gemm::TileShape{64, 32, 1}));
+  EXPECT_EQ(tile_on_an_h100(129, 2040), (gemm::TileShape{128, 64, 2}));
+  EXPECT_EQ(tile_on_an_h100(129, 2 * 4232), (gemm::TileShape{128, 64, 2}));
+  for (const size_t count : {gemm::kTiles.size(), gemm::kTilesForAnyMajor}) {
+    EXPECT_EQ(tile_on_an_h100(65, 4232, count), (gemm::TileShape{64, 64, 1}));
+    EXPECT_EQ(tile_on_an_h100(129, 4232, count), (gemm::TileShape{128, 128, 2}));
+    EXPECT_EQ(tile_on_an_h100(760, 4232, count), gemm::kLargeTile);
+    EXPECT_EQ(tile_on_an_h100(129, 25'608, count), gemm::kLargeTile);
+  }
+}
+
 TEST(DenseTiles, EveryColumnIsInOneTile) {
   constexpr int kTile = gemm::kLargeTile.n;
   for (const auto& widths : {std::vector{8}, {256, 264, 8}, {896, 896}, {136, 136}}) {

@@ -17,7 +17,7 @@ from harness.ops import dense
 pytestmark = [pytest.mark.gpu, pytest.mark.unsanitized, pytest.mark.parametrize("gpu", ["hopper"], indirect=True)]
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
-# At these widths, these rows give each small tile, and then 51, 119 and 289 jobs.
+# At these widths, these rows give each small tile but 128 × 64, and then 51, 119 and 289 jobs.
 ROWS = (1, 7, 63, 64, 65, 127, 129, 257, 512, 760, 1790, 2049, 4099)
 WIDE = {
     "linear": partial(dense.full_linear_call, depth=4168, width=4232),
@@ -70,6 +70,7 @@ def sized(op, has_extras, depth, width):
         *((8202, *sizes) for sizes in [(960, 1024), (1024, 1416), (1416, 1096)]),
         (16401, 136, 136),
         *((129, *sizes) for sizes in [(8, 896), (64, 136), (136, 64), (1096, 8)]),
+        (257, 1096, 1064),
     ],
 )
 @pytest.mark.parametrize("op", WIDE)
@@ -79,6 +80,7 @@ def test_steps_of_k_and_last_tiles(gpu, op, rows, depth, width, has_extras, dtyp
 
 INVARIANT = WIDE | {
     "bare_linear": partial(dense.linear_call, depth=1096, width=4232),
+    "narrow_linear": partial(WIDE["linear"], depth=1096, width=2040),  # 128 × 64, from 129 to 512 rows.
     "fp32_residual": partial(WIDE["linear"], depth=72, dtypes={"residual": torch.float32}),
     "merged_mlp": partial(WIDE["mlp"], inner=904, merged=True, kind="gelu_tanh"),
     "heads_of_64": partial(WIDE["attention"], depth=328, heads=33, kv_heads=17, head_dim=64, interleaved=True),

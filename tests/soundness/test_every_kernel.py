@@ -192,9 +192,9 @@ def test_dense_layers(device, dtype):
 
 
 DENSE_TILES = {
-    "64x64": partial(dense.linear_call, rows=(7,), depth=8, width=4232),
-    "128x128": partial(dense.linear_call, rows=(65,), depth=8, width=4232),
-    "128x64 and 128x128 backward": partial(dense.mlp_call, rows=(65,), depth=8, inner=4232),
+    "64x64": partial(dense.linear_call, rows=(65,), depth=8, width=4232),
+    "128x128": partial(dense.linear_call, rows=(129,), depth=8, width=4232),
+    "128x64 and 128x128 backward": partial(dense.mlp_call, rows=(129,), depth=8, inner=4232),
     # The persistent tile with each epilogue. There are so many that a block runs one's during the next one's products.
     "residual": partial(dense.full_linear_call, rows=(129,), depth=8, width=25_608),
     "backward": partial(dense.linear_call, rows=(129,), depth=25_608, width=8, rank=8),
