@@ -1,14 +1,19 @@
 """What the dense layers keep for backward, and the products that they skip."""
 
 from collections import Counter
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from arcweld._dense import mlp
 from harness.calls import assert_same_bits
-from harness.ops import dense
+from harness.ops import dense, fp8
 
 ROWS, DEPTH, INNER, Q_WIDTH, K_WIDTH = 1000, 72, 40, 128, 64
 NORM = ("norm",)
@@ -25,7 +30,7 @@ def kept(call):
         saved[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    with saved_tensors_hooks(pack, lambda tensor: tensor):
         call.function(**call.leaves(), **call.options)
     names = {tensor.data_ptr(): name for name, tensor in call.tensors.items()}
     by_row, others = Counter(), 0
@@ -115,3 +120,41 @@ def test_checkpointing_changes_no_bit(device, use_reentrant):
     output = checkpoint(partial(call.function, **leaves, **call.options), x, use_reentrant=use_reentrant)
     output.backward(call.upstream)
     assert_same_bits({"output": output, "x": x.grad} | {name: leaf.grad for name, leaf in leaves.items()}, expected)
+
+
+@pytest.fixture
+def overwrites(monkeypatch):
+    """For each backward of an MLP, whether it wrote over the gate and up."""
+    seen, decide = [], mlp.is_spent
+    monkeypatch.setattr(mlp, "is_spent", lambda *args: seen.append(decide(*args)) or seen[-1])
+    return seen
+
+
+def twice(call):
+    """Two backward passes over one graph. The first retains it."""
+    leaves = call.leaves()
+    output, inputs = call.function(**leaves, **call.options), [leaves[name] for name in call.differentiable]
+    for retains in (True, False):
+        gradients = torch.autograd.grad(output, inputs, call.upstream, retain_graph=retains)
+        yield {"output": output} | dict(zip(call.differentiable, gradients, strict=True))
+
+
+@pytest.mark.parametrize("make", [dense.full_mlp_call, fp8.mlp_call], ids=["16 bits", "fp8"])
+@pytest.mark.parametrize("how", ["plainly", "checkpointed", "offloaded"])
+def test_only_the_last_backward_writes_over_the_gate_and_up(device, overwrites, make, how):
+    call = make(device, rows=(ROWS,))
+    if how == "checkpointed":
+        call = replace(call, function=partial(checkpoint, call.function, use_reentrant=False))
+    offloading = saved_tensors_hooks(lambda tensor: tensor.to("cpu", copy=True), lambda x: x.to(device, copy=True))
+    with offloading if how == "offloaded" else nullcontext():
+        assert_same_bits(*twice(call))
+    assert overwrites == [False, True]
+
+
+@pytest.mark.parametrize("pack", [lambda tensor: tensor, torch.Tensor.detach], ids=["itself", "its memory"])
+def test_a_tensor_that_a_hook_holds_stays_as_it_was(device, pack):
+    call, held = dense.full_mlp_call(device), []
+    with saved_tensors_hooks(lambda tensor: held.append((pack(tensor), tensor.clone())) or held[-1], itemgetter(0)):
+        results = call.run()
+    assert all(torch.equal(*pair) for pair in held)
+    assert_same_bits(results, call.run())

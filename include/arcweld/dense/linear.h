@@ -66,7 +66,7 @@ ARCWELD_API std::size_t gated_linear_workspace_bytes(const DenseInputs& inputs, 
                                                      const GatedLinearOutputs& outputs, const Context& context);
 
 struct GatedLinearGradients {
-  MutableTensorView gate_up;                     ///< [M, 2 * F].
+  MutableTensorView gate_up;                     ///< [M, 2 * F]. It may be exactly forward's `gate_up`.
   std::optional<MutableTensorView> activated{};  ///< [M, F]: not a gradient, but forward's result again.
 };
 

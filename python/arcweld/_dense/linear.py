@@ -52,8 +52,12 @@ def declare_layer(
     backward: Op,
     keep: Callable[[Args], Args],
     arguments: str = "Tensor x",
+    decide: Callable[[Args], Args] = lambda _: {},
 ) -> Op:
-    """An op that applies one layer to its argument `source`, and adds a residual."""
+    """An op that applies one layer to its argument `source`, and adds a residual.
+
+    `decide` gives those of backward's arguments that only backward can know.
+    """
 
     def allocate(args: Args) -> Tensor:
         x: Tensor = args[source]
@@ -66,7 +70,7 @@ def declare_layer(
     def differentiate(args: Args) -> Args:
         """As with any sum, the residual gets the very tensor that arrived."""
         passed_on = args["grad_out"] if args["wants_grad_residual"] else None
-        return backward.by_name(args | {"wants_grad_residual": False}) | {"grad_residual": passed_on}
+        return backward.by_name(args | decide(args) | {"wants_grad_residual": False}) | {"grad_residual": passed_on}
 
     return Op(
         f"{name}{precision.suffix}({arguments}{precision.schema}, {layers_schema(1)}, {PACKED_SCHEMA},"

@@ -2,6 +2,7 @@
 
 The first gives the gate and up, and their activation. The second multiplies that activation, but autograd sees it as
 a function of the gate and up. So only those are kept, and its backward's epilogue makes the activation again.
+Where it can, it writes their gradient over them.
 """
 
 from functools import partial
@@ -15,9 +16,10 @@ from arcweld._dense.linear import apply_layer, declare_backward, declare_layer
 from arcweld._dense.normalize import normalize
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
+from arcweld._dense.spent import is_spent
 from arcweld._dense.tiers import aligned, as_rows, optional_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
-from arcweld._library import Args, Op, call_native
+from arcweld._library import Args, Op, call_native, like
 
 _GATE_NAMES = tuple(gate_arguments("silu"))
 
@@ -142,15 +144,18 @@ def _declare_gated(precision: Precision) -> Op:
 
 
 def _declare_down(precision: Precision) -> Op:
-    arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}"
+    arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}, bool overwrites_x"
     schema = backward_schema(f"gated_down{precision.suffix}", 1, arguments, "residual")
+    results = {"grad_x": lambda args: args["x"].detach() if args["overwrites_x"] else like("x")(args)}
+    backward = Op(schema, results=results, run=partial(_run_down_backward, precision))
     return declare_layer(
         "gated_down",
         precision,
         "activated",
-        Op(schema, run=partial(_run_down_backward, precision)),
+        backward,
         keep=lambda args: {"dtype": args["x"].dtype, "x8": None},
         arguments=f"Tensor x, Tensor activated, {GATE_SCHEMA}",
+        decide=lambda args: {"overwrites_x": is_spent(args, "x", backward)},
     )
 
 
