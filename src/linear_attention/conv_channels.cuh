@@ -21,14 +21,24 @@ bool is_usual(const Problem& problem, const Output& output, const Inputs&... inp
 
 inline constexpr int kThreads = 128;
 
-// The rows that a thread has in flight. With the blocks that fit, a multiprocessor has 48 to 64 KiB.
-template <class Pass>
-inline constexpr int kDepth = std::is_same_v<Pass, Forward> ? 8 : 4;
+// A burst is longer than the window, so that no input has to move to another register at its end.
+inline constexpr int kBurstRows = 4;
+
+// The rows that a thread has in flight. With the blocks that fit, a multiprocessor has 64 KiB.
+inline constexpr int kDepth = 8;
 
 // The 16-byte pieces of one row's slot.
 inline int pieces_of(const Forward& pass) { return norm::pieces_of(pass.x.dtype); }
 inline int pieces_of(const Backward& pass) {
   return norm::pieces_of(pass.x.dtype) + norm::pieces_of(pass.grad_out.dtype);
+}
+
+// Under a branch, the compiler would work out the ring's address anew for each copy.
+ARCWELD_DEVICE void copy_async_16_if(bool is_wanted, uint32_t shared, const void* global) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(shared),
+      "l"(global), "r"(static_cast<int>(is_wanted))
+      : "memory");
 }
 
 // Rows come through a ring of slots in shared memory that no other thread touches. So they need no barrier, and the
@@ -37,6 +47,7 @@ template <class Pass, class Layout>
 class Channels {
  public:
   using Pack = norm::Pack;
+  static constexpr int kBurst = std::is_same_v<Layout, General> ? 1 : kBurstRows;
 
   ARCWELD_DEVICE Channels(const Pass& pass, int first) : pass_(pass), first_(first), count_(pass.channels - first) {}
 
@@ -59,30 +70,47 @@ class Channels {
   }
 
   ARCWELD_DEVICE void store(const Pack& pack, const Output& output, int64_t row) const {
-    store_as<General>(pack, output, row);
+    norm::store_pack<General>(pack, output, norm::start_of<General>(output, row, pass_.channels), first_, count_);
   }
 
   ARCWELD_DEVICE void put(const Pack& pack, const Output& output, int row) const {
-    store_as<Layout>(pack, output, row);
+    if constexpr (kIsUsual) {
+      auto* first = static_cast<gpu::BFloat16*>(output.data) + first_ + int64_t{row} * pass_.channels;
+      norm::write_pack(pack, reinterpret_cast<uint4*>(first), 1, DType::kBFloat16);
+    } else {
+      store(pack, output, row);
+    }
+  }
+
+  // Asks L2 for the rows that `start` will most likely want.
+  ARCWELD_DEVICE void prefetch(const Run& run) const {
+    const int end = kIsUsual && first_ % kLineChannels == 0 ? min(run.first - kHistory + kDepth, run.end) : 0;
+#pragma unroll 1
+    for (int row = max(run.first - kHistory, 0); row < end; ++row) {
+      gpu::prefetch_line(usual_address(pass_.x, row));
+      if constexpr (kIsBackward) gpu::prefetch_line(usual_address(pass_.grad_out, row));
+    }
   }
 
   ARCWELD_DEVICE void start(const Stream& stream) {
     end_ = stream.end;
+    next_x_ = usual_address(pass_.x, stream.first);
+    if constexpr (kIsBackward) next_dy_ = usual_address(pass_.grad_out, stream.first);
 #pragma unroll 1
-    for (int row = stream.first; row < stream.first + kDepth<Pass>; ++row) request(row);
+    for (int row = stream.first; row < stream.first + kDepth; ++row) request(row, slot(row));
   }
 
-  ARCWELD_DEVICE void take(int row, Pack& x) const {
-    gpu::await_copies<kDepth<Pass> - 1>();
+  ARCWELD_DEVICE void take(int row, Pack& x) {
+    gpu::await_copies<kDepth - 1>();
     x = read(pass_.x, slot(row));
-    request(row + kDepth<Pass>);
+    request(row + kDepth, slot(row));
   }
 
-  ARCWELD_DEVICE void take(int row, Pack& x, Pack& dy) const {
-    gpu::await_copies<kDepth<Pass> - 1>();
+  ARCWELD_DEVICE void take(int row, Pack& x, Pack& dy) {
+    gpu::await_copies<kDepth - 1>();
     x = read(pass_.x, slot(row));
     dy = read(pass_.grad_out, slot(row) + room_for(pass_.x));
-    request(row + kDepth<Pass>);
+    request(row + kDepth, slot(row));
   }
 
   [[nodiscard]] ARCWELD_DEVICE Filter<Pack> filter() const {
@@ -110,8 +138,13 @@ class Channels {
   }
 
  private:
-  static constexpr bool kIsUsual = std::is_same_v<Layout, Usual>;
+  static constexpr bool kIsUsual = !std::is_same_v<Layout, General>;
   static constexpr bool kIsBackward = std::is_same_v<Pass, Backward>;
+  static constexpr int kLineChannels = 64;
+
+  [[nodiscard]] ARCWELD_DEVICE const gpu::BFloat16* usual_address(const Rows& rows, int row) const {
+    return static_cast<const gpu::BFloat16*>(rows.data) + first_ + row * rows.strides[0];
+  }
 
   ARCWELD_DEVICE static int room_for(const Rows& rows) { return norm::pieces_of(Layout::dtype(rows.dtype)) * kThreads; }
 
@@ -122,34 +155,34 @@ class Channels {
   [[nodiscard]] ARCWELD_DEVICE uint4* slot(int row) const {
     int room = room_for(pass_.x);
     if constexpr (kIsBackward) room += room_for(pass_.grad_out);
-    const int piece = (row & (kDepth<Pass> - 1)) * room + gpu::thread_index();
+    const int piece = (row & (kDepth - 1)) * room + gpu::thread_index();
     return &gpu::dynamic_shared<uint4>() + piece;
   }
 
   // A row past the end makes an empty group, so that the oldest of those pending is always the next row.
-  ARCWELD_DEVICE void request(int row) const {
-    if (row < end_) {
-      stage(pass_.x, row, slot(row));
-      if constexpr (kIsBackward) stage(pass_.grad_out, row, slot(row) + room_for(pass_.x));
-    }
+  ARCWELD_DEVICE void request(int row, uint4* pieces) {
+    stage(pass_.x, row, next_x_, pieces);
+    if constexpr (kIsBackward) stage(pass_.grad_out, row, next_dy_, pieces + room_for(pass_.x));
     gpu::commit_copies();
   }
 
-  ARCWELD_DEVICE void stage(const Rows& rows, int row, uint4* pieces) const {
-    const int64_t offset = kIsUsual ? row * rows.strides[0] : rows.offset(row);
-    const std::byte* start = norm::element_at(rows.data, Layout::dtype(rows.dtype), offset);
-    norm::stage_pack<Layout>(rows, start, first_, count_, pieces, kThreads);
-  }
-
-  template <class As>
-  ARCWELD_DEVICE void store_as(const Pack& pack, const Output& output, int64_t row) const {
-    norm::store_pack<As>(pack, output, norm::start_of<As>(output, row, pass_.channels), first_, count_);
+  ARCWELD_DEVICE void stage(const Rows& rows, int row, const gpu::BFloat16*& next, uint4* pieces) const {
+    if constexpr (kIsUsual) {
+      copy_async_16_if(row < end_, gpu::shared_address(pieces), next);
+      next += rows.strides[0];
+    } else if (row < end_) {
+      const std::byte* start = norm::element_at(rows.data, rows.dtype, rows.offset(row));
+      norm::stage_pack<General>(rows, start, first_, count_, pieces, kThreads);
+    }
   }
 
   const Pass& pass_;
   int first_;
   int count_;  // The channels from the first on, which may be more than eight.
   int end_ = 0;
+  // In the usual layout, where the next row to request lies.
+  const gpu::BFloat16* next_x_ = nullptr;
+  const gpu::BFloat16* next_dy_ = nullptr;
 };
 
 }  // namespace arcweld::conv

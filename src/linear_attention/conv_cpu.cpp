@@ -15,6 +15,7 @@ template <class Pass>
 class Channels {
  public:
   using Pack = std::array<float, kLanes>;
+  static constexpr int kBurst = 1;
 
   Channels(const Pass& pass, int first) : pass_(pass), first_(first), count_(std::min(kLanes, pass.channels - first)) {}
 

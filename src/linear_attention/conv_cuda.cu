@@ -9,13 +9,14 @@ namespace {
 
 // On a multiprocessor, by their registers.
 template <class Pass>
-constexpr int kResidentBlocks = std::is_same_v<Pass, Forward> ? 4 : 3;
+constexpr int kResidentBlocks = std::is_same_v<Pass, Forward> ? 4 : 2;
 
 // Neighbouring threads have neighbouring packs of one run.
 struct Schedule {
   int packs;
   int runs;
   int run_length;
+  int first_wave;              // Its blocks.
   const bool* are_bounds_bad;  // Null without bounds.
 };
 
@@ -70,9 +71,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Forward>)
     convolve_runs(const __grid_constant__ Forward pass, const __grid_constant__ Schedule schedule) {
   using Io = Channels<Forward, Layout>;
   const Place place(pass, schedule);
+  Io io(pass, place.first_channel);
+  if (gpu::block_index() < schedule.first_wave) io.prefetch(place.run);
   gpu::await_previous_kernel();
   if (place.index >= schedule.runs) return;
-  Io io(pass, place.first_channel);
   if (schedule.are_bounds_bad != nullptr && *schedule.are_bounds_bad) {
     return fill(io, pass, schedule, place, pass.out, pass.state, kNaN);
   }
@@ -110,14 +112,15 @@ ARCWELD_DEVICE void store_share(const Filter<Pack>& share, const Problem& proble
 }
 
 template <class Layout>
-__global__ void __launch_bounds__(kThreads, std::is_same_v<Layout, General> ? 2 : kResidentBlocks<Backward>)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Backward>)
     differentiate_runs(const __grid_constant__ Backward pass, const __grid_constant__ Schedule schedule,
                        Shares shares) {
   using Io = Channels<Backward, Layout>;
   const Place place(pass, schedule);
+  Io io(pass, place.first_channel);
+  if (gpu::block_index() < schedule.first_wave) io.prefetch(place.run);
   gpu::await_previous_kernel();
   if (place.index >= schedule.runs) return;
-  Io io(pass, place.first_channel);
   Filter<Pack> filter;
   BackwardWorker<Io> worker(pass, filter, io, place.run);
   if (schedule.are_bounds_bad != nullptr && *schedule.are_bounds_bad) {
@@ -131,19 +134,29 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Layout, General> ? 2 
   store_share(worker.share(), pass, place, shares);
 }
 
-// Runs are as long as whole waves of blocks allow, since each reads a few rows twice and leaves a share. The cut
-// depends on the sizes and the device alone, and so does the order of the parameters' sums.
+// Forward's runs are short, so that multiprocessors finish together and a run finds the rows before it in L2. Each of
+// backward's leaves a share, so they are as long as its sums allow.
+template <class Pass>
+constexpr int kLongestRun = std::is_same_v<Pass, Forward> ? 32 : kLongestChain;
+
+// Whole waves of blocks. The cut depends on the sizes and the device alone, and so does the order of the parameters'
+// sums.
 template <class Pass>
 Schedule schedule_of(const Pass& pass, const Site& site) {
   // A run that starts a sequence at every row, as in decoding, waits for each one's state.
   const int shortest = std::clamp(pass.sequences.rows / std::max(pass.sequences.count, 1), 1, 16);
   const int packs = ceil_div(pass.channels, kPackSize);
   const int64_t rows = std::max(pass.sequences.rows, 1);
-  const int64_t wave = int64_t{gpu::multiprocessor_count(site.device)} * kResidentBlocks<Pass> * kThreads;
-  const int64_t waves = ceil_div(ceil_div(rows, kLongestChain) * packs, wave);
-  const int length = std::max(static_cast<int>(ceil_div(rows, waves * wave / packs)), shortest);
-  return {
-      .packs = packs, .runs = count_runs(pass.sequences.rows, length), .run_length = length, .are_bounds_bad = nullptr};
+  const int blocks = gpu::multiprocessor_count(site.device) * kResidentBlocks<Pass>;
+  const int64_t wave = int64_t{blocks} * kThreads;
+  const int64_t waves = ceil_div(ceil_div(rows, kLongestRun<Pass>) * packs, wave);
+  int length = std::max(static_cast<int>(ceil_div(rows, waves * wave / packs)), shortest);
+  if (length > kBurstRows) length = round_up(length, kBurstRows);
+  return {.packs = packs,
+          .runs = count_runs(pass.sequences.rows, length),
+          .run_length = length,
+          .first_wave = blocks,
+          .are_bounds_bad = nullptr};
 }
 
 template <class Pass, class Kernel, class... Rest>
@@ -155,7 +168,8 @@ void launch(const gpu::Stream& stream, Kernel kernel, const Pass& pass, Schedule
   }
   const gpu::Grid grid{.blocks = ceil_div(int64_t{schedule.runs} * schedule.packs, kThreads),
                        .threads = kThreads,
-                       .shared_bytes = kDepth<Pass> * pieces_of(pass) * kThreads * 16};
+                       .shared_bytes = kDepth * pieces_of(pass) * kThreads * 16,
+                       .most_shared_bytes = kDepth * 2 * norm::pieces_of(DType::kFloat32) * kThreads * 16};
   stream.launch(kernel, grid, pass, schedule, rest...);
 }
 

@@ -11,6 +11,7 @@
 //   store(pack, output, row)       Likewise.
 //   take(row, x[, dy])             The next row of the `Stream`: of x, and in backward of its upstream gradient.
 //   put(pack, output, row)         `store`, for the result that is shaped like x.
+//   kBurst                         If it is above 1, the walk unrolls so many rows wherever they meet no edge.
 #pragma once
 
 #include <algorithm>
@@ -18,11 +19,13 @@
 #include "core/activation.h"
 #include "linear_attention/conv.h"
 
-// Keeps the next loop as it is written. A GPU would get many copies of its long body.
+// The first keeps the next loop as it is written. A GPU would get many copies of its long body.
 #ifdef __CUDA_ARCH__
 #define ARCWELD_ROLLED _Pragma("unroll 1")
+#define ARCWELD_UNROLLED _Pragma("unroll")
 #else
 #define ARCWELD_ROLLED
+#define ARCWELD_UNROLLED
 #endif
 
 namespace arcweld::conv {
@@ -101,20 +104,24 @@ class ForwardWorker {
  public:
   using Pack = Io::Pack;
   static constexpr int kRowsAfter = 0;
+  static constexpr int kBurst = Io::kBurst;
 
   ARCWELD_INLINE ForwardWorker(const Forward& pass, const Filter<Pack>& filter, Io& io, const Run& run)
       : pass_(pass), filter_(filter), io_(io), run_(run) {}
 
+  [[nodiscard]] ARCWELD_INLINE bool has_inner_rows() const { return pass_.has_silu; }
+
   ARCWELD_INLINE void clear(int row) const { io_.put(Pack{}, pass_.out, row); }
   ARCWELD_INLINE void open(const Span& span) { window_.open(io_, pass_, span.index); }
 
+  template <bool kIsInner>
   ARCWELD_INLINE void step(const Span& /*span*/, int row) {
     Pack x;
     Pack out;
     io_.take(row, x);
     io_.for_each_lane([&](int i) { out[i] = window_.convolve(filter_, io_.first_tap(), x, i); });
-    if (pass_.has_silu) io_.for_each_lane([&](int i) { out[i] = silu(out[i]); });
-    if (row >= run_.first) io_.put(out, pass_.out, row);
+    if (kIsInner || pass_.has_silu) io_.for_each_lane([&](int i) { out[i] = silu(out[i]); });
+    if (kIsInner || row >= run_.first) io_.put(out, pass_.out, row);
     window_.push(io_, x);
   }
 
@@ -140,6 +147,7 @@ class BackwardWorker {
  public:
   using Pack = Io::Pack;
   static constexpr int kRowsAfter = kHistory;
+  static constexpr int kBurst = Io::kBurst;
 
   ARCWELD_INLINE BackwardWorker(const Backward& pass, const Filter<Pack>& filter, Io& io, const Run& run)
       : pass_(pass), filter_(filter), io_(io), run_(run) {}
@@ -147,22 +155,25 @@ class BackwardWorker {
   // The run's share of the parameters' gradients.
   [[nodiscard]] ARCWELD_INLINE const Filter<Pack>& share() const { return share_; }
 
+  [[nodiscard]] ARCWELD_INLINE bool has_inner_rows() const { return pass_.has_silu && pass_.grad_x.data != nullptr; }
+
   ARCWELD_INLINE void clear(int row) const {
     if (pass_.grad_x.data != nullptr) io_.put(Pack{}, pass_.grad_x, row);
   }
 
   ARCWELD_INLINE void open(const Span& span) { window_.open(io_, pass_, span.index); }
 
+  template <bool kIsInner>
   ARCWELD_INLINE void step(const Span& span, int row) {
     Pack x;
     Pack dz;
     io_.take(row, x, dz);
     const int first_tap = io_.first_tap();
-    if (pass_.has_silu) {
+    if (kIsInner || pass_.has_silu) {
       io_.for_each_lane(
           [&](int i) { dz[i] *= activation_slope<Activation::kSilu>(window_.convolve(filter_, first_tap, x, i)); });
     }
-    if (run_.has_row(row)) {
+    if (kIsInner || run_.has_row(row)) {
       io_.for_each_lane([&](int i) {
         for (int tap = 0; tap < kHistory; ++tap)
           share_.taps[tap][i] = fmaf(dz[i], window_[tap][i], share_.taps[tap][i]);
@@ -178,7 +189,11 @@ class BackwardWorker {
       pending_[1][i] = fmaf(filter_.taps[2][i], dz[i], pending_[2][i]);
       pending_[2][i] = filter_.taps[3][i] * dz[i];
     });
-    emit(oldest, span, row - kHistory);
+    if constexpr (kIsInner) {
+      io_.put(oldest, pass_.grad_x, row - kHistory);
+    } else {
+      emit(oldest, span, row - kHistory);
+    }
     window_.push(io_, x);
   }
 
@@ -232,6 +247,27 @@ ARCWELD_INLINE Stream stream_of(const Sequences& sequences, const Run& run) {
           std::min(run.end + Worker::kRowsAfter, sequences.bound(sequences.count))};
 }
 
+// Takes a sequence's rows up to `end`. An inner row has SiLU, is the run's own, and finishes a result that is too. So a
+// burst of them has no branch, and its window moves on by renaming registers.
+template <class Worker>
+ARCWELD_INLINE void advance(Worker& worker, const Run& run, const Span& span, int& row, int end) {
+  constexpr int kBurst = Worker::kBurst;
+  ARCWELD_ROLLED
+  for (; row < end; ++row) {
+    if constexpr (kBurst > 1) {
+      if (worker.has_inner_rows() && row % kBurst == 0 && row >= std::max(run.first, span.begin) + Worker::kRowsAfter) {
+        ARCWELD_ROLLED
+        for (const int last = std::min(end, run.end) - kBurst; row <= last; row += kBurst) {
+          ARCWELD_UNROLLED
+          for (int i = 0; i < kBurst; ++i) worker.template step<true>(span, (row & -kBurst) + i);
+        }
+        if (row == end) return;
+      }
+    }
+    worker.template step<false>(span, row);
+  }
+}
+
 template <class Worker>
 ARCWELD_INLINE void walk(Worker& worker, const Sequences& sequences, const Run& run, const Stream& stream) {
   int row = stream.first;
@@ -240,8 +276,7 @@ ARCWELD_INLINE void walk(Worker& worker, const Sequences& sequences, const Run& 
     const Span span{index, sequences.bound(index), sequences.bound(index + 1)};
     if (span.begin > stream.end) break;
     worker.open(span);
-    ARCWELD_ROLLED
-    for (const int end = std::min(span.end, stream.end); row < end; ++row) worker.step(span, row);
+    advance(worker, run, span, row, std::min(span.end, stream.end));
     if (span.end > stream.end) break;
     worker.close(span);
   }

@@ -72,3 +72,12 @@ def test_a_long_sum_of_one_sign_keeps_its_accuracy(device):
 @pytest.mark.unsanitized
 def test_a_models_size(gpu):
     assert_accurate(conv_call(gpu, rows=(4100,), channels=8192).without("bias"))
+
+
+@pytest.mark.parametrize("bounds", [None, [0, 5, 46, 46, 57, 130, 199]], ids=["rows", "packed"])
+def test_the_bits_are_the_same_in_any_layout(device, bounds):
+    """On a GPU only the usual layout takes its rows in bursts."""
+    call = conv_call(device, rows=(2, 101) if bounds is None else (202,), bounds=bounds, width=4, channels=72)
+    x = call.tensors["x"].detach()
+    misaligned = torch.cat([x[..., :1], x], -1)[..., 1:]
+    assert_same_bits(call.with_tensors(x=misaligned).run(), call.run())
