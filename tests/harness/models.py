@@ -219,6 +219,8 @@ _PARTS = {
     "rms_norm": ["norm"],
     "gated_rms_norm": ["norm"],
     "chunked_delta_rule": ["delta_rule"],
+    "gdn_chunked": ["delta_rule"],
+    "gdn_chunked_merged": ["delta_rule"],
     "layer_norm": ["norm"],
     "add_rms_norm": ["norm", "residual"],
     "gated_activation": ["activation"],

@@ -31,6 +31,8 @@ _ARGUMENTS = {(2, False): "Q, K, COS, SIN", (1, False): "X, COS, SIN", (2, True)
 _BY_KEYWORD = "X, cos=cos, sin=sin"
 # Heads that don't rotate may be cut anyhow, and the fused kernel has this width and its half.
 _ANY_HEAD_DIM = 128
+_FLATTENED_GATE = "G = G.reshape(*SHAPE, -1)"
+_GATED_OUTPUT = "Y = Y.reshape(*SHAPE, -1).contiguous(); Y = Y * torch.sigmoid(G)"
 
 
 class Inputs(NamedTuple):
@@ -163,7 +165,28 @@ def _rewrite(
     layers = tuple(name for name in children if source.find(f"self.{name}(X)"))
     projector = _take_inputs(source, layers, heads, None if heads is None else dict(rotations)[heads.function])
     route(source, layers)
+    _fuse_output_gate(source)
     return Patch("rotary" if rotations else None, source.build(), layers, projector)
+
+
+def _fuse_output_gate(source: Source) -> None:
+    """The gate is half of each head of the queries' projection, so flattening it would copy it."""
+    flattened, gated = source.find(_FLATTENED_GATE), source.find(_GATED_OUTPUT)
+    if len(gated) != 1 or [match["G"] for match in flattened] != [gated[0]["G"]]:
+        return
+    # It is set once, and read in these two places.
+    if (
+        len(re.findall(rf"\b{gated[0]['G']}\b", ast.unparse(source.tree))) == 4
+        and flattened[0]["SHAPE"] == gated[0]["SHAPE"]
+    ):
+        source.replace(_FLATTENED_GATE, "pass")
+        source.replace(_GATED_OUTPUT, "Y = FUSED(Y, G, SHAPE)", _gate_output)
+
+
+def _gate_output(out: Tensor, gate: Tensor, tokens: tuple[int, ...]) -> Tensor:
+    if is_served(out) and is_served(gate) and (out.dtype, out.shape) == (gate.dtype, gate.shape):
+        return arcweld.gated_activation(gate, out, "sigmoid").reshape(*tokens, -1)
+    return out.reshape(*tokens, -1) * torch.sigmoid(gate.reshape(*tokens, -1))
 
 
 def _take_inputs(

@@ -10,9 +10,13 @@ from torch import Tensor, nn
 
 import arcweld
 from arcweld._arguments import needs_gradient
+from arcweld._dense.tiers import has_kernels
+from arcweld._linear_attention.merged import gdn_chunked_merged
+from arcweld.integrations._transformers.delta_gates import finish_gates, put_off_gates
 from arcweld.integrations._transformers.guards import UNSERVED, Skip, agree, is_served, probing, warn_of_fallback
 from arcweld.integrations._transformers.host_function import HostFunction
 from arcweld.integrations._transformers.linear import linear_children, route
+from arcweld.integrations._transformers.projections import share_input
 from arcweld.integrations._transformers.short_conv import Convolution, packing_obstacle
 from arcweld.integrations._transformers.source import Forward, Source, undecorated
 from arcweld.integrations._transformers.swap import Patch, host_class
@@ -21,6 +25,7 @@ _STEP, _CHUNKED = "torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_r
 _PART = "the delta rule"
 _KEYWORDS = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
 _LARGEST_KEY, _LARGEST_VALUE = 256, 1024
+_KERNELS_HEAD = 128
 _REPEATS = """
 if self.num_v_heads // self.num_k_heads > 1:
     Q = Q.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
@@ -37,7 +42,13 @@ def plan_delta_rule(layer: nn.Module) -> Patch:
     step = HostFunction.called_by(forward, _STEP)
     chunked = _or_reason(HostFunction.called_by, forward, _CHUNKED)
     conv = _or_reason(Convolution.called_by, forward, undecorated(forward)[-1].__code__.co_names)
-    return _rewrite(forward, step, chunked, conv, linear_children(layer))
+    sizes = getattr(layer, "head_k_dim", 0), getattr(layer, "head_v_dim", 0)
+    has_own_kernel = any(_has_own_kernel(each, *sizes) for each in layer.parameters())
+    return _rewrite(forward, step, chunked, conv, linear_children(layer), has_own_kernel)
+
+
+def _has_own_kernel(x: Tensor, key_size: int, value_size: int) -> bool:
+    return x.dtype == torch.bfloat16 and key_size == value_size == _KERNELS_HEAD and has_kernels(x)
 
 
 def _or_reason(attempt: Callable[..., _Found], *args: Any) -> _Found | str:
@@ -54,6 +65,7 @@ def _rewrite(
     chunked: HostFunction | str,
     conv: Convolution | str,
     children: tuple[str, ...],
+    has_own_kernel: bool,
 ) -> Patch:
     """The chunked rule and the convolution may each stay the host's, and are then the reason for that."""
     source = Source(forward)
@@ -62,9 +74,10 @@ def _rewrite(
     if not isinstance(chunked, str) and not _is_known(source, chunked, _scan, tokens=70):
         chunked = "its chunked rule isn't the one that Arcweld has"
     repeats = not isinstance(chunked, str) and _drop_repeats(source)
-    _redirect(source, step, _decode, repeats)
+    has_raw_gates = not isinstance(chunked, str) and put_off_gates(source, (_STEP, _CHUNKED))
+    _redirect(source, step, _decode, repeats, has_raw_gates)
     if not isinstance(chunked, str):
-        _redirect(source, chunked, _scan, repeats)
+        _redirect(source, chunked, _scan, repeats, has_raw_gates)
         # Newer releases take off the last tokens, whose states a cache may want. With none, these would still copy.
         source.replace("torch.tensor_split(X, [N], dim=1)", "FUSED(X, N)", _split)
         source.replace("torch.cat(all_outputs, dim=1)", "FUSED(all_outputs)", _join)
@@ -75,9 +88,10 @@ def _rewrite(
     reasons = [
         each if isinstance(each, str) else f"an installed kernel runs its {each.name}"
         for each in kept
-        if isinstance(each, str) or each.kernel_devices
+        if isinstance(each, str) or (each.kernel_devices and not (each is chunked and has_own_kernel))
     ]
-    layers = route(source, children)
+    routed = *share_input(source, children), *route(source, children)
+    layers = tuple(name for name in children if name in routed)
     return Patch("delta_rule", source.build(), layers, skipped="; ".join(reasons) or None)
 
 
@@ -109,26 +123,41 @@ def _drop_repeats(source: Source) -> bool:
     return is_unseen and bool(source.replace(_REPEATS, "pass"))
 
 
-def _redirect(source: Source, host: HostFunction, ours: Callable[..., Any], repeats: bool) -> None:
+def _redirect(source: Source, host: HostFunction, ours: Callable[..., Any], repeats: bool, has_raw_gates: bool) -> None:
     is_step = ours is _decode
 
     def rule(layer: nn.Module, function: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         state, bounds = options["initial_state"], options.get("cu_seqlens")
         inputs = query, key, value, options["g"], options["beta"], *(() if state is None else (state,))
+        parameters: tuple[Any, ...] = (layer.A_log, layer.dt_bias) if has_raw_gates else ()
         if is_step:
-            is_ours = state is not None and bounds is None and not needs_gradient(*inputs)
-        else:  # The chunked rule is composed, and a kernel of the host's is faster.
-            is_ours = not host.has_kernel(layer, query)
-        if host.is_intact(function, _PART) and is_ours:
+            is_ours = state is not None and bounds is None and not needs_gradient(*inputs, *parameters)
+        else:
+            is_ours = not _gives_way(host, layer, query, value)
+        is_ours = host.is_intact(function, _PART) and is_ours
+        if is_ours:
             cause = packing_obstacle(query, bounds, options) if all(map(is_served, inputs)) else UNSERVED
-            if cause is None:
-                return ours(query, key, value, **options)
-            warn_of_fallback(_PART, cause)
+            if cause is not None:
+                warn_of_fallback(_PART, cause)
+                is_ours = False
+        if has_raw_gates:
+            if is_ours and not is_step and all(map(is_served, parameters)):
+                return _scan_with_gates(query, key, value, (options["g"], options["beta"], *parameters), options)
+            options.update(finish_gates(layer, options["g"], options["beta"]))
+        if is_ours:
+            return ours(query, key, value, **options)
         if repeats and (group := value.shape[2] // query.shape[2]) > 1:
             query, key = query.repeat_interleave(group, dim=2), key.repeat_interleave(group, dim=2)
         return function(query, key, value, **options)
 
     source.replace(f"{host.name}(...)", f"FUSED(self, {host.name}, ...)", rule)
+
+
+def _gives_way(host: HostFunction, layer: nn.Module, query: Tensor, value: Tensor) -> bool:
+    """To a kernel that the user chose. To one that is merely installed, only where Arcweld's rule is composed."""
+    if host.has_hub_kernel(layer):
+        return True
+    return host.has_kernel(layer, query) and not _has_own_kernel(query, query.shape[-1], value.shape[-1])
 
 
 def _decode(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -141,16 +170,49 @@ def _decode(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[
 
 
 def _scan(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
-    bounds = options.get("cu_seqlens")
-    scan = arcweld.chunked_delta_rule(
-        *(query, key, value, options["g"], options["beta"]),
-        cu_seqlens=None if bounds is None else bounds.to(query.device),
-        initial_state=options["initial_state"],
-        return_state=options["output_final_state"],
-        state_layout="kv",
-        l2norm=options["use_qk_l2norm_in_kernel"],
-    )
+    inputs = query, key, value, options["g"], options["beta"]
+    scan = arcweld.chunked_delta_rule(*inputs, state_layout="kv", **_scan_options(query, options))
     return scan.out, scan.state
+
+
+def _scan_with_gates(
+    query: Tensor, key: Tensor, value: Tensor, gates: Any, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    options = _scan_options(query, options)
+    if (whole := _whole_of(query, key, value)) is None:
+        scan = arcweld.gdn_chunked(query, key, value, *gates, state_layout="kv", **options)
+    else:
+        scan = gdn_chunked_merged(whole, gates, key_heads=key.shape[2], key_size=key.shape[3], **options)
+    return scan.out, scan.state
+
+
+def _scan_options(query: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    bounds = options.get("cu_seqlens")
+    return {
+        "cu_seqlens": None if bounds is None else bounds.to(query.device),
+        "initial_state": options["initial_state"],
+        "return_state": options["output_final_state"],
+        "l2norm": options["use_qk_l2norm_in_kernel"],
+    }
+
+
+def _whole_of(*parts: Tensor) -> Tensor | None:
+    """The `[B, T, C]` that they are all of, as heads side by side. Only a gradient gains by it."""
+    if torch.compiler.is_compiling() or not needs_gradient(*parts):
+        return None
+    whole, first = parts[0]._base, 0
+    if whole is None or whole.ndim != 3 or not whole.requires_grad:
+        return None
+    for part in parts:
+        strides = *whole.stride()[:2], part.shape[3] * whole.stride(2), whole.stride(2)
+        is_spaced_alike = all(
+            size == 1 or a == b for size, a, b in zip(part.shape, part.stride(), strides, strict=True)
+        )
+        is_next = part.storage_offset() == whole.storage_offset() + first * whole.stride(2)
+        if not (part._base is whole and part.shape[:2] == whole.shape[:2] and is_spaced_alike and is_next):
+            return None
+        first += part.shape[2] * part.shape[3]
+    return whole if first == whole.shape[2] else None
 
 
 def _split(x: Tensor, length: int) -> tuple[Tensor, Tensor]:

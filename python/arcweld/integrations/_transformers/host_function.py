@@ -55,8 +55,9 @@ class HostFunction:
 
     def has_kernel(self, layer: nn.Module, x: Tensor) -> bool:
         """Whether this layer's call would reach another library's kernel: a package's, or the Hub's by `kernelize`."""
-        if x.device.type in self.kernel_devices:
-            return True
+        return x.device.type in self.kernel_devices or self.has_hub_kernel(layer)
+
+    def has_hub_kernel(self, layer: nn.Module) -> bool:
         if not isinstance(self.function, nn.Module):
             return False
         copies = layer.__dict__.get("_kernel_funcs", {}).values()

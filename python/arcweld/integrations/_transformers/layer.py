@@ -21,7 +21,7 @@ from arcweld.integrations._transformers.guards import (
 from arcweld.integrations._transformers.linear import as_linear, can_add, project
 from arcweld.integrations._transformers.lora import is_idle
 from arcweld.integrations._transformers.mlp import Mlp, as_mlp
-from arcweld.integrations._transformers.norm import absorbable, add_and_normalise, as_input_norm
+from arcweld.integrations._transformers.norm import absorbable, add_and_normalise, as_input_norm, normalise_and_pass
 from arcweld.integrations._transformers.precision import precision_of
 from arcweld.integrations._transformers.source import Forward, Match, Source
 from arcweld.integrations._transformers.swap import Patch, host_class, running_patch
@@ -135,6 +135,12 @@ def _rewrite(forward: Forward) -> tuple[Patch, list[str]]:
         source.replace(feed, fused, _feed)
     for name in norms:
         source.replace(_SUM.format(name), f"H, R = FUSED(R, X, self.{name})", add_and_normalise)
+    # As in a hybrid's layer, which chooses its attention after the norm.
+    opening = ast.unparse(ast.Module(source.tree.body[:2], []))
+    if (match := re.fullmatch(r"(\w+) = (\w+)\n\2 = self\.(\w*norm\w*)\(\2\)", opening)) and not _is_written(
+        source, match[1]
+    ):
+        source.replace(f"R = H; H = self.{match[3]}(H)", f"H, R = FUSED(self.{match[3]}, H)", normalise_and_pass)
     return Patch("residual", source.build()), norms
 
 
@@ -147,6 +153,9 @@ def _input_keyword(source: Source, match: Match) -> str | None:
     places = [index for index, (_, value) in enumerate(arguments) if ast.unparse(value) in (match["H"], match["R"])]
     if len(places) != 1 or ast.unparse(arguments[places[0]][1]) != match["H"] or (call.args and places[0] > 0):
         return None
-    # Autograd lets nobody write to the residual that an op has passed on.
-    is_written = re.search(rf"\b{match['R']}(\[.*\] =|(\[.*\])? \S+= |\.\w+_\()", ast.unparse(source.tree))
-    return None if is_written else arguments[places[0]][0]
+    return None if _is_written(source, match["R"]) else arguments[places[0]][0]
+
+
+def _is_written(source: Source, residual: str) -> bool:
+    """Autograd lets nobody write to the residual that an op has passed on."""
+    return bool(re.search(rf"\b{residual}(\[.*\] =|(\[.*\])? \S+= |\.\w+_\()", ast.unparse(source.tree)))

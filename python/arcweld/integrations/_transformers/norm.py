@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import arcweld
+from arcweld._dense.normalize import normalize
 from arcweld.integrations._transformers.formula import Formula, read_formula
 from arcweld.integrations._transformers.guards import (
     UNSERVED,
@@ -198,6 +199,14 @@ def add_and_normalise(residual: Tensor, x: Tensor, module: Any) -> tuple[Tensor,
     warn_of_fallback("a residual sum", cause or "its terms differ in shape or dtype")
     total = residual + x
     return module(total), total
+
+
+def normalise_and_pass(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """`module(x)`, and `x` as the residual. The norm's backward then adds up the two gradients."""
+    norm = as_norm(module, x.shape[-1]) if is_served(x) and x.ndim else None
+    if norm is None or (whole := absorbable(module)) is None:
+        return module(x), x
+    return normalize(x, norm, whole.out_dtype(x, norm.weight), passes_on=True)
 
 
 def as_norm(module: Any, width: int) -> arcweld.Norm | None:
