@@ -1,23 +1,29 @@
 """The whole-step suites, on their own architectures at a tiny width."""
 
 import gc
+import inspect
 import json
+import sys
+import types
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations import hub_kernels
 from transformers.models.qwen3 import modeling_qwen3
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from arcweld.bench import Variant, _peers, _results, _selection
 from arcweld.bench._clock import Clock, KernelTime
-from arcweld.bench._step import kernels, variants
+from arcweld.bench._step import delta_nets, kernels, variants
 from arcweld.bench._step.census import Attention, Product, take_census
 from arcweld.bench._step.floor import floor_step
 from arcweld.bench._step.suite import Training
 from arcweld.bench._suites import step, step_fp8
+from arcweld.integrations._transformers.formula import unwrap_kernel
 
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 16}
 DENSE, EXPERTS = (2, 32, 2, 256), (2, 32, 2, 256, 8)
@@ -78,6 +84,33 @@ def test_a_step_is_timed_checked_and_reported(run, arcweld, tmp_path, name, devi
     assert arcweld("report", tmp_path / "out.json").out == outcome.out
     assert arcweld("compare", tmp_path / "out.json", tmp_path / "out.json").code == 0
     assert (tmp_path / f"{name}.png").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_in_a_hybrid_only_the_peers_run_an_installed_rule(run, monkeypatch, device):
+    name, layers = "torch_chunk_gated_delta_rule", []
+    plain = inspect.unwrap(unwrap_kernel(getattr(modeling_qwen3_5, name)))
+
+    def kernel(*args, **kwargs):
+        layers.append(args[0].shape)
+        return plain(*args, **kwargs)
+
+    kernel.__signature__ = inspect.signature(plain)
+    monkeypatch.setitem(sys.modules, "some_kernels", types.SimpleNamespace(rule=kernel))
+    decorate = hub_kernels.use_kernel_func_from_hub_with_fallback("rule", "some_kernels")
+    monkeypatch.setattr(modeling_qwen3_5, name, decorate(plain))
+    monkeypatch.setattr(delta_nets, "fla_refuses_backward", lambda: True)
+    monkeypatch.setattr(delta_nets, "unchecked_fla", nullcontext)
+    few_heads = step.qwen3_5_step.config | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    monkeypatch.setattr(step, "qwen3_5_step", replace(step.qwen3_5_step, config=few_heads))
+
+    outcome, case, rows = run("qwen3_5_step", "--device", device, "--shape=2,32,4", *only("arcweld"))
+    assert (rows["arcweld"].status, case.passes[0].floor_failure, layers) == ("ok", None, []), outcome.out
+    outcome, _, rows = run("qwen3_5_step", "--device", device, "--shape=2,32,1", *only("plain"))
+    assert rows["plain"].status == "ok"
+    assert layers
+    assert "turned off" in rows["plain"].reason
+    assert "plain: its delta rule is" in outcome.out
 
 
 @pytest.mark.filterwarnings("ignore:apply. FP8 needs a Hopper GPU")
@@ -180,7 +213,7 @@ def test_the_floor_merges_layers_that_share_an_input_and_gives_experts_one_weigh
         Product(64, 64, 16, True): 2,
         Product(8 * 64, 64, 2 * 32, True): 2,
         Product(8 * 64, 32, 64, True): 2,
-        Product(64, 64, 256, True): 1,
+        Product(64, 64, 256, True, is_head=True): 1,
         Attention(2, 32, 32, 4, 16, 16): 2,
     }
 
@@ -191,6 +224,20 @@ def test_the_floor_follows_sliding_windows_and_frozen_weights():
     attentions = [(part.sequences, part.length) for part in parts if isinstance(part, Attention)]
     assert attentions == [(4, 8), (1, 32), (4, 8)]
     assert parts.count(Product(32, 64, 2 * 96, False)) == 3
+
+
+def test_the_floor_of_a_hybrid_has_its_projections_and_no_delta_rule():
+    model = narrow(step.qwen3_5_step).make_model((2, 32, 4, 256), torch.float32, CPU)
+    assert Counter(take_census(model, 2, 32, trained=True)) == {
+        Product(64, 64, 8192 + 4096 + 32 + 32, True): 3,
+        Product(64, 4096, 64, True): 3,
+        Product(64, 64, (2 * 16 + 4 + 4) * 16, True): 1,
+        Product(64, 16 * 16, 64, True): 1,
+        Product(64, 64, 2 * 96, True): 4,
+        Product(64, 96, 64, True): 4,
+        Product(64, 64, 256, True, is_head=True): 1,
+        Attention(2, 32, 16, 4, 16, 16): 1,
+    }
 
 
 @pytest.mark.parametrize(("trained", "products"), [(True, 3), (False, 2)])

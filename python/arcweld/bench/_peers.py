@@ -1,6 +1,7 @@
 """The peers that several suites share. A variant whose name ends in `-tuned` is a peer at its fastest setting."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -60,4 +61,23 @@ def expert_tiles(rows: int) -> Iterator[None]:
         stack.enter_context(mock.patch.multiple(fused_moe, BLOCK_M_TOKEN=rows, compute_routing_metadata=routing))
         for name in _TILED_KERNELS:
             stack.enter_context(mock.patch.object(getattr(fused_moe, name), "cache", _autotuned[name, rows]))
+        yield
+
+
+def fla_refuses_backward() -> bool:
+    """On Hopper, some Tritons miscompile one of flash-linear-attention's kernels. It has a TileLang one for them."""
+    from fla import backends, utils
+
+    is_affected = utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
+    return bool(is_affected and not backends.TileLangBackend.is_available())
+
+
+@contextmanager
+def unchecked_fla() -> Iterator[None]:
+    """Has flash-linear-attention run that backward anyway. The benchmark's own check shows what comes of it."""
+    if not fla_refuses_backward():
+        yield
+        return
+    warnings.warn("flash-linear-attention runs with its check of Triton's version turned off", stacklevel=1)
+    with mock.patch("fla.ops.common.chunk_o.TRITON_ABOVE_3_7_1", True):
         yield

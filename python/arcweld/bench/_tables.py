@@ -153,6 +153,8 @@ def _speed_notes(result: PassResult, report: Report) -> Iterator[str]:
     for row in result.rows:
         if row.status != "ok":
             yield f"{row.variant}: {row.status}: {row.reason}"
+        elif row.reason:
+            yield f"{row.variant}: {row.reason}"
 
 
 def _accuracy_section(case: CaseResult) -> Section | None:

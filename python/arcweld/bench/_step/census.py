@@ -20,6 +20,7 @@ class Product:
     depth: int
     width: int
     trained: bool
+    is_head: bool = False
 
     @property
     def flops(self) -> int:
@@ -55,6 +56,7 @@ class _WeightUses(TorchDispatchMode):
     def __init__(self, model: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self._parameters = set(map(_storage, model.parameters()))
+        self._head = _storage(model.get_output_embeddings().weight)
         self._rows: Counter[int] = Counter()
         # Holding the inputs keeps their addresses apart.
         self._first_operands: dict[int, tuple[Tensor, Tensor]] = {}
@@ -69,12 +71,12 @@ class _WeightUses(TorchDispatchMode):
 
     def products(self, tokens: int, *, trained: bool) -> list[Product]:
         """Weights that share an input make one product."""
-        widths: Counter[tuple[int, int, int]] = Counter()
+        widths: Counter[tuple[int, int, int, bool]] = Counter()
         for parameter, (x, weight) in self._first_operands.items():
-            widths[x.data_ptr(), self._rows[parameter], len(weight)] += weight.shape[1]
+            widths[x.data_ptr(), self._rows[parameter], len(weight), parameter == self._head] += weight.shape[1]
         return [
-            Product(rows * tokens // _TRACED_TOKENS, depth, width, trained)
-            for (_, rows, depth), width in widths.items()
+            Product(rows * tokens // _TRACED_TOKENS, depth, width, trained, is_head)
+            for (_, rows, depth, is_head), width in widths.items()
         ]
 
 

@@ -9,6 +9,8 @@ from arcweld.bench._clock import KernelTime
 # The first match counts. Inductor names a kernel after every op in it, so it has a kind of its own.
 _PATTERNS = {
     "Inductor": r"^triton_(poi|red|per|for|tem(?!.*flex_attention))_",
+    "linear attention": r"arcweld::(conv|delta|chunk|gdn)|delta_rule|chunk_(gdr|fwd|bwd|local)|kkt|wy_|_w_u_|l2norm"
+    r"|causal_conv|conv_depthwise|^(void )?tilelang_",
     "attention": r"sdpa|flash|fmha|cudnn|flex_attention",
     "optimiser": r"multi_tensor_apply",
     "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::[MK]GroupedGemm<",
@@ -18,7 +20,17 @@ _PATTERNS = {
     "layer ops": r"arcweld|norm|rope|swiglu|geglu",
     "other": "",
 }
-KINDS = ("products", "attention", "head, loss", "experts", "layer ops", "Inductor", "optimiser", "other")
+KINDS = (
+    "products",
+    "attention",
+    "linear attention",
+    "head, loss",
+    "experts",
+    "layer ops",
+    "Inductor",
+    "optimiser",
+    "other",
+)
 
 
 def kind_of(name: str) -> str:

@@ -16,6 +16,7 @@ from arcweld.bench._measure import SEED, compile_mode, failed_row, timed_row
 from arcweld.bench._results import CaseResult, Estimate, PassResult, Row, Settings, Timing
 from arcweld.bench._step import floor, fp8
 from arcweld.bench._step.census import Product, take_census
+from arcweld.bench._step.delta_nets import with_packages, without_packages
 from arcweld.bench._step.kernels import seconds_by_kind
 from arcweld.bench._step.suite import StepSuite
 from arcweld.bench._step.variants import loss_of
@@ -26,10 +27,11 @@ _IGNORED = -100
 
 
 def _checked_parameters(model: Any) -> dict[str, Tensor]:
-    """The first and the last trained parameter between the embedding and the head."""
+    """The first trained matrix and the last trained parameter, between the embedding and the head."""
     modules = [module for module in model.base_model.modules() if not isinstance(module, torch.nn.Embedding)]
     trained = [each for module in modules for each in module.parameters(recurse=False) if each.requires_grad]
-    return {"grad_first": trained[0], "grad_last": trained[-1]}
+    # A delta net starts with one number for each head, whose error is too noisy to compare.
+    return {"grad_first": next(each for each in trained if each.ndim > 1), "grad_last": trained[-1]}
 
 
 def _optimizer(model: Any) -> torch.optim.Optimizer:
@@ -99,10 +101,11 @@ class StepRunner:
             model.set_attn_implementation("eager")  # It has no float64, and a second shape would make it dynamic.
 
         def gradients(dtype: torch.dtype) -> Mapping[str, Tensor]:
-            with self._suite.training.precision(dtype, self._clock.device):
-                loss = loss_of(model)(tokens, tokens)
-            checked = _checked_parameters(model)
-            return dict(zip(checked, torch.autograd.grad(loss, list(checked.values())), strict=True))
+            with without_packages(model):
+                with self._suite.training.precision(dtype, self._clock.device):
+                    loss = loss_of(model)(tokens, tokens)
+                checked = _checked_parameters(model)
+                return dict(zip(checked, torch.autograd.grad(loss, list(checked.values())), strict=True))
 
         with fp8.emulated(model) if self._suite.training.fp8 else nullcontext():
             plain = gradients(self._dtype)
@@ -115,12 +118,10 @@ class StepRunner:
 
     def _time_floor(self) -> None:
         model, training = self._bare_model(), self._suite.training
-        parts = take_census(model, self._shape[0], self._shape[1], trained=not training.lora_rank)
+        with without_packages(model):
+            parts = take_census(model, self._shape[0], self._shape[1], trained=not training.lora_rank)
         self._result.work = Work(flops=sum(part.flops for part in parts))
-        head = tuple(model.get_output_embeddings().weight.shape)
-        in_fp8 = {
-            part for part in parts if training.fp8 and isinstance(part, Product) and (part.width, part.depth) != head
-        }
+        in_fp8 = {part for part in parts if training.fp8 and isinstance(part, Product) and not part.is_head}
         training.prepare(model)
         step = floor.floor_step(parts, _optimizer(model), self._dtype, self._clock.device, in_fp8)
         step()
@@ -136,8 +137,9 @@ class StepRunner:
         few_labels = torch.full_like(tokens, _IGNORED)
         few_labels[0, :_CHECKED_TOKENS] = tokens[0, :_CHECKED_TOKENS]
         options = {"mode": compile_mode(variant, self._settings)} if variant.compile else {}
+        packages = with_packages(model) if variant.peer else without_packages(model)
 
-        with variant.forward(model, **options) as compute_loss:
+        with packages as note, variant.forward(model, **options) as compute_loss:
 
             def differentiate(labels: Tensor) -> None:
                 with self._suite.training.precision(self._dtype, self._clock.device):
@@ -160,6 +162,7 @@ class StepRunner:
             held = sum(map(len, storage_bytes([*model.parameters(), *optimizer.state.values()])))
             peak = held + self._clock.peak_bytes(step)
             row = timed_row(variant, self._timing(step), peak, accuracy)
+            row.reason = "; ".join(filter(None, (row.reason, note))) or None
             row.kernel_seconds = seconds_by_kind(self._clock.kernel_times(step))
             return row
 

@@ -45,6 +45,19 @@ LLAMA_3_2_3B = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
+QWEN3_5_4B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
 GPT_OSS_20B = {"model_type": "gpt_oss"}  # The default config has its widths.
 VOCAB = 151_936
 LORA = Training(lora_rank=16)
@@ -63,6 +76,8 @@ qwen3_8b_step_lora16 = replace(qwen3_8b_step, training=LORA)
 # Other widths, at token counts that fill no tile.
 qwen2_step = replace(qwen3_step, model_name="qwen2", config=QWEN2_5_1_5B, shapes=[(4, 3000, 28, VOCAB)])
 llama_step = replace(qwen3_step, model_name="llama", config=LLAMA_3_2_3B, shapes=[(3, 3000, 28, 128_256)])
+# Every fourth layer has attention, and the others a gated delta net.
+qwen3_5_step = replace(qwen3_step, model_name="qwen3_5", config=QWEN3_5_4B, shapes=[(2, 4096, 8, 248_320)])
 qwen3_moe_step = StepSuite(
     "qwen3_moe",
     QWEN3_30B_A3B,

@@ -1,7 +1,9 @@
 """The causal convolution, with SiLU and without a bias, as in Qwen3.5."""
 
+import os
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ import arcweld
 from arcweld import reference
 from arcweld.bench import Case, Suite, Work
 from arcweld.bench._peers import gpu_peer, pytorch_peers
+from arcweld.bench._suite import autograd_backward
 from arcweld.bench._suites.linear_attention.packed import our_variants
 
 
@@ -37,6 +40,9 @@ def fla(x: Tensor, weight: Tensor) -> Any:
     return causal_conv1d(x, weight, activation="silu")[0]
 
 
+_fla_peer = partial(gpu_peer, requires="fla.modules.causal_conv1d:causal_conv1d")
+_on_gluon = mock.patch.dict(os.environ, FLA_CONV_GLUON="1")
+
 causal_conv1d = Suite(
     "causal_conv1d",
     dims=["B", "T", "C", "W"],
@@ -47,6 +53,7 @@ causal_conv1d = Suite(
     variants=[
         *our_variants(arcweld.causal_conv1d, "x"),
         *pytorch_peers(eager),
-        gpu_peer("fla", fla, requires="fla.modules.causal_conv1d:causal_conv1d"),
+        _fla_peer("fla", fla),
+        _fla_peer("fla-tuned", _on_gluon(fla), backward=_on_gluon(autograd_backward)),
     ],
 )

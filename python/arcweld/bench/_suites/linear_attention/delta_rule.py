@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 import arcweld
 from arcweld.bench import Case, Suite, Variant, Work
-from arcweld.bench._peers import gpu_peer
-from arcweld.bench._suites.linear_attention.packed import our_variants
+from arcweld.bench._peers import gpu_peer, unchecked_fla
+from arcweld.bench._suite import autograd_backward
+from arcweld.bench._suites.linear_attention.packed import our_variants, packed
 
 _CHUNK, _SEGMENT = 64, 512
+_BY_TOKEN = "q", "k", "v", "a", "b"
 _QWEN = "transformers.models.qwen3_5.modeling_qwen3_5"
 
 
@@ -88,17 +90,31 @@ def transformers(q: Tensor, k: Tensor, v: Tensor, **raw_gates: Tensor) -> Any:
     return _transformers_rule()(q, k, v, **gates(**raw_gates), use_qk_l2norm_in_kernel=True)[0]
 
 
-def fla(a: Tensor, b: Tensor, **inputs: Tensor) -> Any:
+def fla(a: Tensor, b: Tensor, **inputs: Any) -> Any:
+    """With the gates in its kernel, it never hands the call to FlashQLA."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     in_kernel = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
     return chunk_gated_delta_rule(**inputs, g=a, beta=b, **in_kernel)[0]
 
 
-def flashqla(q: Tensor, k: Tensor, v: Tensor, **raw_gates: Tensor) -> Any:
+@functools.cache
+def _compiled_gates() -> Callable[..., dict[str, Tensor]]:
+    return torch.compile(gates, dynamic=False)
+
+
+def flashqla(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, **raw_gates: Tensor) -> Any:
+    """It takes finished gates. They are compiled, as its own L2 norm is."""
     from flash_qla import chunk_gated_delta_rule
 
-    return chunk_gated_delta_rule(q, k, v, **gates(**raw_gates), use_qk_l2norm_in_kernel=True)[0]
+    options = {"use_qk_l2norm_in_kernel": True, "cu_seqlens": cu_seqlens}
+    return chunk_gated_delta_rule(q, k, v, **_compiled_gates()(**raw_gates), **options)[0]
+
+
+_fla_peer = functools.partial(
+    gpu_peer, backward=unchecked_fla()(autograd_backward), requires="fla.ops.gated_delta_rule:chunk_gated_delta_rule"
+)
+_FLASHQLA: dict[str, Any] = {"peer": True, "devices": ["cuda"], "requires": "flash_qla:chunk_gated_delta_rule"}
 
 
 gdn_chunked = Suite(
@@ -109,9 +125,12 @@ gdn_chunked = Suite(
     case=make_case,
     reference=plain_chunks,
     variants=[
-        *our_variants(arcweld.gdn_chunked, "q", "k", "v", "a", "b"),
+        *our_variants(arcweld.gdn_chunked, *_BY_TOKEN),
         Variant("transformers", transformers, peer=True, requires=_QWEN),
-        gpu_peer("fla", fla, requires="fla.ops.gated_delta_rule:chunk_gated_delta_rule"),
-        gpu_peer("flashqla", flashqla, requires="flash_qla:chunk_gated_delta_rule"),
+        _fla_peer("fla", fla),
+        _fla_peer("fla-tuned", functools.partial(fla, disable_recompute=True)),
+        Variant("flashqla", flashqla, **_FLASHQLA),
+        # It splits sequences among multiprocessors only in a batch of one row.
+        packed("flashqla-packed", flashqla, *_BY_TOKEN, **_FLASHQLA),
     ],
 )
