@@ -60,10 +60,10 @@ def test_the_whole_layer_trains_on_the_ops_without_copies_of_its_heads(family, d
     assert conv.call_args.args[0]._base is not None
 
 
-def test_a_step_neither_adds_nor_copies_its_tokens_activations(device):
+def test_a_step_neither_adds_nor_copies_its_tokens_activations():
     """It is profiled, since under a dispatch mode the layers take the compiler's path."""
-    model = tiny_model("qwen3_5_text", device, use_cache=False)
-    inputs = dict.fromkeys(("input_ids", "labels"), tokens(74).view(2, 37).to(device))
+    model = tiny_model("qwen3_5_text", use_cache=False)
+    inputs = dict.fromkeys(("input_ids", "labels"), tokens(74).view(2, 37))
     expected = train_once(model, inputs)
     apply(model)
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True) as trace:

@@ -10,10 +10,17 @@ from torch import Tensor, nn
 
 import arcweld
 from arcweld._arguments import needs_gradient
-from arcweld._dense.tiers import has_kernels
 from arcweld._linear_attention.merged import gdn_chunked_merged
 from arcweld.integrations._transformers.delta_gates import finish_gates, put_off_gates
-from arcweld.integrations._transformers.guards import UNSERVED, Skip, agree, is_served, probing, warn_of_fallback
+from arcweld.integrations._transformers.guards import (
+    UNSERVED,
+    Skip,
+    agree,
+    constant,
+    is_served,
+    probing,
+    warn_of_fallback,
+)
 from arcweld.integrations._transformers.host_function import HostFunction
 from arcweld.integrations._transformers.linear import linear_children, route
 from arcweld.integrations._transformers.projections import share_input
@@ -48,7 +55,12 @@ def plan_delta_rule(layer: nn.Module) -> Patch:
 
 
 def _has_own_kernel(x: Tensor, key_size: int, value_size: int) -> bool:
-    return x.dtype == torch.bfloat16 and key_size == value_size == _KERNELS_HEAD and has_kernels(x)
+    return x.dtype == torch.bfloat16 and key_size == value_size == _KERNELS_HEAD and _is_hopper(x.device)
+
+
+@constant
+def _is_hopper(device: torch.device) -> bool:
+    return arcweld.backend(device) == "hopper"
 
 
 def _or_reason(attempt: Callable[..., _Found], *args: Any) -> _Found | str:
