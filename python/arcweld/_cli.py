@@ -128,10 +128,10 @@ def bench(
 @app.command()
 def report(file: Path, markdown: Markdown = False, plot: PlotFolder = None) -> None:
     """Print or plot a saved result file."""
-    results = _results.load(file)
+    runs = [_results.load(file)] if plot else _results.load_runs(file)
     check_writable(None, plot)
-    Printer(markdown=markdown).show(*report_sections(results))
-    _plot(results, plot)
+    Printer(markdown=markdown).show(*(section for run in runs for section in report_sections(run)))
+    _plot(runs[0], plot)
 
 
 @app.command()

@@ -1,1 +1,1 @@
-"""Makes docs/performance.md and its plots from `page.md.jinja` and the result files in docs/results/."""
+"""Keeps the result files in docs/results/, and makes the performance pages and the README's figures from them."""

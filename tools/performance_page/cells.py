@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from arcweld.bench._metrics import least_seconds
-from arcweld.bench._results import Timing
+from arcweld.bench._results import Report, Timing
 from arcweld.bench._tables import duration, figure, mebibytes
 
-from .results import Case, Measurement
+from .cases import Case, Measurement
 
 BLANK = "–"
+APART = "\\*"
 Metric = Callable[[Measurement, Timing], str]
 
 _VARIANTS = {
@@ -18,20 +19,27 @@ _VARIANTS = {
     "arcweld-recompute": "Arcweld, `recompute=True`",
     "arcweld-separate": "Arcweld, separate ops",
     "arcweld-in-place": "Arcweld, in place",
+    "arcweld-packed": "Arcweld, packed",
+    "arcweld-16-bit": "Arcweld, 16-bit",
     "cce": "Cut Cross Entropy",
     "cce-exact": "Cut Cross Entropy, exact",
     "compile": "`torch.compile`",
     "eager": "PyTorch eager",
+    "eager-16-bit": "cuBLAS, 16-bit",
+    "fla": "flash-linear-attention",
+    "flashqla": "FlashQLA",
     "liger": "Liger",
     "liger-cutedsl": "Liger, CuTe DSL",
     "liger-in-place": "Liger, in place",
     "loop": "Loop over experts",
     "plain": "Plain",
     "quack": "quack",
+    "torchao-rowwise": "torchao, row scales",
+    "torchao-tensorwise": "torchao, tensor scales",
     "trl": "TRL",
     "two-stage": "Two-stage Triton",
 }
-_USUAL_GPU = "H100"
+_USUAL_GPU = "NVIDIA H100 80GB HBM3"
 _USUAL_SETUP = {"cuda": ("bfloat16", "hopper"), "cpu": ("float32", "cpu")}
 
 
@@ -64,7 +72,7 @@ def microseconds_and_ratio(of: Measurement, timing: Timing) -> str:
 
 
 def share(of: Measurement, timing: Timing) -> str:
-    return f"{100 * least_seconds(of.result.work, of.run.report.ceilings) / timing.seconds.median:.0f}"
+    return f"{100 * least_seconds(of.result.work, of.run.ceilings) / timing.seconds.median:.0f}"
 
 
 def tokens_a_second(of: Measurement, timing: Timing) -> str:
@@ -114,11 +122,24 @@ def fastest(rivals: Sequence[Measurement], beside: Measurement) -> Measurement |
     return min(right, key=lambda each: right_seconds(each) or 0, default=None)
 
 
+def gain(own: Measurement, rival: Measurement) -> float | None:
+    ours, theirs = right_seconds(own), right_seconds(rival)
+    return theirs / ours if ours and theirs else None
+
+
+def ratio(value: float) -> str:
+    return f"{value:.{2 if value < 10 else 0}f}"
+
+
+def apart(first: Measurement, second: Measurement) -> str:
+    """The mark of a comparison between two runs."""
+    return "" if first.run is second.run else APART
+
+
 def speed_up(passes: Sequence[Measurement], rivals: Sequence[Measurement]) -> str:
     def one(each: Measurement) -> str:
         rival = fastest(rivals, each)
-        own, best = right_seconds(each), right_seconds(rival) if rival else None
-        return f"{best / own:.{2 if best < 10 * own else 0}f}" if own and best else BLANK
+        return ratio(value) + apart(each, rival) if rival and (value := gain(each, rival)) else BLANK
 
     return " / ".join(map(one, passes)) if rivals else BLANK
 
@@ -131,11 +152,14 @@ def variant_name(name: str) -> str:
     return _VARIANTS.get(name, f"`{name}`")
 
 
+def gpu(run: Report) -> str:
+    return "H100" if run.hardware.name == _USUAL_GPU else run.hardware.name.removeprefix("NVIDIA ")
+
+
 def setup(case: Case) -> str:
     """What sets this case's run apart from the usual ones, to follow its shape."""
-    report = case.run.report
-    usual = _USUAL_SETUP[report.hardware.device_type]
-    unusual = [each for each in (report.dtype, report.hardware.backend) if each not in usual]
-    if report.hardware.device_type == "cuda" and _USUAL_GPU not in report.hardware.name:
-        unusual.append(report.hardware.name.removeprefix("NVIDIA "))
-    return "".join(f", {each}" for each in unusual) + (", warm" if report.settings.warm_cache else "")
+    run = case.run
+    unusual = [each for each in (run.dtype, run.hardware.backend) if each not in _USUAL_SETUP[run.hardware.device_type]]
+    if run.hardware.device_type == "cuda" and run.hardware.name != _USUAL_GPU:
+        unusual.append(gpu(run))
+    return "".join(f", {each}" for each in unusual) + (", warm" if run.settings.warm_cache else "")

@@ -1,16 +1,13 @@
-"""The page's tables. Each takes its rows and its columns from the cases that it is given."""
+"""The ops' tables. Each takes its rows and its columns from the cases that it is given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import permutations
 
 from arcweld.bench._metrics import least_seconds
-from arcweld.bench._results import Ceilings
-from arcweld.bench._step.kernels import KINDS
-from arcweld.bench._tables import figure
 
 from . import cells
+from .cases import Case, Measurement
 from .cells import BLANK, Metric, cell, variant_name
-from .results import Case, Measurement, Run
 
 _SCALE = 10
 
@@ -18,7 +15,7 @@ _SCALE = 10
 def markdown(columns: Sequence[str], rows: Sequence[Sequence[str]], *, ditto: int = 0) -> str:
     """Leaves out columns with no figure, and what the first `ditto` cells repeat of the row above."""
     if not rows:
-        return "Not measured yet."
+        return ""
     kept = [index for index in range(len(columns)) if any(row[index].strip(f"{BLANK} /") for row in rows)]
     body = [
         ["" if index < ditto and row[: index + 1] == above[: index + 1] else row[index] for index in kept]
@@ -26,6 +23,12 @@ def markdown(columns: Sequence[str], rows: Sequence[Sequence[str]], *, ditto: in
     ]
     lines = [[columns[index] for index in kept], ["---"] * len(kept), *body]
     return "\n".join("|" + "".join(f" {text} |" if text else " |" for text in line) for line in lines)
+
+
+def span(values: Iterable[float], style: str | Callable[[float], str]) -> str:
+    ordered = sorted(values)
+    ends = (style(value) if callable(style) else format(value, style) for value in ordered[:1] + ordered[-1:])
+    return " to ".join(dict.fromkeys(ends)) or BLANK
 
 
 def _times(sizes: Iterable[object]) -> str:
@@ -58,17 +61,13 @@ def _variants(cases: Sequence[Case]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _default(case: Case) -> list[Measurement]:
-    return case.variants[case.ours[0]]
-
-
-def _peers(case: Case) -> list[Measurement]:
-    return [each for passes in case.variants.values() for each in passes if each.row.peer]
+def with_peers(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.peers]
 
 
 def with_settings(cases: Sequence[Case]) -> list[Case]:
     """Those in which a peer ran at another setting than its default."""
-    return [case for case in cases if any(each.row.variant.endswith(("-tuned", "-in-place")) for each in _peers(case))]
+    return [case for case in cases if any(each.row.variant.endswith(("-tuned", "-in-place")) for each in case.peers)]
 
 
 def by_variant(
@@ -80,9 +79,9 @@ def by_variant(
     rows = [
         [
             *name,
-            cell(_default(case), first_metric) if first_metric else BLANK,
+            cell(case.default, first_metric) if first_metric else BLANK,
             *(cell(case.variants.get(variant, []), metric) for variant in variants),
-            cells.speed_up(_default(case), _peers(case)) if speed_up else BLANK,
+            cells.speed_up(case.default, case.peers) if speed_up else BLANK,
         ]
         for name, case in zip(names, cases, strict=True)
     ]
@@ -127,40 +126,14 @@ def head(cases: Sequence[Case], output: str) -> str:
     return markdown(columns, rows, ditto=1)
 
 
-def steps(cases: Sequence[Case]) -> str:
-    headings, names = _suite_columns(cases)
-    metrics = cells.time, cells.floor_ratio, cells.tokens_a_second, cells.gibibytes
-    rows = []
-    for name, case in zip(names, cases, strict=True):
-        rows.append([*name, "Floor", cell(_default(case), cells.floor_time), *[BLANK] * len(metrics)])
-        for variant, passes in case.variants.items():
-            figures = (cell(passes, metric) for metric in metrics)
-            rows.append([*name, variant_name(variant), *figures, cells.speed_up(passes, _peers(case))])
-    columns = [*headings, "Variant", "Step", "× floor", "Tokens/s", "Peak GiB", "Speed-up"]
-    return markdown(columns, rows, ditto=len(headings))
-
-
-def kernel_kinds(cases: Sequence[Case], variants: Sequence[str]) -> str:
-    """The milliseconds of GPU time in the floor's step, and in those of `variants`."""
-    rows = []
-    for case in cases:
-        profiles = {"Floor": _default(case)[0].result.floor_kernel_seconds} | {
-            variant_name(name): case.variants[name][0].row.kernel_seconds for name in variants if name in case.variants
-        }
-        for name, seconds in profiles.items():
-            times = (figure(1e3 * seconds[kind]) if kind in seconds else BLANK for kind in KINDS)
-            rows.append([f"`{case.suite}`, {_times(case.source.shape[:2])}", name, *times])
-    return markdown(["Suite, B × S", "Variant", *map(str.capitalize, KINDS)], rows, ditto=1)
-
-
 def on_the_cpu(cases: Sequence[Case]) -> str:
     """The suites' peers are too various to have a column each."""
     headings, names = _suite_columns(cases)
     rows = []
     for name, case in zip(names, cases, strict=True):
-        ours, peers = _default(case), _peers(case)
+        ours, peers = case.default, case.peers
         fastest = dict.fromkeys(rival.row.variant for each in ours if (rival := cells.fastest(peers, each)))
-        threads, rivals = str(case.run.report.hardware.processors), " / ".join(map(variant_name, fastest)) or BLANK
+        threads, rivals = str(case.run.hardware.processors), " / ".join(map(variant_name, fastest)) or BLANK
         rows.append([*name, threads, cell(ours, cells.time), rivals, cells.speed_up(ours, peers)])
     return markdown([*headings, "Threads", "**Arcweld**", "Fastest peer", "Speed-up"], rows, ditto=len(headings))
 
@@ -179,7 +152,7 @@ def tenfold_pairs(cases: Sequence[Case]) -> list[tuple[Case, Case]]:
 
 def growth(pairs: Sequence[tuple[Case, Case]]) -> str:
     def work(of: Measurement) -> float:
-        return least_seconds(of.result.work, of.run.report.ceilings)
+        return least_seconds(of.result.work, of.run.ceilings)
 
     rows = []
     for small, large in pairs:
@@ -194,25 +167,3 @@ def growth(pairs: Sequence[tuple[Case, Case]]) -> str:
 
 def _ratio(before: float | None, after: float | None) -> str:
     return f"{after / before:.1f}×" if before and after else BLANK
-
-
-def ceilings(runs: Iterable[Run]) -> str:
-    columns = {
-        "Copy, GB/s": ("copy_bandwidth", 1e9, ",.0f"),
-        "Read": ("read_bandwidth", 1e9, ",.0f"),
-        "Fill": ("fill_bandwidth", 1e9, ",.0f"),
-        "cuBLAS in a burst, TFLOP/s": ("burst_flops", 1e12, ".0f"),
-        "Sustained": ("sustained_flops", 1e12, ".0f"),
-        "Empty kernel in a graph, µs": ("empty_kernel", 1e-6, ".2f"),
-        "With dependent launch": ("dependent_empty_kernel", 1e-6, ".2f"),
-    }
-    cards: dict[str, list[Ceilings]] = {}
-    for report in (run.report for run in runs if run.report.dtype == "bfloat16"):
-        cards.setdefault(report.hardware.name, []).append(report.ceilings)
-
-    def span(measured: Sequence[Ceilings], field: str, unit: float, style: str) -> str:
-        values = sorted(filter(None, (getattr(each, field) for each in measured)))
-        return " to ".join(dict.fromkeys(format(value / unit, style) for value in values[:1] + values[-1:])) or BLANK
-
-    rows = [[card, *(span(cards[card], *column) for column in columns.values())] for card in sorted(cards)]
-    return markdown(["GPU", *columns], rows)

@@ -22,6 +22,8 @@ from arcweld.bench._files import replace_file
 from arcweld.bench._suite import Work
 
 FORMAT_VERSION: Final = 1
+# Far below any measurement's noise.
+_COMPACT_DIGITS = 8
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Status = Literal["ok", "wrong", "error", "out of memory"]
@@ -148,13 +150,38 @@ def save(report: Report, path: Path) -> None:
     replace_file(path, report.model_dump_json(indent=1).encode() + b"\n")
 
 
-def load(path: Path) -> Report:
+def save_runs(runs: Sequence[Report], path: Path) -> None:
+    """As JSON Lines, with rounded numbers and without defaults."""
+
+    def line(run: Report) -> str:
+        text = run.model_dump_json(exclude_defaults=True)
+        document = json.loads(text, parse_float=lambda number: float(f"{float(number):.{_COMPACT_DIGITS}g}"))
+        return json.dumps(document, separators=(",", ":"), ensure_ascii=False) + "\n"
+
+    replace_file(path, "".join(map(line, runs)).encode())
+
+
+def load_runs(path: Path) -> list[Report]:
+    """A `.jsonl` file has a run on each line. Any other is one run."""
     try:
-        document = json.loads(path.read_bytes())
+        content = path.read_bytes()
+        texts = content.strip().split(b"\n") if path.suffix == ".jsonl" else [content]
+        documents = [json.loads(text) for text in texts]
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from error
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error
+    return [_validate(document, path) for document in documents]
+
+
+def load(path: Path) -> Report:
+    first, *others = load_runs(path)
+    if others:
+        raise UsageError(f"{path} holds {1 + len(others)} runs, and this takes one: save one of its lines as a file")
+    return first
+
+
+def _validate(document: object, path: Path) -> Report:
     if not isinstance(document, dict) or "format_version" not in document:
         raise UsageError(f"{path} is not a result file: it has no format_version")
     if (version := document["format_version"]) != FORMAT_VERSION:
