@@ -11,12 +11,12 @@ import torch
 import typer
 
 import arcweld
-from arcweld.bench import _compare, _hardware, _results, _run, _selection
+from arcweld.bench import _compare, _demo, _hardware, _results, _run, _selection
 from arcweld.bench._errors import UsageError
 from arcweld.bench._files import check_writable
 from arcweld.bench._printer import Printer, Section
 from arcweld.bench._results import Report, Settings
-from arcweld.bench._selection import AnySuite, all_variants
+from arcweld.bench._selection import AnySuite, Selection, all_variants
 from arcweld.bench._step.suite import Training
 from arcweld.bench._tables import report_sections
 
@@ -35,6 +35,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")]
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")]
 PlotFolder = Annotated[Path | None, typer.Option("--plot", metavar="DIR", help="Draw DIR/<suite>.png.")]
 
@@ -56,6 +57,28 @@ def _plot(results: Report, folder: Path | None) -> None:
         write_plots(results, folder)
 
 
+def _measure(
+    selection: Selection,
+    device: torch.device,
+    dtype: torch.dtype,
+    settings: Settings,
+    printer: Printer,
+    json_file: Path | None,
+) -> Report:
+    try:
+        return _run.run(selection, _hardware.clock_for(device), dtype, settings, printer, json_file)
+    except KeyboardInterrupt:
+        _complain(f"interrupted; any finished cases are in {json_file}" if json_file else "interrupted")
+        raise typer.Exit(_EXIT_INTERRUPTED) from None
+
+
+def _exit_on_failures(results: Report) -> None:
+    if failures := _run.failures(results):
+        for failure in failures:
+            _complain(failure)
+        raise typer.Exit(_EXIT_FAILED)
+
+
 def _describe_suite(suite: AnySuite, device: torch.device) -> Section:
     shapes = [",".join(map(str, shape)) for shape in _selection.default_shapes(suite, device)]
     notes = [f"--shape {','.join(suite.dims)}: {'  '.join(shapes)}"] if suite.dims else []
@@ -75,7 +98,7 @@ def bench(
     shape: Annotated[list[str] | None, typer.Option(metavar="N,H,V", help="Sizes to run. Repeatable.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16 (default on a GPU), fp16 or fp32 (on the CPU).")] = None,
     variant: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")] = None,
+    device: Device = None,
     lora: Annotated[int | None, typer.Option(metavar="RANK", min=1, help="A step trains LoRA adapters.")] = None,
     checkpointing: Annotated[bool, typer.Option("--checkpointing", help="A step checkpoints its layers.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="The first shape only, and short timings.")] = False,
@@ -113,16 +136,19 @@ def bench(
     )
     selection = _selection.select(found, shape or [], variant or [], chosen_device, quick=quick)
     check_writable(json_file, plot)
-    try:
-        results = _run.run(selection, _hardware.clock_for(chosen_device), chosen_dtype, settings, printer, json_file)
-    except KeyboardInterrupt:
-        _complain(f"interrupted; any finished cases are in {json_file}" if json_file else "interrupted")
-        raise typer.Exit(_EXIT_INTERRUPTED) from None
+    results = _measure(selection, chosen_device, chosen_dtype, settings, printer, json_file)
     _plot(results, plot)
-    if failures := _run.failures(results):
-        for failure in failures:
-            _complain(failure)
-        raise typer.Exit(_EXIT_FAILED)
+    _exit_on_failures(results)
+
+
+@app.command()
+def demo(device: Device = None) -> None:
+    """Briefly time a training step, plain beside patched, and the head."""
+    chosen = _hardware.choose_device(device)
+    printer = Printer(markdown=False)
+    results = _measure(_demo.select(chosen), chosen, _selection.choose_dtype(None, chosen), _QUICK, printer, None)
+    printer.show(*map(Section, _demo.conclusions(results)))
+    _exit_on_failures(results)
 
 
 @app.command()
