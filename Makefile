@@ -8,18 +8,20 @@ export PATH := $(BIN):$(PATH)
 
 CXX_FILES = $(shell find include src bindings examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 SANITIZER_TOOL ?= memcheck
+# sm_80's code also runs on 86 and 89, and the driver compiles its PTX for 100 and up.
+WHEEL_ARCHITECTURES := 80,90,80-ptx
 TEST_PACKAGES := $(VENV)/test.installed $(VENV)/verl.installed
 # Two threads each keep the CPU kernels' splitting of work under test. The processes fill the cores, so none may spin.
 # With these thresholds, malloc reuses the references' large tensors instead of mapping them afresh.
 PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 \
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-newest-ffi test-gpu test-asan sanitize lint lint-quick tidy format performance-page build \
-	runtime venv clean
+.PHONY: demo test test-newest-ffi test-gpu test-asan sanitize lint lint-quick tidy format performance-page wheel \
+	build runtime venv clean
 
-demo: build
+demo: $(VENV)/transformers.installed build
 	$(BIN)/arcweld info
-	$(BIN)/arcweld bench linear_logp --quick
+	$(BIN)/arcweld demo
 
 test test-newest-ffi test-gpu tidy: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 
@@ -63,7 +65,14 @@ sanitize: $(TEST_PACKAGES) build
 		--kernel-name kns=arcweld $(BIN)/python -m pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
 
 performance-page: build
-	$(BIN)/python -m tools.performance_page
+	$(BIN)/python -m tools.performance_page $(RESULTS)
+
+# The two libraries that are left out must be the copies that apache-tvm-ffi and PyTorch load.
+wheel: $(VENV)/base.installed $(VENV)/wheel.installed
+	rm -rf build/unaudited
+	ARCWELD_CUDA=ON ARCWELD_CUDA_ARCHITECTURES=$(or $(ARCWELD_CUDA_ARCHITECTURES),$(WHEEL_ARCHITECTURES)) \
+		$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/unaudited -Cbuild-dir=build/wheel .
+	$(BIN)/auditwheel repair --exclude libtvm_ffi.so --exclude libgomp.so.1 --wheel-dir dist build/unaudited/*.whl
 
 build: $(VENV)/base.installed
 	$(BIN)/pip install --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD) \
@@ -76,7 +85,7 @@ venv: $(VENV)/pyvenv.cfg
 clean:
 	rm -rf .venv build dist
 
-$(TEST_PACKAGES): | $(VENV)/base.installed
+$(TEST_PACKAGES) $(VENV)/transformers.installed: | $(VENV)/base.installed
 # The linters' programs must be in the environment even if PYTHON has them.
 $(VENV)/lint.installed: private PIP_OPTIONS = --ignore-installed
 # verl's own bounds on transformers and Python exclude those that the other tests use. Its fused head needs neither.

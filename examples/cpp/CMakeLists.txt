@@ -4,7 +4,7 @@ project(train_head LANGUAGES CXX)
 
 option(WITH_CUDA "Run on the GPU" OFF)
 
-find_package(arcweld REQUIRED)
+find_package(arcweld 0.2 REQUIRED)
 add_executable(train_head train_head.cpp)
 target_link_libraries(train_head PRIVATE arcweld::arcweld)
 

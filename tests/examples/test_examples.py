@@ -142,5 +142,5 @@ def test_a_cpp_project_uses_the_installed_package(device, tmp_path):
     assert f"on {device}" in output
     assert_learns_from_a_flat_start(figures(output, "loss"), vocab=1000)
     libraries = re.findall(r"^\s*(\S+)", subprocess.check_output(["ldd", tmp_path / "train_head"], text=True), re.M)
-    assert "libarcweld.so" in libraries
+    assert f"libarcweld.so.{metadata.version('arcweld').rpartition('.')[0]}" in libraries
     assert not [name for name in libraries if re.search("python|torch|tvm", name)]
