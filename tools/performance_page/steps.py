@@ -18,8 +18,7 @@ _MODELS = {
     "llama": ("Llama 3.2 3B", 28),
     "qwen3_moe": ("Qwen3-30B-A3B", 48),
     "gpt_oss": ("gpt-oss-20b", 24),
-    "qwen3_5": ("Qwen3.5", None),
-    "qwen3_5_4b": ("Qwen3.5-4B", 32),
+    "qwen3_5": ("Qwen3.5-4B", 32),
 }
 _TRAINING = {"fp8": "FP8", "lora16": "LoRA"}
 # Two cards of one model differ by a few percent.
