@@ -33,7 +33,9 @@ def publish(tool, tmp_path):
     (tmp_path / "docs/results").mkdir(parents=True)
     shutil.copy(ROOT / "README.md", tmp_path)
 
-    def publish(day, milliseconds, *, suite="linear_logp", sizes=(8,), gpu=H100, backend="hopper", **options):
+    def publish(
+        day, milliseconds, *, suite="linear_logp", sizes=(8,), gpu=H100, backend="hopper", note=None, **options
+    ):
         (found,) = find_suites([suite])
         run = copy.deepcopy(SAMPLE) | {"started": f"2026-01-0{day}T00:00:00+00:00", "dtype": "bfloat16"} | options
         run["hardware"] |= {"name": gpu, "device_type": "cuda", "backend": backend}
@@ -41,6 +43,7 @@ def publish(tool, tmp_path):
         timing = next(row["timing"] for row in model["rows"] if row["timing"])
         rows = [
             {"variant": variant, "peer": not variant.startswith("arcweld"), "status": "ok" if time else "error"}
+            | {"reason": note}
             | ({"timing": timing | {"seconds": timing["seconds"] | {"median": time / 1e3}}} if time else {})
             for variant, time in milliseconds.items()
         ]
@@ -125,6 +128,12 @@ def test_the_headline_names_a_lost_step_and_leaves_out_one_with_no_rival(publish
     headline = " ".join(publish(1, {"arcweld": 100, "liger": 50}, suite="llama_step").texts["README.md"].split())
     assert "In 1 of 2 training steps, it is **1.50 times" in headline
     assert "slower on Llama 3.2 3B, 8 × 3000 (0.50×)" in headline
+
+
+def test_the_runners_note_on_a_step_is_shown(publish):
+    publish(1, {"arcweld": 100}, suite="qwen3_step")
+    pages = publish(2, {"plain": 200}, suite="qwen3_step", note="its kernel is another's")
+    assert "- Qwen3-1.7B, 8 × 4096: in Plain, its kernel is another's." in pages.texts[PAGE]
 
 
 def test_peers_alone_and_failures_are_warned_of(publish):

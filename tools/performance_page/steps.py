@@ -127,6 +127,16 @@ def unlike_hosts(cases: Sequence[Case]) -> Iterator[str]:
             yield f"{title(case)}: {' and '.join(names)} ran on a machine whose floor took {ratio} times as long."
 
 
+def remarks(cases: Sequence[Case]) -> Iterator[str]:
+    """What the runner said of the rows that were right, such as whose kernels they ran."""
+    for case in cases:
+        names: dict[str, list[str]] = {}
+        for name, (each,) in case.variants.items():
+            if each.row.status == "ok" and each.row.reason:
+                names.setdefault(each.row.reason, []).append(variant_name(name))
+        yield from (f"{title(case)}: in {' and '.join(each)}, {reason}." for reason, each in names.items())
+
+
 def in_full(cases: Sequence[Case]) -> str:
     metrics = cells.time, cells.floor_ratio, cells.tokens_a_second, cells.gibibytes
     rows = []
