@@ -5,7 +5,7 @@ from torch import Tensor
 
 from arcweld._library import Args, Op
 from arcweld._linear_attention.checks import check_arguments
-from arcweld._linear_attention.passes import run_backward, run_forward
+from arcweld._linear_attention.delta_rule import run_backward, run_forward
 from arcweld._linear_attention.sequences import Scan, check_bounds, count_sequences
 
 _NAME = "gdn_chunked"
