@@ -128,8 +128,21 @@ Fp8Matrix quantized(const Call& call, std::string_view values, std::string_view 
 
 void quantize(Call& call) { fp8_quantize(call.tensor("x"), quantized(call, "values", "scales"), call.context()); }
 
+void quantize_normed(Call& call) {
+  const MutableTensorView normed = call.tensor("normed");
+  const Fp8Norm norm{call.optional_tensor("weight"), call.number("eps"), call.flag("zero_centered"), normed.dtype()};
+  fp8_quantize_normed(call.tensor("x"), norm, quantized(call, "values", "scales"),
+                      call.flag("fills_normed") ? std::optional(normed) : std::nullopt, call.context());
+}
+
 void transpose(Call& call) {
   fp8_transpose(call.tensor("x"), call.tensor("scales"), call.tensor("out"), call.context());
+}
+
+Fp8Layouts layouts(const Call& call) {
+  Fp8Layouts out{.transposed = quantized(call, "transposed_values", "transposed_scales")};
+  if (call.has("values")) out.upright = quantized(call, "values", "scales");
+  return out;
 }
 
 void quantize_columns(Call& call) {
@@ -137,10 +150,18 @@ void quantize_columns(Call& call) {
   for (const std::string_view name : {"block0", "block1", "block2"}) {
     if (call.has(name)) blocks.push_back(call.tensor(name));
   }
-  Fp8Layouts out{.transposed = quantized(call, "transposed_values", "transposed_scales")};
-  if (call.has("values")) out.upright = quantized(call, "values", "scales");
   call.run_in_workspace(fp8_quantize_columns_workspace_bytes, fp8_quantize_columns, blocks,
-                        std::optional<TensorView>(call.optional_tensor("factors")), out);
+                        std::optional<TensorView>(call.optional_tensor("factors")), layouts(call));
+}
+
+void quantize_gate_gradients(Call& call) {
+  call.run_in_workspace(fp8_gate_backward_workspace_bytes, fp8_gate_backward,
+                        Fp8GateUpstream{.grad_activated = call.tensor("grad_activated"),
+                                        .gate_up = call.tensor("gate_up"),
+                                        .factors = call.tensor("factors"),
+                                        .activated_scales = call.tensor("activated_scales")},
+                        gate_kind(call),
+                        Fp8GateGradients{.gate_up = layouts(call), .activated = call.tensor("activated")});
 }
 
 const Exports kExports{{"pack_adapters", pack},
@@ -156,6 +177,8 @@ const Exports kExports{{"pack_adapters", pack},
                        {"attention_inputs_fp8", attention_forward<true>},
                        {"attention_inputs_backward", attention_backward},
                        {"fp8_quantize", quantize},
+                       {"fp8_quantize_normed", quantize_normed},
+                       {"fp8_gate_backward", quantize_gate_gradients},
                        {"fp8_transpose", transpose},
                        {"fp8_quantize_columns", quantize_columns}};
 

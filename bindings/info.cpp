@@ -43,7 +43,7 @@ tvm::ffi::Map<String, std::int64_t> constants() {
           ARCWELD_NAMED(HeadState::kSavedFloats),          ARCWELD_NAMED(KeptLogits::kGroup),
           ARCWELD_NAMED(KeptLogits::kExtraNotes),          ARCWELD_NAMED(LinearDistillState::kSavedFloats),
           ARCWELD_NAMED(MoeRouting::kMaxExperts),          ARCWELD_NAMED(TokenLists::kMaxIds),
-          ARCWELD_NAMED(VocabShard::kSummaryFloats)};
+          ARCWELD_NAMED(VocabShard::kSummaryFloats),       ARCWELD_NAMED(Fp8Norm::kMaxWidth)};
 #undef ARCWELD_NAMED
 }
 

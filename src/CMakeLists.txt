@@ -157,7 +157,7 @@ if(ARCWELD_HAS_CUDA)
 endif()
 # Several kernels inline the same arithmetic, and must round it alike.
 set_property(SOURCE dense/gate_backward_sm90.cu dense/gate_sm90.cu dense/heads_sm90.cu
-  PROPERTY COMPILE_OPTIONS --fmad=false)
+  dense/quantize_gate_sm90.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE head/distill/distill_cuda.cu head/distill/distill_sm90.cu head/distill/kept.cu
   head/distill/tokens.cu PROPERTY COMPILE_OPTIONS --fmad=false)
 set_property(SOURCE layer/elementwise_cuda.cu PROPERTY COMPILE_OPTIONS --fmad=false)
@@ -172,6 +172,7 @@ if(ARCWELD_HAS_HOPPER)
     dense/heads_backward_sm90.cu
     dense/heads_sm90.cu
     dense/linear_sm90.cu
+    dense/quantize_gate_sm90.cu
     dense/quantize_rows_sm90.cu
     dense/quantize_tiles_sm90.cu
     head/backward_sm90.cu

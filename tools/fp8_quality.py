@@ -3,11 +3,17 @@
 python tools/fp8_quality.py errors MODEL       each product's error on a pretrained model, beside other recipes
 python tools/fp8_quality.py perplexity MODEL
 python tools/fp8_quality.py train              a small model's loss after 1,000 steps, beside bf16 with several seeds
+python tools/fp8_quality.py plot CURVES IMAGE  draws what `train --curves` saved
+
+A MODEL is a name on the Hugging Face Hub, or a folder.
 """
 
 import json
+import multiprocessing
 import sysconfig
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
@@ -16,6 +22,7 @@ from typing import Any
 import torch
 import transformers
 import typer
+from matplotlib.figure import Figure
 from torch import Tensor
 
 import arcweld
@@ -28,6 +35,7 @@ SCALES = {
     "rows, powers of two": lambda x: (x.abs().amax(1, keepdim=True) / 448).log2().ceil().exp2(),
     "tensor": lambda x: x.abs().max() / 448,
 }
+STEPS_IN_A_POINT = 10
 app = typer.Typer(help=__doc__, add_completion=False)
 
 
@@ -79,16 +87,13 @@ def errors(model: str, every: int = 7) -> None:
 def perplexity(model: str, sequences: int = 8, length: int = 512, bf16: bool = DEVICE == "cuda") -> None:
     network, tokens = load(model, sequences, length, torch.bfloat16 if bf16 else torch.float32)
     for precision in (None, "fp8"):
-        apply(network, keep_logits=False, precision=precision)
+        layers = len(apply(network, keep_logits=False, precision=precision).fp8)
         with torch.no_grad():
-            print(f"{precision or network.dtype}: {network(tokens, labels=tokens).loss.exp():.3f}")
+            print(f"{network.dtype}, {layers} layers in FP8: {network(tokens, labels=tokens).loss.exp():.3f}")
 
 
-@app.command()
-def train(
-    steps: int = 1000, seeds: int = 3, width: int = 256, layers: int = 4, batch: int = 32, curves: Path | None = None
-) -> None:
-    """On bytes, with fp32 parameters under autocast. A seed sets the weights and the batches."""
+def train_one(steps: int, width: int, layers: int, batch: int, precision: str, seed: int) -> dict[str, Any]:
+    torch.set_num_threads(1)
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = bytearray(b"".join([MANUAL.encode(), *(each.read_bytes() for each in sources)]))
     windows = torch.frombuffer(text, dtype=torch.uint8).to(DEVICE).unfold(0, 256, 256).long()
@@ -97,28 +102,67 @@ def train(
     sizes = {"vocab_size": 256, "hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
     config = transformers.AutoConfig.for_model("llama", **sizes, num_attention_heads=width // 64, use_cache=False)
     factory: Any = transformers.AutoModelForCausalLM
-    histories = {}
-    for name, precision in (("bf16", None), ("fp8", "fp8")):
-        for seed in range(seeds):
-            torch.manual_seed(seed)
-            model, losses = factory.from_config(config).to(DEVICE), []
-            apply(model, precision=precision)
-            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False)
-            for rows in torch.randint(len(trained), (steps, batch)).to(DEVICE):
-                with torch.autocast(DEVICE, torch.bfloat16):
-                    loss = model(trained[rows], labels=trained[rows]).loss
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
-                losses.append(loss.detach())
-            with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
-                print(f"{name}, seed {seed}: held-out loss {model(tested, labels=tested).loss:.4f}", flush=True)
-            histories[f"{name}, seed {seed}"] = torch.stack(losses).tolist()
+    torch.manual_seed(seed)
+    model, losses = factory.from_config(config).to(DEVICE), []
+    apply(model, precision="fp8" if precision == "fp8" else None)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps, pct_start=0.1, cycle_momentum=False)
+    for rows in torch.randint(len(trained), (steps, batch)).to(DEVICE):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = model(trained[rows], labels=trained[rows]).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.detach())
+    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+        final = float(model(tested, labels=tested).loss)
+    points = [round(float(each.mean()), 4) for each in torch.stack(losses).cpu().split(STEPS_IN_A_POINT)]
+    return {"precision": precision, "seed": seed, "held_out": round(final, 4), "losses": points}
+
+
+@app.command()
+def train(
+    steps: int = 1000, seeds: int = 3, width: int = 256, layers: int = 4, batch: int = 32, curves: Path | None = None
+) -> None:
+    """On bytes, with fp32 parameters under autocast. A seed sets the weights and the batches.
+
+    Such a model is bound by the host, so each run has a process of its own.
+    """
+    run = partial(train_one, steps, width, layers, batch)
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(run, precision, seed) for precision in ("bf16", "fp8") for seed in range(seeds)]
+        runs = [each.result() for each in futures]
     if curves:
-        curves.write_text(json.dumps(histories))
+        device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+        settings = {"device": device, "steps": steps, "width": width, "layers": layers, "batch": batch}
+        curves.write_text(json.dumps(settings | {"runs": runs}) + "\n")
+    bf16, fp8 = ([each["held_out"] for each in runs if each["precision"] == name] for name in ("bf16", "fp8"))
+    print(f"Held-out loss by seed: bf16 {bf16}, FP8 {fp8}")
+    spread = (max(bf16) - min(bf16)) / fmean(bf16)
+    print(f"FP8's mean is {fmean(fp8) / fmean(bf16) - 1:+.2%} from bf16's, whose seeds span {spread:.2%}")
+
+
+@app.command()
+def plot(curves: Path, image: Path) -> None:
+    """The training loss, and each run's distance from bf16's mean."""
+    saved = json.loads(curves.read_text())
+    losses = torch.tensor([run["losses"] for run in saved["runs"]])
+    mean = losses[[run["precision"] == "bf16" for run in saved["runs"]]].mean(0)
+    steps = (torch.arange(1, len(mean) + 1) * STEPS_IN_A_POINT).clamp(max=saved["steps"])
+    figure = Figure((9, 3.2), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for run, curve in zip(saved["runs"], losses, strict=True):
+        label, color = ("bf16", "tab:blue") if run["precision"] == "bf16" else ("FP8", "tab:orange")
+        left.plot(steps, curve, color=color, linewidth=1, label=None if run["seed"] else label)
+        right.plot(steps, 100 * (curve / mean - 1), color=color, linewidth=1)
+    for axes, title in ((left, "Training loss, a line for each seed"), (right, "Above bf16's mean, in %")):
+        axes.set(title=title, xlabel="Step")
+        axes.grid(axis="y", alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    left.legend(title=saved["device"], frameon=False)
+    figure.savefig(image, dpi=90)
 
 
 if __name__ == "__main__":

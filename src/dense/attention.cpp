@@ -12,16 +12,7 @@ constexpr std::string_view kForward = "attention_inputs";
 constexpr std::string_view kBackward = "attention_inputs_backward";
 
 dense::Norm check_norm(Checks& check, std::string_view name, const std::optional<HeadNorm>& norm, int head_dim) {
-  if (!norm) return {};
-  if (!(norm->eps >= 0)) check.fail("a norm's eps must be at least 0, but is ", norm->eps);
-  dense::Norm checked{.is_on = true, .zero_centered = norm->zero_centered, .eps = static_cast<float>(norm->eps)};
-  if (norm->weight) {
-    check.tensor(name, *norm->weight).floating().shape({head_dim});
-    dense::check_packs(check, name, *norm->weight);
-    checked.dtype = norm->weight->dtype();
-    checked.weight = norm->weight->data();
-  }
-  return checked;
+  return norm ? dense::check_norm(check, name, norm->weight, norm->eps, norm->zero_centered, head_dim) : dense::Norm{};
 }
 
 dense::Transform check_transform(Checks& check, std::string_view name, const TensorView& q,

@@ -68,6 +68,19 @@ void check_sizes(Checks& check, std::string_view name, const TensorView& matrix)
   if (col_count(matrix) == 0) check.fail(name, " must have columns, but has shape ", to_string(matrix.shape()));
 }
 
+Norm check_norm(Checks& check, std::string_view name, const std::optional<TensorView>& weight, double eps,
+                bool zero_centered, int width) {
+  if (!(eps >= 0)) check.fail("a norm's eps must be at least 0, but is ", eps);
+  Norm checked{.is_on = true, .zero_centered = zero_centered, .eps = static_cast<float>(eps)};
+  if (weight) {
+    check.tensor(name, *weight).floating().shape({width});
+    check_packs(check, name, *weight);
+    checked.dtype = weight->dtype();
+    checked.weight = weight->data();
+  }
+  return checked;
+}
+
 Matrix<std::uint8_t> check_bytes(Checks& check, std::string_view name, const TensorView& tensor, Dim rows, Dim cols) {
   check.tensor(name, tensor).dtype({DType::kUInt8}).shape({rows, cols});
   check_packs(check, name, tensor, kFp8PackSize);

@@ -4,6 +4,7 @@
 #include "arcweld/dense/linear.h"
 #include "core/checks.h"
 #include "core/site.h"
+#include "dense/problems.h"
 #include "gemm/dense_operands.h"
 
 namespace arcweld::dense {
@@ -13,6 +14,9 @@ void check_packs(Checks& check, std::string_view name, const TensorView& tensor,
 
 // A matrix has columns, and sizes that the kernels can index.
 void check_sizes(Checks& check, std::string_view name, const TensorView& matrix);
+
+Norm check_norm(Checks& check, std::string_view name, const std::optional<TensorView>& weight, double eps,
+                bool zero_centered, int width);
 
 inline constexpr int kFp8PackSize = 16;
 

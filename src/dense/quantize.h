@@ -5,6 +5,7 @@
 
 #include "core/matrix.h"
 #include "core/site.h"
+#include "dense/problems.h"
 
 namespace arcweld::dense {
 
@@ -23,6 +24,14 @@ struct QuantizeRows {
   Quantized out;
 };
 
+struct QuantizeNormed {
+  Source x;
+  Norm norm;
+  DType dtype;  // Of `normed`, whether or not it has data.
+  Matrix<void> normed;
+  Quantized out;
+};
+
 struct Transpose {
   Source x;
   const float* scales;
@@ -37,8 +46,21 @@ struct QuantizeColumns {
   Quantized upright;
 };
 
+struct QuantizeGate {
+  Gating gating;
+  Source grad_activated;
+  Matrix<const void> gate_up;
+  const float* factors;
+  const float* activated_scales;
+  Quantized transposed;
+  Quantized upright;
+  Matrix<std::uint8_t> activated;
+};
+
 void run_sm90(const QuantizeRows& problem, const Site& site);
+void run_sm90(const QuantizeNormed& problem, const Site& site);
 void run_sm90(const Transpose& problem, const Site& site);
 void run_sm90(const QuantizeColumns& problem, Arena& arena, const Site& site);
+void run_sm90(const QuantizeGate& problem, Arena& arena, const Site& site);
 
 }  // namespace arcweld::dense

@@ -7,7 +7,7 @@ FetchContent_Declare(GTest
 FetchContent_MakeAvailable(GTest)
 
 add_executable(arcweld_tests
-  conv_test.cpp dense_test.cpp experts_test.cpp head_distill_test.cpp head_stats_test.cpp
+  conv_test.cpp dense_test.cpp experts_test.cpp fp8_test.cpp head_distill_test.cpp head_stats_test.cpp
   gated_delta_test.cpp head_test.cpp loss_test.cpp math_test.cpp nvfp4_test.cpp policy_test.cpp tensor_test.cpp
   norm_test.cpp pointwise_test.cpp rotary_test.cpp routing_test.cpp topk_test.cpp)
 target_link_libraries(arcweld_tests PRIVATE arcweld arcweld_internal GTest::gtest_main)

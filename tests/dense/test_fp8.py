@@ -2,21 +2,26 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 import arcweld
 from arcweld._dense import fp8 as products
-from arcweld._dense.quantize import Fp8, quantize, quantize_columns, transpose
+from arcweld._dense import mlp
+from arcweld._dense.quantize import Fp8, quantize, quantize_columns, quantize_normed, transpose
 from harness.accuracy import assert_accurate_among_neighbours
 from harness.calls import assert_same_bits, relative_error
 from harness.guards import run_on_poisoned_memory
 from harness.ops import dense, fp8
+from harness.ops.pointwise import SWIGLUS
+from harness.sweep.layer import ACTIVATIONS
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-CALLS = {"linear": fp8.linear_call, "mlp": fp8.mlp_call, "attention": fp8.attention_call}
+CALLS = {"linear": fp8.linear_call, "mlp": fp8.mlp_call, "bare mlp": fp8.bare_mlp_call, "attention": fp8.attention_call}
 
 
 def test_every_option(feature, device):
@@ -47,7 +52,7 @@ def test_a_layer_has_the_references_arithmetic(device, dtype, rows, rank):
 LARGE = {
     "linear": partial(fp8.linear_call, depth=2320, width=2064),
     "mlp": partial(fp8.mlp_call, depth=784, inner=2064),
-    "bare mlp": partial(fp8.mlp_call, depth=784, inner=2064, ranks=None, biases=()),
+    "bare mlp": partial(fp8.bare_mlp_call, depth=784, inner=2064),
     "attention": partial(fp8.attention_call, depth=784, heads=9, kv_heads=3, head_dim=128),
 }
 
@@ -80,6 +85,42 @@ def test_the_kernels_quantise_as_the_cpu_does(gpu, dtype, shape):
     assert_same_bits(quantized_every_way(x.to(gpu), factors.to(gpu)), quantized_every_way(x, factors))
 
 
+@pytest.mark.parametrize("width", [16, 2064, 16_384, 16_400])
+@pytest.mark.parametrize("dtypes", [(BF16, BF16, BF16), (FP32, FP32, BF16), (FP16, None, FP16)], ids=str)
+def test_the_norm_quantises_its_own_result(device, dtypes, width):
+    (x_dtype, weight_dtype, dtype), generator = dtypes, torch.Generator().manual_seed(0)
+    x, weight = torch.randn(5, width, generator=generator).to(device, x_dtype), torch.randn(width, generator=generator)
+    weight = weight_dtype and weight.to(device, weight_dtype)
+    norm = {"weight": weight, "eps": 0.5, "zero_centered": weight_dtype == FP32}
+    normed, results = x.new_empty(x.shape, dtype=dtype), [Fp8.empty(*x.shape, device) for _ in range(3)]
+    for out, fills in zip(results, (False, True), strict=False):
+        quantize_normed(x, norm, out, normed, fills_normed=fills)
+    quantize(normed, results[2])
+    for each in results[:2]:
+        assert_same_bits(each._asdict(), results[2]._asdict())
+    torch.testing.assert_close(normed, arcweld.rms_norm(x, **norm, out_dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": (1,)},
+        {"rows": (128,), "inner": 256, "merged": True},
+        {"dtype": FP16, "residual": True, "dtypes": {"residual": FP32}},
+        {"dtype": FP32},
+        *({"kind": kind} for kind in (*ACTIVATIONS, *SWIGLUS.values())),
+    ],
+    ids=str,
+)
+def test_a_bare_mlps_one_backward_has_the_bits_of_the_two(device, monkeypatch, options):
+    call = fp8.bare_mlp_call(device, **{"rows": (261,), "inner": 144} | options)
+    with mock.patch.object(mlp, "finish_bare_mlp", wraps=mlp.finish_bare_mlp) as spy:
+        results = run_on_poisoned_memory(call)
+    spy.assert_called_once()
+    monkeypatch.setattr(mlp, "are_bare_and_trained", lambda *_: False)
+    assert_same_bits(results, call.run())
+
+
 def with_outliers(step):
     def change(x, upstream):
         x[:, 5::step] *= 100
@@ -92,6 +133,7 @@ def with_tiny_gradients(x, upstream):
     upstream *= 1e-7 * torch.logspace(0, -4, len(x))[:, None]
 
 
+DRAWS = 48
 HOSTILE = {
     "normal": lambda x, upstream: None,
     "one outlier channel": with_outliers(1000),
@@ -108,22 +150,35 @@ def scaled_by_maxima(x):
     return (x / scales).to(torch.float8_e4m3fn).double() * scales
 
 
-def error_by_row(result, truth):
-    return ((result - truth).norm(dim=1) / truth.norm(dim=1)).square().mean().sqrt()
+def squared_errors(device, name, seed):
+    """For each product, the squared relative error of each row: ours, and with each row scaled by its maximum."""
+    generator = torch.Generator().manual_seed(seed)
+    x, weight, upstream = (torch.randn(shape, generator=generator) for shape in [(160, 128), (112, 128), (160, 112)])
+    HOSTILE[name](x, upstream)
+    call = fp8.in_fp8(dense.linear_call("cpu")).with_inputs(x=x, weight=weight, upstream_output=upstream)
+    call = call.map(lambda tensor: tensor.to(BF16))
+    results = call.map(lambda tensor: tensor.to(device)).run()
+    x, weight, upstream = (each.double() for each in call.inputs().values())
+    errors = {}
+    for product, (a, b) in {"output": (x, weight), "x": (upstream, weight.T), "weight": (upstream.T, x.T)}.items():
+        truth, both = a @ b.T, torch.stack([results[product].cpu(), scaled_by_maxima(a) @ scaled_by_maxima(b).T])
+        errors[product] = (both - truth).square().sum(-1) / truth.square().sum(-1)
+    return errors
 
 
 @pytest.mark.parametrize("name", HOSTILE)
-def test_each_product_is_as_accurate_as_with_each_row_scaled_by_its_maximum(device, name):
-    generator = torch.Generator().manual_seed(0)
-    x, weight, upstream = (torch.randn(shape, generator=generator) for shape in [(512, 256), (384, 256), (512, 384)])
-    HOSTILE[name](x, upstream)
-    call = fp8.in_fp8(dense.linear_call("cpu")).with_inputs(x=x, weight=weight, upstream_output=upstream)
-    call = call.map(lambda tensor: tensor.to(device, BF16))
-    results = call.run()
-    x, weight, upstream = (each.cpu().double() for each in call.inputs().values())
-    for product, (a, b) in {"output": (x, weight), "x": (upstream, weight.T), "weight": (upstream.T, x.T)}.items():
-        truth, plain = a @ b.T, scaled_by_maxima(a) @ scaled_by_maxima(b).T
-        assert 0.01 < error_by_row(results[product].cpu(), truth) <= 1.2 * error_by_row(plain, truth), product
+def test_each_row_is_as_accurate_as_with_each_row_scaled_by_its_maximum(device, name):
+    """Where one term dominates a row, its error is a single rounding, which may be near 0 by luck in either recipe.
+
+    So each row is drawn many times. Its mean may pass the bound by four standard errors, and that of all rows never.
+    """
+    draws = [squared_errors(device, name, seed) for seed in range(DRAWS)]
+    for product in draws[0]:
+        ours, plain = torch.stack([each[product] for each in draws], 1)
+        excess = ours - 1.2**2 * plain
+        assert (excess.mean(0) <= 4 * excess.std(0) / DRAWS**0.5).all(), product
+        assert excess.mean() <= 0, product
+        assert ours.mean() > 0.01**2, product
 
 
 def bare_layer(device, dtype=BF16):
@@ -190,6 +245,7 @@ def test_an_fp32_gradient_is_never_rounded_to_16_bits(device):
         (partial(fp8.linear_call, rank=0), True, 80 + 4),
         (partial(fp8.linear_call, rank=0), False, 0),
         (partial(fp8.mlp_call, ranks=None, norms=()), True, 80 + 4 + 2 * 2 * 48 + 4),
+        (partial(fp8.bare_mlp_call, norms=()), True, 80 + 4 + 2 * 2 * 48 + 4),
         (partial(fp8.attention_call, ranks=None, norms=(), pairs=0), True, 80 + 4),
     ],
 )
@@ -201,8 +257,28 @@ def test_backward_keeps_the_input_in_fp8(device, make, train, expected):
     assert sum(each.nbytes for each in saved if len(each) == 1000) == 1000 * expected
 
 
-def test_checkpointing_skips_the_last_product(monkeypatch):
-    call, widths, real = fp8.mlp_call("cpu"), [], products.Fp8Product.of
+def test_what_attention_keeps_is_not_kept_again(device):
+    heads = torch.randn(2, 24, 2, 64, device=device, dtype=BF16, requires_grad=True).transpose(1, 2)
+    x = scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+    weight = torch.randn(32, 128, device=device, dtype=BF16, requires_grad=True)
+
+    def run(x):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+            out = arcweld.linear(x, weight, precision="fp8")
+        return [each for each in saved if each.shape == x.shape], *torch.autograd.grad(out, weight, out)
+
+    ((kept,), gradient), ((quantized,), expected) = run(x), run(x.clone())
+    assert (kept.data_ptr(), quantized.dtype) == (x.data_ptr(), torch.uint8)
+    assert torch.equal(gradient, expected)
+    with torch.autograd.graph.save_on_cpu():  # The recomputation gets a copy of `x`, and must still save alike.
+        out = checkpoint(partial(arcweld.linear, precision="fp8"), x, weight, use_reentrant=False)
+    assert torch.equal(*torch.autograd.grad(out, weight, out), expected)
+
+
+@pytest.mark.parametrize("op", ["mlp", "bare mlp"])
+def test_checkpointing_skips_the_last_product(monkeypatch, op):
+    call, widths, real = CALLS[op]("cpu"), [], products.Fp8Product.of
     expected = call.run()
     monkeypatch.setattr(products.Fp8Product, "of", lambda x, args: widths.append(x.shape[-1]) or real(x, args))
     assert_same_bits(call.run(partial(checkpoint, call.function, use_reentrant=False)), expected)

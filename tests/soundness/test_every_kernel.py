@@ -247,6 +247,7 @@ def test_fp8_layers_without_cublas(device, dtype):
 @pytest.mark.reads_cublas_stores
 def test_fp8_layers(device, dtype):
     check(fp8.mlp_call("cpu", dtype, rows=(129,), ranks={"down": 16}), device)
+    check(fp8.bare_mlp_call("cpu", dtype, rows=(129,), inner=144), device)
 
 
 @pytest.mark.gpu

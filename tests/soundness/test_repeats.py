@@ -84,6 +84,7 @@ DENSE_MAKERS = {
     "mlp": partial(dense.full_mlp_call, rows=(8195,), depth=392, inner=904),
     "attention_inputs": partial(dense.full_attention_call, rows=(8195,), depth=392, heads=7, kv_heads=4),
     "mlp in FP8": partial(fp8.mlp_call, rows=(8195,), depth=784, inner=912, ranks={"down": 16}),
+    "bare mlp in FP8": partial(fp8.bare_mlp_call, rows=(8195,), depth=784, inner=912),
 }
 DELTA_MAKERS = {"gdn_chunked": partial(linear_attention.rule_call, rows=(200,), key_size=128, value_size=128)}
 

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "arcweld/activation.h"
 #include "arcweld/context.h"
 #include "arcweld/export.h"
 #include "arcweld/tensor.h"
@@ -30,6 +31,20 @@ struct Fp8Matrix {
 /// `x` and `out.values` are [M, K].
 ARCWELD_API void fp8_quantize(const TensorView& x, const Fp8Matrix& out, const Context& context);
 
+/// An RMS norm over each row.
+struct Fp8Norm {
+  static constexpr int kMaxWidth = 16'384;
+
+  std::optional<TensorView> weight{};  ///< [K]. Without it, nothing is scaled.
+  double eps = 1e-6;                   ///< At least 0.
+  bool zero_centered = false;          ///< Scales by 1 + weight.
+  DType dtype = DType::kBFloat16;      ///< What the result is rounded to, first: bfloat16 or float16.
+};
+
+/// `fp8_quantize` of the norm of `x`, in one pass. The norm itself is written only if `normed` [M, K] is given.
+ARCWELD_API void fp8_quantize_normed(const TensorView& x, const Fp8Norm& norm, const Fp8Matrix& out,
+                                     const std::optional<MutableTensorView>& normed, const Context& context);
+
 /// Transposes `x` [M, K] into `out` [K, P], with the scales [M] that `fp8_quantize` gave for it. `x` may also be the
 /// values themselves. P is at least M, which isn't 0, and the rest of each row gets zeros.
 ARCWELD_API void fp8_transpose(const TensorView& x, const TensorView& scales, const MutableTensorView& out,
@@ -49,5 +64,24 @@ ARCWELD_API void fp8_quantize_columns(const std::vector<TensorView>& blocks, con
 ARCWELD_API std::size_t fp8_quantize_columns_workspace_bytes(const std::vector<TensorView>& blocks,
                                                              const std::optional<TensorView>& factors,
                                                              const Fp8Layouts& out, const Context& context);
+
+/// The first two are both bfloat16, or both float16.
+struct Fp8GateUpstream {
+  TensorView grad_activated;    ///< [M, F].
+  TensorView gate_up;           ///< [M, 2 * F].
+  TensorView factors;           ///< [M], as for `fp8_quantize_columns`.
+  TensorView activated_scales;  ///< [M], which `fp8_quantize` gave for forward's activation.
+};
+
+struct Fp8GateGradients {
+  Fp8Layouts gate_up;           ///< What `fp8_quantize_columns` gives for the gradient of `gate_up`.
+  MutableTensorView activated;  ///< [F, P]: what `fp8_transpose` gives for forward's activation.
+};
+
+/// Back through a gated activation, to the operands of the products on both sides. Nothing is stored in 16 bits.
+ARCWELD_API void fp8_gate_backward(const Fp8GateUpstream& upstream, const GateKind& kind, const Fp8GateGradients& out,
+                                   const Context& context);
+ARCWELD_API std::size_t fp8_gate_backward_workspace_bytes(const Fp8GateUpstream& upstream, const GateKind& kind,
+                                                          const Fp8GateGradients& out, const Context& context);
 
 }  // namespace arcweld

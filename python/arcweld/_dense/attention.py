@@ -9,7 +9,6 @@ from arcweld._arguments import BOOL, INTEGER, needs_gradient, require
 from arcweld._dense.gradients import backward_schema
 from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
 from arcweld._dense.layers import Checks, Linear, Norm
-from arcweld._dense.normalize import normalize
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, parameter_names
 from arcweld._layer.rotary import check_positions
@@ -61,9 +60,8 @@ def attention_inputs(
     if precision is not None:
         check_precision(op, precision, q=layers[0], k=layers[1], v=layers[2])
 
-    x, residual = normalize(x, norm, check.dtype, passes_on=return_residual)
-    args = {"x": x, **PRECISIONS[precision].operands(x, layers), "head_dim": head_dim}
-    args |= {"cos": cos, "sin": sin, "positions": positions, "interleaved": interleaved}
+    args, residual = PRECISIONS[precision].enter(x, norm, check.dtype, layers, passes_on=return_residual)
+    args |= {"head_dim": head_dim, "cos": cos, "sin": sin, "positions": positions, "interleaved": interleaved}
     for names, each in zip(NORMED, (q_norm, k_norm), strict=True):
         args[names.weight], args[names.eps], args[names.zero_centered] = (None, None, False) if each is None else each
     is_recorded = needs_gradient(*(args[name] for name in _INPUTS))

@@ -11,33 +11,65 @@ from torch import Tensor
 
 from arcweld._dense.adapters import with_adapters
 from arcweld._dense.gradients import Upstream
-from arcweld._dense.layers import Linear
+from arcweld._dense.layers import Layers, Norm
 from arcweld._dense.products import Product, cast_biases
-from arcweld._dense.quantize import Fp8, multiply, quantize, quantize_columns, transpose
+from arcweld._dense.quantize import Fp8, multiply, padded, quantize, quantize_columns, quantize_normed, transpose
 from arcweld._dense.slots import NO_WEIGHTS, SLOTS, blocks, total_width
 from arcweld._dense.tiers import as_rows, is_fused, optional_rows
-from arcweld._library import Args, Op, call_native
+from arcweld._layer.norm import rms_backward
+from arcweld._library import Allocator, Args, Op, call_native, is_transformed
 
-_TOKEN_GRANULE = 128  # A transposed copy's rows are whole cache lines.
+_VIEWS = frozenset(("ViewBackward0", "TransposeBackward0", "PermuteBackward0"))
+_QUANTIZED: dict[str, Allocator] = {
+    "x8": lambda args: args["x"].new_empty(args["x"].shape, dtype=torch.uint8),
+    "x_scales": lambda args: args["x"].new_empty(args["x"].shape[:-1], dtype=torch.float32),
+}
+
+
+def _run_norm(args: Args) -> None:
+    norm, normed = {name: args[name] for name in Norm._fields}, as_rows(args["out"])
+    quantize_normed(as_rows(args["x"]), norm, _quantized_input(args), normed, fills_normed=args["fills_out"])
+
 
 _quantize = Op(
     "fp8_quantize(Tensor x) -> (Tensor x8, Tensor x_scales)",
-    results={
-        "x8": lambda args: args["x"].new_empty(args["x"].shape, dtype=torch.uint8),
-        "x_scales": lambda args: args["x"].new_empty(args["x"].shape[:-1], dtype=torch.float32),
-    },
+    results=_QUANTIZED,
     run=lambda args: quantize(as_rows(args["x"]), _quantized_input(args)),
+)
+_norm = Op(
+    "rms_norm_fp8(Tensor x, Tensor? weight, float eps, bool zero_centered, ScalarType dtype, bool fills_out)"
+    " -> (Tensor out, Tensor x8, Tensor x_scales)",
+    results={"out": lambda args: args["x"].new_empty(args["x"].shape, dtype=args["dtype"]), **_QUANTIZED},
+    run=_run_norm,
+    backward=rms_backward,
 )
 
 
-def with_quantized_input(x: Tensor, layers: Sequence[Linear | None]) -> Args:
+def normalize_and_quantize(dtype: torch.dtype, layers: Layers, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+    """Only an adapter reads the first result. Otherwise it is there for autograd, and its memory may be unwritten."""
+    fills_out = is_transformed() or any(layer is not None and layer.lora is not None for layer in layers)
+    settings = {"weight": norm.weight, "eps": norm.eps, "zero_centered": norm.zero_centered}
+    return tuple(_norm.by_name({"x": x, **settings, "dtype": dtype, "fills_out": fills_out}).values())
+
+
+def with_quantized_input(x: Tensor, layers: Layers, *quantized: Tensor) -> Args:
+    """`quantized` is from the norm, if there was one."""
+    if quantized:
+        return with_adapters(x, layers) | {"x8": quantized[0], "x_scales": quantized[1]}
     with torch.no_grad():
-        quantized = _quantize.by_name({"x": x})
-    return with_adapters(x, layers) | quantized
+        return with_adapters(x, layers) | _quantize.by_name({"x": x})
 
 
 def _quantized_input(args: Args) -> Fp8:
     return Fp8(as_rows(args["x8"]), args["x_scales"].flatten())
+
+
+def _is_kept_by_attention(x: Tensor) -> bool:
+    """Whether it is a view of a result that PyTorch's attention keeps, so that keeping it too costs nothing."""
+    node = x.grad_fn
+    while node is not None and node.name() in _VIEWS:
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith("ScaledDotProduct")
 
 
 def keep_quantized(args: Args) -> Args:
@@ -46,7 +78,8 @@ def keep_quantized(args: Args) -> Args:
         any(args.get(name) is not None and args[name].requires_grad for name in names)
         for names in ([slot.weight for slot in SLOTS], [slot.a for slot in SLOTS])
     )
-    is_kept = {"x": trains_a, "x8": trains_weight and not trains_a, "x_scales": trains_weight}
+    keeps_x = trains_a or (trains_weight and _is_kept_by_attention(args["x"]))
+    is_kept = {"x": keeps_x, "x8": trains_weight and not keeps_x, "x_scales": trains_weight}
     return {name: args[name] if is_kept[name] else None for name in is_kept} | {"dtype": args["x"].dtype}
 
 
@@ -107,8 +140,7 @@ class Fp8Upstream(Upstream):
             self._upright = upright = Fp8.empty(count, width, device)
         if self._weight_gradients and count:
             # The tokens' scales of x move to this operand, since they differ along the sum.
-            length = -(-count // _TOKEN_GRANULE) * _TOKEN_GRANULE
-            self._transposed = quantize_columns([self._rows], length, args["x_scales"].flatten(), upright)
+            self._transposed = quantize_columns([self._rows], padded(count), args["x_scales"].flatten(), upright)
         elif upright is not None:
             quantize(self._rows, upright)
 

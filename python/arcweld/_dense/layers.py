@@ -27,6 +27,10 @@ class Linear(NamedTuple):
     lora: Lora | None = None
 
 
+Layers = Sequence[Linear | None]
+"""Those that share an input."""
+
+
 class Norm(NamedTuple):
     """The arguments of `rms_norm`."""
 

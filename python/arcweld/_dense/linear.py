@@ -50,7 +50,7 @@ def declare_layer(
     precision: Precision,
     source: str,
     backward: Op,
-    keep: Callable[[Args], Args],
+    keep: Callable[[Args], Args] | None,
     arguments: str = "Tensor x",
     decide: Callable[[Args], Args] = lambda _: {},
 ) -> Op:

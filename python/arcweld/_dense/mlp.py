@@ -7,21 +7,21 @@ Where it can, it writes their gradient over them.
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from arcweld._arguments import STRING, needs_gradient, require
+from arcweld._dense.fp8_mlp import are_bare_and_trained, finish_bare_mlp
+from arcweld._dense.gates import activate, differentiate_gate, gating_of
 from arcweld._dense.gradients import backward_schema
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.linear import apply_layer, declare_backward, declare_layer
-from arcweld._dense.normalize import normalize
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
 from arcweld._dense.spent import is_spent
 from arcweld._dense.tiers import aligned, as_rows, optional_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
-from arcweld._library import Args, Op, call_native, like
-
-_GATE_NAMES = tuple(gate_arguments("silu"))
+from arcweld._library import Args, Op, like
 
 
 def mlp(
@@ -62,14 +62,15 @@ def mlp(
     if precision is not None:
         check_precision("mlp", precision, gate=gate, up=up, down=down)
 
-    if residual is x:
-        x, residual = normalize(x, norm, check.dtype, passes_on=True)
-    else:
-        x, _ = normalize(x, norm, check.dtype, passes_on=False)
-    gating = gate_arguments(kind)
-    is_recorded = needs_gradient(x, *(tensor for layer in (gate, up, down) for tensor in _parameters(layer)))
-    operands = PRECISIONS[precision].operands
-    hidden = _gated[precision].by_name({"x": x, **operands(x, [gate, up]), **gating, "wants_out": is_recorded})
+    inputs, passed_on = PRECISIONS[precision].enter(x, norm, check.dtype, [gate, up], passes_on=residual is x)
+    residual = passed_on if residual is x else residual
+    gating, operands = gate_arguments(kind), PRECISIONS[precision].operands
+    is_recorded = needs_gradient(inputs["x"], *(tensor for layer in (gate, up, down) for tensor in _parameters(layer)))
+    if precision == "fp8" and is_recorded and are_bare_and_trained(gate, up, down) and x.numel():
+        with torch.no_grad():
+            hidden = _gated[precision].by_name(inputs | gating | {"wants_out": True})
+        return finish_bare_mlp(inputs, hidden, gating, down, residual)
+    hidden = _gated[precision].by_name(inputs | gating | {"wants_out": is_recorded})
     activated = hidden["activated"]
     if not is_recorded:
         return apply_layer(activated, down, residual, precision)
@@ -84,14 +85,6 @@ def _parameters(layer: Linear | None) -> tuple[Tensor | None, ...]:
     return layer[:2] if layer.lora is None else (*layer[:2], *layer.lora[:2])
 
 
-def _gating(args: Args) -> Args:
-    return {name: args[name] for name in _GATE_NAMES} | {"op": "mlp"}
-
-
-def _activate(gate_up: Tensor, out: Tensor, args: Args) -> None:
-    call_native("gated_activation_swiglu", {"gate": gate_up, "up": None, **_gating(args), "out": out})
-
-
 def _run_gated(precision: Precision, args: Args) -> None:
     product = precision.product.of(args["x"], args)
     gate_up, activated = optional_rows(args["out"]), as_rows(args["activated"])
@@ -101,11 +94,11 @@ def _run_gated(precision: Precision, args: Args) -> None:
         product.weights = list(weight.split(widths))
         product.biases = [None, None] if bias is None else list(bias.split(widths))
     if product.is_fused():
-        return product.run_fused("gated_linear", {**_gating(args), "gate_up": gate_up, "activated": activated})
+        return product.run_fused("gated_linear", {**gating_of(args), "gate_up": gate_up, "activated": activated})
     if gate_up is None:
         gate_up = activated.new_empty((len(activated), sum(widths)))
     product.run_composed(gate_up.split(widths, 1))
-    return _activate(gate_up, activated, args)
+    return activate(gate_up, gating_of(args), activated)
 
 
 def _run_down_backward(precision: Precision, args: Args) -> None:
@@ -117,15 +110,12 @@ def _run_down_backward(precision: Precision, args: Args) -> None:
     activated = None if is_fused and not needs_activated else gate_up.new_empty(shape)
     if is_fused:
         results = {"grad_gate_up": grad_gate_up, "activated": activated}
-        upstream.run_fused("gated_linear_backward", {"gate_up": aligned(gate_up), **_gating(args), **results})
+        upstream.run_fused("gated_linear_backward", {"gate_up": aligned(gate_up), **gating_of(args), **results})
     elif grad_gate_up is not None:
         upstream.input_gradient(grad_activated := gate_up.new_empty(shape))
-        (gate, up), (grad_gate, grad_up) = (each.split([shape[1]] * 2, 1) for each in (gate_up, grad_gate_up))
-        inputs = {"gate": gate, "up": up, **_gating(args), "grad_out": grad_activated}
-        results = {"grad_gate": grad_gate, "grad_up": grad_up, "out": activated}
-        call_native("gated_activation_both_ways", inputs | results)
+        differentiate_gate(gate_up, gating_of(args), grad_activated, grad_gate_up, activated)
     elif needs_activated and activated is not None:
-        _activate(gate_up, activated, args)
+        activate(gate_up, gating_of(args), activated)
     upstream.parameter_gradients(activated)
 
 

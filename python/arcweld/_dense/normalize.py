@@ -1,5 +1,6 @@
 """The norm ahead of a block's products, on a residual stream that goes on past it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,19 +8,24 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from arcweld._arguments import needs_gradient
-from arcweld._dense.layers import Norm
+from arcweld._dense.layers import Layers, Norm
 from arcweld._layer.norm import differentiate_sum, rms_norm
 from arcweld._library import is_transformed
 
+Normalizer = Callable[[Tensor, Norm], tuple[Tensor, ...]]
+"""Gives the normed input, and then any other forms of it, which have no gradient."""
 
-def normalize(x: Tensor, norm: Norm | None, dtype: torch.dtype, *, passes_on: bool) -> tuple[Tensor, Tensor]:
-    """The products' input, and `x`. If it `passes_on`, the norm's backward adds what arrives for the latter."""
-    if norm is None:
-        return x.to(dtype), x
+
+def normalize_only(dtype: torch.dtype, layers: Layers, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+    return (rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered, out_dtype=dtype),)
+
+
+def normalize(x: Tensor, norm: Norm, run: Normalizer, *, passes_on: bool) -> tuple[Tensor, ...]:
+    """`x`, and the results of `run`. If it `passes_on`, the norm's backward adds what arrives for the former."""
     if passes_on and needs_gradient(x) and not is_transformed():
-        forked: tuple[Tensor, Tensor] = _Fork.apply(x, *norm, dtype)
+        forked: tuple[Tensor, ...] = _Fork.apply(x, *norm, run)
         return forked
-    return rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered, out_dtype=dtype), x
+    return x, *run(x, norm)
 
 
 class _Fork(torch.autograd.Function):
@@ -27,16 +33,18 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, zero_centered: bool, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, zero_centered: bool, run: Normalizer
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         ctx.settings = {"eps": eps, "zero_centered": zero_centered, "x_dtype": x.dtype, "wants_grad_residual": False}
-        return rms_norm(x, weight, eps, zero_centered=zero_centered, out_dtype=dtype), x
+        normed, *others = run(x, Norm(weight, eps, zero_centered))
+        ctx.mark_non_differentiable(*others)
+        return x, normed, *others
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor | None, grad_summed: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_summed: Tensor | None, grad_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants = {"wants_grad_x": True, "wants_grad_weight": ctx.needs_input_grad[1]}
         arrived = {"grad_out": grad_out, "grad_summed": grad_summed}

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from arcweld._dense.tiers import aligned, has_kernels
-from arcweld._library import call_native
+from arcweld._dense.gates import differentiate_gate
+from arcweld._dense.tiers import aligned, has_kernels, is_fused
+from arcweld._library import CONSTANTS, Args, call_native
 
 GRANULE = 16  # Of every width.
+_TOKEN_GRANULE = 128  # A transposed copy's rows are whole cache lines.
 _E4M3 = torch.float8_e4m3fn
 _LARGEST = 448
 # Left to themselves, tensor cores sum FP8 in about 14 bits, and a longer sum would begin to drop its terms.
@@ -40,6 +42,20 @@ def quantize(x: Tensor, out: Fp8) -> None:
     torch.clamp(largest * (1 / _LARGEST), min=torch.finfo(torch.float32).tiny, out=out.scales)
     out.values.copy_(_round(x, out.scales))
     return None
+
+
+def quantize_normed(x: Tensor, norm: Args, out: Fp8, normed: Tensor, *, fills_normed: bool) -> None:
+    """`norm` has the settings of `rms_norm`, and `normed` the dtype that its result is rounded to."""
+    if is_fused(normed) and x.shape[1] <= CONSTANTS["Fp8Norm::kMaxWidth"]:
+        inputs = {"x": aligned(x), **norm, "weight": aligned(norm["weight"])}
+        call_native("fp8_quantize_normed", inputs | out._asdict() | {"normed": normed, "fills_normed": fills_normed})
+    else:
+        call_native("rms_norm", {"x": x, **norm, "out": normed})
+        quantize(normed, out)
+
+
+def padded(tokens: int) -> int:
+    return -(-tokens // _TOKEN_GRANULE) * _TOKEN_GRANULE
 
 
 def _round(x: Tensor, scales: Tensor) -> Tensor:
@@ -76,6 +92,26 @@ def quantize_columns(
     quantize((x if factors is None else x * factors[:, None]).T, Fp8(out.values[:, : len(x)], out.scales))
     out.values[:, len(x) :] = 0
     return out
+
+
+def quantize_gate_gradients(
+    grad_activated: Tensor, gate_up: Tensor, gating: Args, factors: Tensor, activated_scales: Tensor
+) -> tuple[Fp8, Fp8, Tensor]:
+    """The gradient of `gate_up` in both layouts of `quantize_columns`, and the activation's `transpose`."""
+    (count, width), length = gate_up.shape, padded(len(gate_up))
+    upright = Fp8.empty(count, width, gate_up.device)
+    if is_fused(gate_up):
+        columns = Fp8.empty(width, length, gate_up.device)
+        activated = columns.values.new_empty((width // 2, length))
+        args = {"grad_activated": grad_activated, "gate_up": aligned(gate_up), **gating}
+        args |= {"factors": factors, "activated_scales": activated_scales, "activated": activated}
+        args |= {"transposed_values": columns.values, "transposed_scales": columns.scales, **upright._asdict()}
+        call_native("fp8_gate_backward", args)
+        return columns, upright, activated
+    gradient, activated = gate_up.new_empty(gate_up.shape), torch.empty_like(grad_activated)
+    differentiate_gate(gate_up, gating, grad_activated, gradient, activated)
+    columns = quantize_columns([gradient], length, factors, upright)
+    return columns, upright, transpose(activated, activated_scales, length)
 
 
 def multiply(left: Fp8, right: Tensor, right_scales: Tensor | None, out: Tensor) -> Tensor:

@@ -117,10 +117,9 @@ def differentiate_sum(args: Args) -> Args:
 _NORM = "Tensor x, Tensor? weight, float eps, bool zero_centered"
 _BACKWARD = f"{_NORM}, Tensor grad_out, bool wants_grad_x, bool wants_grad_weight"
 _GRADIENTS = "Tensor? grad_x, Tensor? grad_weight"
+rms_backward = Op(f"rms_norm_backward({_BACKWARD}) -> ({_GRADIENTS})")
 _rms_norm = Op(
-    f"rms_norm({_NORM}, ScalarType? out_dtype) -> Tensor out",
-    results={"out": _allocate_out},
-    backward=Op(f"rms_norm_backward({_BACKWARD}) -> ({_GRADIENTS})"),
+    f"rms_norm({_NORM}, ScalarType? out_dtype) -> Tensor out", results={"out": _allocate_out}, backward=rms_backward
 )
 _gated_rms_norm = Op(
     f"gated_rms_norm({_NORM}, Tensor gate, ScalarType? out_dtype, str op) -> Tensor out",

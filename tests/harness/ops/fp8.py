@@ -34,17 +34,19 @@ SIZES = {"linear": {"depth": 80, "width": 48}, "mlp": {"depth": 80, "inner": 48}
 linear_call = partial(changed(dense.full_linear_call, in_fp8), **SIZES["linear"])
 mlp_call = partial(changed(dense.full_mlp_call, in_fp8), **SIZES["mlp"])
 attention_call = partial(changed(dense.full_attention_call, in_fp8), **SIZES["attention"])
+bare_mlp_call = partial(mlp_call, biases=(), ranks=None)
 
-# Only the down layer has an adapter, so the others keep their input in FP8.
-_mlp = changed(partial(mlp_call, residual=True, ranks={"down": 16}), dense.with_constant_residual)
+# A bare MLP has a backward of its own. In the other only the down layer has an adapter, so the rest keep FP8 inputs.
+_MLPS = {"mlp_fp8": partial(mlp_call, ranks={"down": 16}), "bare_mlp_fp8": bare_mlp_call}
 OPS = [
     dense.dense_op(
-        "mlp_fp8",
-        _mlp,
+        name,
+        changed(partial(make, residual=True), dense.with_constant_residual),
         row_arguments=("x", "residual"),
         tile_edges={"rows": (128,), "depth": (128,), "inner": (128,)},
         size_steps={"depth": (16,), "inner": (16,)},
         huge={"rows": (2**19 + 1,), "depth": 4096, "inner": 64, "residual": "x"},
         any_leading_dimensions=True,
     )
+    for name, make in _MLPS.items()
 ]

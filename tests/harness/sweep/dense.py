@@ -52,6 +52,8 @@ def _mlp(dice):
     )
     sizes["rows"] = dice.leading(sizes["rows"])
     options = dice.options(merged=(True,), residual=(True, "x")) | _parts(dice, dense.MLP_LAYERS, _some(dice, ["norm"]))
+    if dice.one_in(3):  # In FP8, a bare MLP has a backward of its own.
+        options |= {"biases": (), "ranks": {}}
     call = dice.make(
         _in_either_precision(dice, sizes, dense.mlp_call), kind=gate_kind(dice), **_dtypes(dice), **options
     )

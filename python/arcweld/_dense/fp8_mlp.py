@@ -1,0 +1,78 @@
+"""An MLP in FP8 whose backward is one op, so that the gradient of the gate and up never exists in 16 bits.
+
+A bias or an adapter would need that. To autograd the op is the whole MLP, but forward it is only the down layer.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from arcweld._dense.fp8 import Fp8Product
+from arcweld._dense.gates import gating_of
+from arcweld._dense.layers import Linear
+from arcweld._dense.linear import declare_layer
+from arcweld._dense.precisions import PRECISIONS
+from arcweld._dense.quantize import Fp8, multiply, padded, quantize_columns, quantize_gate_gradients, transpose
+from arcweld._dense.tiers import as_rows
+from arcweld._layer.activation import GATE_SCHEMA
+from arcweld._library import Args, Op
+
+_FP8 = PRECISIONS["fp8"]
+
+
+def are_bare_and_trained(*layers: Linear | None) -> bool:
+    return all(
+        each is None or (each.bias is None and each.lora is None and each.weight.requires_grad) for each in layers
+    )
+
+
+def finish_bare_mlp(inputs: Args, hidden: Args, gating: Args, down: Linear, residual: Tensor | None) -> Tensor:
+    """`inputs` and `hidden` are the arguments and the results of the first product, which autograd hasn't seen."""
+    first = {ours: inputs[theirs] for ours, theirs in _FIRST_PRODUCT.items()}
+    args = {"gate_up": hidden["out"], "activated": hidden["activated"], **_FP8.operands(hidden["activated"], [down])}
+    out: Tensor = _mlp.by_name(first | args | gating | {"residual": residual})["out"]
+    return out
+
+
+def _input_gradient(upstream: Fp8, weights: Sequence[Tensor], out: Tensor) -> None:
+    joined = quantize_columns(weights, upstream.values.shape[1])
+    Fp8Product(out, [joined.values], [None], quantized=upstream, col_scales=joined.scales).linear(out)
+
+
+def _through_down(args: Args) -> tuple[Fp8, Fp8]:
+    """The gradient of the gate and up, by columns and upright. What else it allocates is free on return."""
+    gate_up, scales = as_rows(args["gate_up"]), args["x_scales"].flatten()
+    upstream = as_rows(args["grad_out"]).to(gate_up.dtype)
+    upright = Fp8.empty(len(upstream), upstream.shape[1], upstream.device)
+    columns = quantize_columns([upstream], padded(len(upstream)), scales, upright)
+    grad_activated = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
+    _input_gradient(upright, [args["weight0"]], grad_activated)
+    factors = args["normed_scales"].flatten()
+    by_columns, by_rows, activated = quantize_gate_gradients(grad_activated, gate_up, gating_of(args), factors, scales)
+    if args["grad_weight0"] is not None:
+        multiply(columns, activated, None, args["grad_weight0"])
+    return by_columns, by_rows
+
+
+def _run_backward(args: Args) -> None:
+    columns, upright = _through_down(args)
+    names = [name for name in ("gate", "up") if args[name] is not None]
+    if args["grad_normed"] is not None:
+        _input_gradient(upright, [args[name] for name in names], as_rows(args["grad_normed"]))
+    transposed = transpose(as_rows(args["normed8"]), args["normed_scales"].flatten(), columns.values.shape[1])
+    for index, name in enumerate(names):
+        if (out := args[f"grad_{name}"]) is not None:
+            multiply(columns.part(slice(index * len(out), (index + 1) * len(out))), transposed, None, out)
+
+
+_FIRST_PRODUCT = {"normed": "x", "normed8": "x8", "normed_scales": "x_scales", "gate": "weight0", "up": "weight1"}
+_SHARED = f"Tensor normed8, Tensor normed_scales, Tensor gate, Tensor? up, Tensor gate_up, {GATE_SCHEMA}"
+_INPUTS = ("normed", "gate", "up", "weight0", "residual")
+_backward = Op(
+    f"mlp_fp8_backward(Tensor grad_out, {_SHARED}, Tensor x_scales, Tensor weight0, "
+    f"{', '.join(f'bool wants_grad_{name}' for name in _INPUTS)}) -> "
+    f"({', '.join(f'Tensor? grad_{name}' for name in _INPUTS)})",
+    results={"grad_normed": lambda args: args["gate_up"].new_empty(args["normed8"].shape)},
+    run=_run_backward,
+)
+_mlp = declare_layer("mlp", _FP8, "activated", _backward, None, f"Tensor normed, Tensor activated, {_SHARED}")
