@@ -29,6 +29,7 @@ import arcweld
 from arcweld.integrations.transformers import apply
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+USUAL_DTYPE = "bfloat16" if DEVICE == "cuda" else "float32"
 MANUAL = "\n".join(topics.values())
 SCALES = {
     "rows": lambda x: x.abs().amax(1, keepdim=True) / 448,
@@ -84,8 +85,8 @@ def errors(model: str, every: int = 7) -> None:
 
 
 @app.command()
-def perplexity(model: str, sequences: int = 8, length: int = 512, bf16: bool = DEVICE == "cuda") -> None:
-    network, tokens = load(model, sequences, length, torch.bfloat16 if bf16 else torch.float32)
+def perplexity(model: str, sequences: int = 8, length: int = 512, dtype: str = USUAL_DTYPE) -> None:
+    network, tokens = load(model, sequences, length, getattr(torch, dtype))
     for precision in (None, "fp8"):
         layers = len(apply(network, keep_logits=False, precision=precision).fp8)
         with torch.no_grad():

@@ -155,7 +155,7 @@ void run_sm90(const QuantizeGate& problem, Arena& arena, const Site& site) {
   const Matrix<const void>& grad = problem.grad_activated.matrix;
   const bool has_upright = problem.upright.scales != nullptr;
   const int width = grad.cols;
-  const int maxima_count = 2 * width + (has_upright ? grad.rows : 0);
+  const int maxima_count = problem.gate_up.cols + (has_upright ? grad.rows : 0);
   auto* const maxima = arena.take<float>(maxima_count);
   if (arena.is_measuring()) return;
 
@@ -166,7 +166,7 @@ void run_sm90(const QuantizeGate& problem, Arena& arena, const Site& site) {
       Slab slab{
           .x = {static_cast<const T*>(problem.gate_up.data) + first, grad.rows, width, problem.gate_up.row_stride},
           .factors = problem.factors,
-          .row_maxima = has_upright ? maxima + 2 * width : nullptr,
+          .row_maxima = has_upright ? maxima + problem.gate_up.cols : nullptr,
           .col_maxima = maxima + first,
           .transposed = {problem.transposed.values.row_range(first, width), problem.transposed.scales + first},
           .upright = {}};

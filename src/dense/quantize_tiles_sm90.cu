@@ -116,27 +116,31 @@ void run_sm90(const QuantizeColumns& problem, Arena& arena, const Site& site) {
 
   const gpu::Stream stream(site);
   clear_maxima(stream, maxima, maxima_count);
-  const auto for_each_slab = [&](const auto& launch) {
-    int first = 0;
-    for (const Source& block : problem.blocks) {
-      const int rows = block.matrix.rows;
-      const int padded = first + rows == problem.rows ? transposed.cols - first : rows;
-      Slab slab{.x = block.matrix,
-                .factors = advanced(problem.factors, first),
-                .row_maxima = has_upright ? maxima + cols + first : nullptr,
-                .col_maxima = maxima,
-                .transposed = {transposed.col_range(first, padded), scales},
-                .upright = {}};
-      if (has_upright) slab.upright = {problem.upright.values.row_range(first, rows), problem.upright.scales + first};
-      gpu::with_float_type(block.dtype, [&](auto zero) { launch(zero, slab); });
-      first += rows;
-    }
-  };
-  for_each_slab(
-      [&]<class T>(T, const Slab& slab) { stream.launch(maxima_kernel<T>, grid_over(slab.x.rows, cols), slab); });
-  for_each_slab([&]<class T>(T, const Slab& slab) {
-    stream.launch(quantize_tiles_kernel<T>, grid_over(slab.transposed.values.cols, cols), slab);
-  });
+  std::vector<std::pair<Slab, DType>> slabs;
+  int first = 0;
+  for (const Source& block : problem.blocks) {
+    const int rows = block.matrix.rows;
+    const int padded = first + rows == problem.rows ? transposed.cols - first : rows;
+    Slab slab{.x = block.matrix,
+              .factors = advanced(problem.factors, first),
+              .row_maxima = has_upright ? maxima + cols + first : nullptr,
+              .col_maxima = maxima,
+              .transposed = {transposed.col_range(first, padded), scales},
+              .upright = {}};
+    if (has_upright) slab.upright = {problem.upright.values.row_range(first, rows), problem.upright.scales + first};
+    slabs.emplace_back(slab, block.dtype);
+    first += rows;
+  }
+  // The first pass runs backwards, so that the second starts on what L2 still holds.
+  for (auto each = slabs.rbegin(); each != slabs.rend(); ++each) {
+    const Slab& slab = each->first;
+    gpu::with_float_type(each->second,
+                         [&]<class T>(T) { stream.launch(maxima_kernel<T>, grid_over(slab.x.rows, cols), slab); });
+  }
+  for (const auto& each : slabs) {
+    const gpu::Grid grid = grid_over(each.first.transposed.values.cols, cols);
+    gpu::with_float_type(each.second, [&]<class T>(T) { stream.launch(quantize_tiles_kernel<T>, grid, each.first); });
+  }
 }
 
 }  // namespace arcweld::dense

@@ -25,7 +25,7 @@ float code(int row, int col) {
 float power(int index) { return std::ldexp(1.0F, index % 5 - 2); }
 
 float decode(Byte byte) {
-  const int exponent = byte >> 3U & 15U;
+  const int exponent = byte / 8 % 16;
   const auto fraction = static_cast<float>(byte & 7U);
   const float magnitude = exponent == 0 ? std::ldexp(fraction, -9) : std::ldexp(8 + fraction, exponent - 10);
   return (byte & 128U) != 0 ? -magnitude : magnitude;
@@ -96,7 +96,7 @@ struct Output {
   Scales scales;
 };
 
-float transposed_code(int row, int col) { return col < kRows ? code(col, row) : 0; }
+float transposed_code(int col, int row) { return row < kRows ? code(row, col) : 0; }
 float scaled_code(int row, int col) { return code(row, col) * power(row); }
 float inverse_power(int row) { return 1 / power(row); }
 float one(int /*row*/) { return 1; }
@@ -162,7 +162,7 @@ TEST_P(Fp8, AGatesBackwardGivesAllThreeOperands) {
   const auto gradient = [](int row, int col) { return col < kCols ? code(row, col) : 448; };
   upright.expect_values(gradient);
   upright.expect_scales(power);
-  columns.expect_values([&](int row, int col) { return col < kRows ? gradient(col, row) : 0; });
+  columns.expect_values([&](int col, int row) { return row < kRows ? gradient(row, col) : 0; });
   columns.expect_scales(one);
   activated.expect_values(transposed_code);
 }
