@@ -166,7 +166,7 @@ def test_adapters_that_are_disabled_merged_and_unloaded(is_applied_first):
 
 
 # With dropout, an adapter's second product adds to its layer's.
-_APART = "linear linear+residual"
+_APART = "linear linear linear+residual"
 WITH_DROPOUT = (
     f"rms_norm {_APART} rms_norm {_APART} rms_norm {_APART} rotary rotary {_APART} add_rms_norm "
     f"{_APART} {_APART} gated_activation {_APART}"
@@ -194,7 +194,7 @@ def test_options_of_lora_with_one_active_adapter_or_two(options, calls, count, d
         torch.manual_seed(2)
         model.add_adapter("other", peft.LoraConfig(r=2, init_lora_weights=False, **LORA | options))
         model.base_model.set_adapter(["other", "default"])
-    assert_step(*models, calls.replace(_APART, "linear" + " linear+residual" * count))
+    assert_step(*models, calls.replace(_APART, "linear" + " linear linear+residual" * count))
     assert_step(*(model.eval() for model in models), WITH_HEAD_NORMS, batch(device) | {"use_cache": False})
 
 

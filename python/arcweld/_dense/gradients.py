@@ -1,17 +1,13 @@
 """The backward products of layers that share an input, on either tier."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from arcweld._cublas import multiply, product
 from arcweld._dense.products import cast_weights
 from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
 from arcweld._dense.tiers import aligned, as_rows, is_fused
 from arcweld._library import Args, call_native
-
-_CUBLAS_STEP, _CUBLAS_LARGEST_TILE = 64, 256
-_CUBLAS_MOST_SPLIT_TILES = 320  # Two waves of the largest GPU.
 
 
 def backward_schema(name: str, count: int, arguments: str, *others: str) -> str:
@@ -44,7 +40,7 @@ class Upstream:
         wants_a = any(args.get(f"grad_{slot.a}") is not None for slot in SLOTS)
         self._grad_xa: Tensor | None = None
         if args["lora_b"] is not None and (wants_a or args["grad_x"] is not None):
-            self._grad_xa = _product(self._rows, args["lora_b"], self._rows.dtype)
+            self._grad_xa = product(self._rows, args["lora_b"], self._rows.dtype)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -67,9 +63,8 @@ class Upstream:
         terms = list(zip(self._rows.split([len(each) for each in self._weights], 1), self._weights, strict=True))
         if self._grad_xa is not None:
             terms.append((self._grad_xa, self._args["lora_a"]))
-        torch.mm(*terms[0], out=out)
-        for term in terms[1:]:
-            out.addmm_(*term)
+        for index, (left, right) in enumerate(terms):
+            multiply(left, right, out, out if index else None)
         return None
 
     def parameter_gradients(self, x: Tensor | None) -> None:
@@ -77,45 +72,14 @@ class Upstream:
         args, grad_lora_a, grad_lora_b = self._args, None, None
         for slot, rows, ranks in blocks(args):
             if (out := args[f"grad_{slot.weight}"]) is not None and x is not None:
-                _multiply(self._rows[:, rows].T, x, out)
+                multiply(self._rows[:, rows].T, x, out)
             if (out := args[f"grad_{slot.bias}"]) is not None:
                 torch.sum(self._rows[:, rows], 0, dtype=out.dtype, out=out)
             if (out := args[f"grad_{slot.a}"]) is not None and self._grad_xa is not None and x is not None:
                 if grad_lora_a is None:
-                    grad_lora_a = _product(self._grad_xa.T, x, torch.float32)
+                    grad_lora_a = product(self._grad_xa.T, x, torch.float32)
                 out.copy_(grad_lora_a[ranks])
             if (out := args[f"grad_{slot.b}"]) is not None:
                 if grad_lora_b is None:
-                    grad_lora_b = _product(self._rows.T, as_rows(args["xa"]), torch.float32)
+                    grad_lora_b = product(self._rows.T, as_rows(args["xa"]), torch.float32)
                 torch.mul(grad_lora_b[rows, ranks], args[slot.scale], out=out)
-
-
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    return _multiply(left, right, left.new_empty((left.shape[0], right.shape[1]), dtype=dtype))
-
-
-def _endangered_terms(left: Tensor, out: Tensor) -> int:
-    """When cuBLAS splits a sum into more parts than its last k-step has terms, it may silently leave those terms out.
-
-    It splits only while the result's tiles leave multiprocessors idle.
-    """
-    steps, tail = divmod(left.shape[1], _CUBLAS_STEP)
-    if not (tail and steps > 1 and left.is_cuda and left.itemsize == 2):
-        return 0
-    tiles = math.prod(-(-size // _CUBLAS_LARGEST_TILE) for size in out.shape)
-    return tail if tail * tiles < _CUBLAS_MOST_SPLIT_TILES else 0
-
-
-def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """Rounds once, to the dtype of `out`. Autocast leaves a product with `out` alone."""
-    if tail := _endangered_terms(left, out):
-        sums = _product(left[:, :-tail], right[:-tail], torch.float32)
-        return out.copy_(sums.addmm_(left[:, -tail:].float(), right[-tail:].float()))
-    if out.dtype == left.dtype:
-        return torch.mm(left, right, out=out)
-    if out.dtype != torch.float32:
-        return out.copy_(_product(left, right, torch.float32))
-    is_refused = left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    if left.is_cuda and left.numel() and not is_refused:
-        return torch.mm(left, right, torch.float32, out=out)
-    return torch.mm(left.float(), right.float(), out=out)

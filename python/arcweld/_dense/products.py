@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from arcweld._cublas import multiply
 from arcweld._dense.slots import NO_WEIGHTS, SLOTS
 from arcweld._dense.tiers import aligned, as_rows, is_fused, optional_rows
 from arcweld._library import Args, call_native
@@ -50,12 +51,9 @@ class Product:
         """One result for each layer."""
         start = 0
         for weight, bias, out in zip(self.weights, self.biases, outs, strict=True):
-            if bias is None:
-                torch.mm(self.x, weight.T, out=out)
-            else:
-                torch.addmm(bias, self.x, weight.T, out=out)
+            multiply(self.x, weight.T, out, bias)
             if self.xa is not None and self.lora_b is not None:
-                out.addmm_(self.xa, self.lora_b[start : start + len(weight)].T)
+                multiply(self.xa, self.lora_b[start : start + len(weight)].T, out, out)
             start += len(weight)
 
     def linear(self, out: Tensor, residual: Tensor | None = None) -> None:

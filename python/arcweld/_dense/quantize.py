@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from arcweld._cublas import endangered_terms
 from arcweld._dense.gates import differentiate_gate
 from arcweld._dense.tiers import aligned, has_kernels, is_fused
 from arcweld._library import CONSTANTS, Args, call_native
 
 GRANULE = 16  # Of every width.
-_TOKEN_GRANULE = 128  # A transposed copy's rows are whole cache lines.
+_TOKEN_GRANULE = 128  # A transposed copy's rows are whole cache lines, and whole k-steps.
 _E4M3 = torch.float8_e4m3fn
 _LARGEST = 448
 # Left to themselves, tensor cores sum FP8 in about 14 bits, and a longer sum would begin to drop its terms.
@@ -116,7 +118,10 @@ def quantize_gate_gradients(
 
 def multiply(left: Fp8, right: Tensor, right_scales: Tensor | None, out: Tensor) -> Tensor:
     """`left @ right.T`, without Arcweld's GEMM. It rounds once, to the dtype of `out`."""
-    a, b, scales = left.values.view(_E4M3), right.view(_E4M3).T, left.scales[:, None]
+    values = left.values
+    if endangered_terms(values, right.T):
+        values, right = (pad(each, (0, padded(each.shape[1]) - each.shape[1])) for each in (values, right))
+    a, b, scales = values.view(_E4M3), right.view(_E4M3).T, left.scales[:, None]
     is_fast = len(b) <= _MOST_FAST_TERMS
     if not (has_kernels(a) and len(a)):
         sums = _exact_product(a, b)

@@ -140,7 +140,7 @@ def project(module: Any, x: Tensor) -> Any:
     for name, a, b, bias, scale in layer.adapters:
         # On a GPU, the numbers that dropout draws depend on the dtype.
         x = module._cast_input_dtype(x, a.dtype)
-        low_rank = nn.functional.linear(module.lora_dropout[name](x), a).to(out.dtype)
+        low_rank = arcweld.linear(module.lora_dropout[name](x), a).to(out.dtype)
         bias = None if bias is None else (bias * scale).to(out.dtype)
         out = arcweld.linear(low_rank, (b * scale).to(out.dtype), bias, residual=out)
     return out

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import arcweld
-from arcweld._dense.normalize import normalize
+from arcweld._dense.precisions import PRECISIONS
 from arcweld.integrations._transformers.formula import Formula, read_formula
 from arcweld.integrations._transformers.guards import (
     UNSERVED,
@@ -206,7 +206,8 @@ def normalise_and_pass(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     norm = as_norm(module, x.shape[-1]) if is_served(x) and x.ndim else None
     if norm is None or (whole := absorbable(module)) is None:
         return module(x), x
-    return normalize(x, norm, whole.out_dtype(x, norm.weight), passes_on=True)
+    args, residual = PRECISIONS[None].enter(x, norm, whole.out_dtype(x, norm.weight), [], passes_on=True)
+    return args["x"], residual
 
 
 def as_norm(module: Any, width: int) -> arcweld.Norm | None:

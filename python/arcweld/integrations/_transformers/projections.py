@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 import arcweld
 from arcweld._arguments import needs_gradient
+from arcweld._cublas import multiply, product
 from arcweld._library import is_transformed
 from arcweld.integrations._transformers.guards import is_served
 from arcweld.integrations._transformers.linear import children_as_linear, is_autocast, project
@@ -82,15 +83,12 @@ class _Products(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grad_outs: Tensor) -> tuple[Tensor | None, ...]:
-        """Autocast leaves a product with `out` alone."""
         x, *weights = ctx.saved_tensors
         grad_x = grad_outs[0].new_empty((*grad_outs[0].shape[:-1], weights[0].shape[1]))
         total, grad_weights = grad_x.flatten(0, -2), []
         for index, (grad_out, weight) in enumerate(zip(grad_outs, weights, strict=True)):
             rows = grad_out.flatten(0, -2)
-            torch.addmm(total, rows, weight.to(rows.dtype), beta=min(index, 1), out=total)
+            multiply(rows, weight.to(rows.dtype), total, total if index else None)
             is_trained = ctx.needs_input_grad[1 + index]
-            grad_weights.append(
-                torch.mm(rows.T, x.flatten(0, -2), out=rows.new_empty(weight.shape)) if is_trained else None
-            )
+            grad_weights.append(product(rows.T, x.flatten(0, -2), rows.dtype) if is_trained else None)
         return grad_x, *grad_weights
