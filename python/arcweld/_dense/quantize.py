@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from arcweld._dense.tiers import aligned, has_kernels
-from arcweld._library import call_native
+from arcweld._cublas import endangered_terms
+from arcweld._dense.gates import differentiate_gate
+from arcweld._dense.tiers import aligned, has_kernels, is_fused
+from arcweld._library import CONSTANTS, Args, call_native
 
 GRANULE = 16  # Of every width.
+_TOKEN_GRANULE = 128  # A transposed copy's rows are whole cache lines, and whole k-steps.
 _E4M3 = torch.float8_e4m3fn
 _LARGEST = 448
 # Left to themselves, tensor cores sum FP8 in about 14 bits, and a longer sum would begin to drop its terms.
@@ -40,6 +44,20 @@ def quantize(x: Tensor, out: Fp8) -> None:
     torch.clamp(largest * (1 / _LARGEST), min=torch.finfo(torch.float32).tiny, out=out.scales)
     out.values.copy_(_round(x, out.scales))
     return None
+
+
+def quantize_normed(x: Tensor, norm: Args, out: Fp8, normed: Tensor, *, fills_normed: bool) -> None:
+    """`norm` has the settings of `rms_norm`, and `normed` the dtype that its result is rounded to."""
+    if is_fused(normed) and x.shape[1] <= CONSTANTS["Fp8Norm::kMaxWidth"]:
+        inputs = {"x": aligned(x), **norm, "weight": aligned(norm["weight"])}
+        call_native("fp8_quantize_normed", inputs | out._asdict() | {"normed": normed, "fills_normed": fills_normed})
+    else:
+        call_native("rms_norm", {"x": x, **norm, "out": normed})
+        quantize(normed, out)
+
+
+def padded(tokens: int) -> int:
+    return -(-tokens // _TOKEN_GRANULE) * _TOKEN_GRANULE
 
 
 def _round(x: Tensor, scales: Tensor) -> Tensor:
@@ -78,9 +96,32 @@ def quantize_columns(
     return out
 
 
+def quantize_gate_gradients(
+    grad_activated: Tensor, gate_up: Tensor, gating: Args, factors: Tensor, activated_scales: Tensor
+) -> tuple[Fp8, Fp8, Tensor]:
+    """The gradient of `gate_up` in both layouts of `quantize_columns`, and the activation's `transpose`."""
+    (count, width), length = gate_up.shape, padded(len(gate_up))
+    upright = Fp8.empty(count, width, gate_up.device)
+    if is_fused(gate_up):
+        columns = Fp8.empty(width, length, gate_up.device)
+        activated = columns.values.new_empty((width // 2, length))
+        args = {"grad_activated": grad_activated, "gate_up": aligned(gate_up), **gating}
+        args |= {"factors": factors, "activated_scales": activated_scales, "activated": activated}
+        args |= {"transposed_values": columns.values, "transposed_scales": columns.scales, **upright._asdict()}
+        call_native("fp8_gate_backward", args)
+        return columns, upright, activated
+    gradient, activated = gate_up.new_empty(gate_up.shape), torch.empty_like(grad_activated)
+    differentiate_gate(gate_up, gating, grad_activated, gradient, activated)
+    columns = quantize_columns([gradient], length, factors, upright)
+    return columns, upright, transpose(activated, activated_scales, length)
+
+
 def multiply(left: Fp8, right: Tensor, right_scales: Tensor | None, out: Tensor) -> Tensor:
     """`left @ right.T`, without Arcweld's GEMM. It rounds once, to the dtype of `out`."""
-    a, b, scales = left.values.view(_E4M3), right.view(_E4M3).T, left.scales[:, None]
+    values = left.values
+    if endangered_terms(values, right.T):
+        values, right = (pad(each, (0, padded(each.shape[1]) - each.shape[1])) for each in (values, right))
+    a, b, scales = values.view(_E4M3), right.view(_E4M3).T, left.scales[:, None]
     is_fast = len(b) <= _MOST_FAST_TERMS
     if not (has_kernels(a) and len(a)):
         sums = _exact_product(a, b)
