@@ -27,6 +27,7 @@ struct Tile {
 ARCWELD_VECTORIZED void add(const SoftmaxFold fold, softmax::Summary& summary, Tile& tile) { fold.add(summary, tile); }
 ARCWELD_VECTORIZED void add(const DistillFold fold, DistillSummary& summary, Tile& tile) { fold.add(summary, tile); }
 ARCWELD_VECTORIZED void add(const JsdFold fold, JsdSummary& summary, Tile& tile) { fold.add(summary, tile); }
+ARCWELD_VECTORIZED JsdFold::PlainSum sum_plainly(const JsdFold fold, Tile& tile) { return fold.sum_plainly(tile); }
 ARCWELD_VECTORIZED void add_rest(const DistillFold fold, DistillSummary& rest, Tile& tile) {
   fold.add_rest(rest, tile);
 }
@@ -41,18 +42,23 @@ ARCWELD_VECTORIZED void replace_logits(const SoftmaxGradient gradient, Tile& til
 ARCWELD_VECTORIZED void replace_logits(const WeightedGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 ARCWELD_VECTORIZED void replace_logits(const DistillGradient gradient, Tile& tile) { gradient.replace_logits(tile); }
 
-// Calls `visit(tile)` for a row's first `columns` columns.
-template <class Math, class Visit>
-void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Math& math, const Visit& visit) {
-  Tile tile;  // NOLINT(*-member-init): clearing it would cost as much as a short row.
+template <class Math>
+void load_tile(const Inputs& inputs, int64_t row, const Math& math, Tile& tile) {
   const auto load = [&](const Rows& rows, float banned, float* out) {
     cpu::convert(cpu::plane_of(rows, row).from(0, tile.first), cpu::floats(out), 1, tile.count);
     std::fill(out + tile.count, out + tile.size(), banned);
   };
+  load(inputs.logits, -kInfinity, tile.logits);
+  if constexpr (Math::kHasTeacher) load(inputs.teacher, math.banned_teacher(), tile.teacher);
+}
+
+// Calls `visit(tile)` for a row's first `columns` columns.
+template <class Math, class Visit>
+void for_each_tile(const Inputs& inputs, int64_t row, int columns, const Math& math, const Visit& visit) {
+  Tile tile;  // NOLINT(*-member-init): clearing it would cost as much as a short row.
   for (tile.first = 0; tile.first < columns; tile.first += kTileColumns) {
     tile.count = std::min(kTileColumns, columns - tile.first);
-    load(inputs.logits, -kInfinity, tile.logits);
-    if constexpr (Math::kHasTeacher) load(inputs.teacher, math.banned_teacher(), tile.teacher);
+    load_tile(inputs, row, math, tile);
     visit(tile);
   }
 }
@@ -77,6 +83,21 @@ Fold::Summary summarize(const Inputs& inputs, int64_t row, int columns, const Fo
                     [&](Tile& tile) { add_weighted(fold, summary, tile, inputs.column_weights); });
     }
   }
+  return summary;
+}
+
+JsdSummary summarize(const Inputs& inputs, int64_t row, int columns, const JsdFold& fold) {
+  JsdSummary summary;
+  bool is_far = fold.may_be_far();
+  for_each_tile(inputs, row, columns, fold, [&](Tile& tile) {
+    if (is_far && tile.count == tile.size()) {  // Padding is banned, so it would fail.
+      const auto [sums, margin] = sum_plainly(fold, tile);
+      is_far = JsdFold::is_far(margin);
+      if (is_far) return JsdFold::merge(summary, sums);
+      load_tile(inputs, row, fold, tile);
+    }
+    add(fold, summary, tile);
+  });
   return summary;
 }
 

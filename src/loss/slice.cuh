@@ -76,7 +76,17 @@ class Slice {
   ARCWELD_DEVICE Fold::Summary summarize(const Fold& fold, const Await& await) const {
     typename Fold::Summary summary;
     auto tile = first_tile<SummedTile>(first_);
-    for (int round = 0; tile.first < staged_end_; ++round, tile.first += round_columns()) {
+    int round = 0;
+    if constexpr (std::is_same_v<Fold, JsdFold>) {
+      for (; fold.may_be_far() && tile.first < staged_end_; ++round, tile.first += round_columns()) {
+        await(round);
+        load(tile, fold);
+        const auto [sums, margin] = fold.sum_plainly(tile);
+        if (WarpLanes::any(!JsdFold::is_far(gpu::warp_sum(margin)))) break;
+        fold.merge(summary, sums);
+      }
+    }
+    for (; tile.first < staged_end_; ++round, tile.first += round_columns()) {
       await(round);
       load(tile, fold);
       fold.add(summary, tile);

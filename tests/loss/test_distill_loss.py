@@ -171,6 +171,28 @@ def test_a_jsd_keeps_its_digits_at_any_beta(device, teacher_format, beta):
     assert all(relative_error(results[name], truth[name]) < 1e-5 for name in truth)
 
 
+@every_format
+@pytest.mark.parametrize("beta", [0.07, 0.5, 0.9])
+@pytest.mark.parametrize("vocab", [2048, 40_003])
+def test_a_jsd_keeps_its_digits_where_far_columns_meet_others(device, teacher_format, beta, vocab):
+    call = near_call(device, torch.float32, kind="jsd", reduction="none", rows=(14,), vocab=vocab, deviation=1.0)
+    logits, teacher = call.tensors["logits"], call.tensors["teacher"]
+    del call.tensors["mask"]
+    late = vocab - 300
+    for row, distance in enumerate([0.1, 0.2, 0.3, 0.4, 0.6] + [1.0] * 7):
+        teacher[row] += distance * logits[row].flip(0)
+    logits[6, late] = teacher[7, late] = logits[8, late] = teacher[8, late] = -math.inf
+    logits[9, late] = teacher[10, late] = -200  # A ratio of the two sides overflows.
+    logits[11, late] = 18  # A confident student.
+    teacher[12, : vocab // 2], teacher[13, vocab // 2 :] = logits[12, : vocab // 2].flip(0), 0.5
+    if teacher_format == "probabilities":
+        call = call.with_tensors(teacher=teacher.softmax(-1))
+    call = call.with_options(beta=beta, teacher_format=teacher_format)
+    results, truth = call.run(), call.truth()
+    torch.testing.assert_close(results["output"].double(), truth["output"], rtol=1e-4, atol=0)
+    assert max(map(relative_error, results["logits"], truth["logits"])) < 5e-5
+
+
 def test_a_jsd_is_finite_whatever_either_side_bans(device):
     call = distill_call(device, torch.float32, kind="jsd", reduction="none").with_options(beta=0.2)
     call.tensors["logits"][..., :200] = call.tensors["teacher"][..., 100:300] = -math.inf
