@@ -57,13 +57,15 @@ class Call {
   // Its stream is the one that PyTorch has current on the first tensor's device.
   [[nodiscard]] Context context() const;
 
-  // Python calls an op that has a workspace twice. The first call checks the arguments and asks for the bytes.
+  // Without a workspace of just the right size, it only checks the arguments and asks for the bytes.
   template <class Measure, class Run, class... Args>
   void run_in_workspace(Measure measure, Run run, const Args&... args) {
-    if (has_workspace()) {
-      run(args..., context());
+    const Context given = context();
+    const std::size_t bytes = measure(args..., given);
+    if (has_workspace() && given.workspace.size() == bytes) {
+      run(args..., given);
     } else {
-      needed_bytes_ = measure(args..., context());
+      needed_bytes_ = bytes;
     }
   }
   [[nodiscard]] std::optional<std::size_t> needed_bytes() const { return needed_bytes_; }

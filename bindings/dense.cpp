@@ -1,6 +1,8 @@
 #include "arcweld/dense.h"
 
 #include <array>
+#include <functional>
+#include <numeric>
 
 #include "shared.h"
 
@@ -14,9 +16,22 @@ constexpr std::array<Slot, 3> kSlots{{{"weight0", "bias0", "a0", "b0", "scale0"}
                                       {"weight1", "bias1", "a1", "b1", "scale1"},
                                       {"weight2", "bias2", "a2", "b2", "scale2"}}};
 
+// The matrix of a contiguous tensor's rows, which spares Python a view. Any other tensor must be a matrix.
+MutableTensorView rows(const Call& call, std::string_view name) {
+  const MutableTensorView tensor = call.tensor(name);
+  if (tensor.rank() == 0 || tensor.rank() == 2 || !tensor.is_contiguous()) return tensor;
+  const Dims& shape = tensor.shape();
+  const std::int64_t count = std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies());
+  return {tensor.mutable_data(), tensor.dtype(), {count, shape[shape.size() - 1]}, tensor.device()};
+}
+
+std::optional<MutableTensorView> optional_rows(const Call& call, std::string_view name) {
+  return call.has(name) ? std::optional(rows(call, name)) : std::nullopt;
+}
+
 std::optional<LoraTerm> lora_term(const Call& call, std::string_view left, std::string_view right) {
   if (!call.has(left)) return std::nullopt;
-  return LoraTerm{.left = call.tensor(left), .right = call.tensor(right)};
+  return LoraTerm{.left = rows(call, left), .right = call.tensor(right)};
 }
 
 template <bool kIsFp8>
@@ -30,7 +45,7 @@ std::optional<Fp8Scales> fp8_scales(const Call& call) {
 template <bool kIsFp8>
 DenseInputs inputs(const Call& call) {
   DenseInputs inputs{
-      .x = call.tensor("x"), .layers = {}, .lora = lora_term(call, "xa", "lora_b"), .fp8 = fp8_scales<kIsFp8>(call)};
+      .x = rows(call, "x"), .layers = {}, .lora = lora_term(call, "xa", "lora_b"), .fp8 = fp8_scales<kIsFp8>(call)};
   for (const Slot& slot : kSlots) {
     if (call.has(slot.weight)) inputs.layers.push_back({call.tensor(slot.weight), call.optional_tensor(slot.bias)});
   }
@@ -59,6 +74,7 @@ HeadTransform head_transform(const Call& call) {
           .angles = angles(call)};
 }
 
+// It also makes `xa`.
 void pack(Call& call) {
   std::vector<Adapter> adapters;
   std::int64_t first_row = 0;
@@ -69,34 +85,40 @@ void pack(Call& call) {
     }
     first_row += call.tensor(slot.weight).shape()[0];
   }
-  pack_adapters(adapters, {.a = call.tensor("lora_a"), .b = call.tensor("lora_b")}, call.context());
+  const PackedAdapters packed{.a = call.tensor("lora_a"), .b = call.tensor("lora_b")};
+  const auto pack_and_multiply = [&](const DenseInputs& inputs, const std::optional<TensorView>& residual,
+                                     const MutableTensorView& xa, const Context& context) {
+    pack_adapters(adapters, packed, context);
+    linear(inputs, residual, xa, context);
+  };
+  call.run_in_workspace(linear_workspace_bytes, pack_and_multiply,
+                        DenseInputs{.x = rows(call, "x"), .layers = {{packed.a}}}, std::nullopt, rows(call, "xa"));
 }
 
 template <bool kIsFp8>
 void plain_forward(Call& call) {
   call.run_in_workspace(linear_workspace_bytes, linear, inputs<kIsFp8>(call),
-                        std::optional<TensorView>(call.optional_tensor("residual")), call.tensor("out"));
+                        std::optional<TensorView>(optional_rows(call, "residual")), rows(call, "out"));
 }
 
 template <bool kIsFp8>
 void plain_backward(Call& call) {
-  call.run_in_workspace(linear_backward_workspace_bytes, linear_backward, upstream<kIsFp8>(call),
-                        call.tensor("grad_x"));
+  call.run_in_workspace(linear_backward_workspace_bytes, linear_backward, upstream<kIsFp8>(call), rows(call, "grad_x"));
 }
 
 template <bool kIsFp8>
 void gated_forward(Call& call) {
   call.run_in_workspace(
       gated_linear_workspace_bytes, gated_linear, inputs<kIsFp8>(call), gate_kind(call),
-      GatedLinearOutputs{.activated = call.tensor("activated"), .gate_up = call.optional_tensor("gate_up")});
+      GatedLinearOutputs{.activated = rows(call, "activated"), .gate_up = optional_rows(call, "gate_up")});
 }
 
 template <bool kIsFp8>
 void gated_backward(Call& call) {
   call.run_in_workspace(
-      gated_linear_backward_workspace_bytes, gated_linear_backward, upstream<kIsFp8>(call), call.tensor("gate_up"),
+      gated_linear_backward_workspace_bytes, gated_linear_backward, upstream<kIsFp8>(call), rows(call, "gate_up"),
       gate_kind(call),
-      GatedLinearGradients{.gate_up = call.tensor("grad_gate_up"), .activated = call.optional_tensor("activated")});
+      GatedLinearGradients{.gate_up = rows(call, "grad_gate_up"), .activated = call.optional_tensor("activated")});
 }
 
 template <bool kIsFp8>

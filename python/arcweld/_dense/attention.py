@@ -10,7 +10,7 @@ from arcweld._dense.gradients import backward_schema
 from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
-from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, parameter_names
+from arcweld._dense.slots import ADAPTERS, PACKED_SCHEMA, layers_schema, parameter_names
 from arcweld._layer.rotary import check_positions
 from arcweld._library import Allocator, Args, Op
 
@@ -64,8 +64,9 @@ def attention_inputs(
     args |= {"head_dim": head_dim, "cos": cos, "sin": sin, "positions": positions, "interleaved": interleaved}
     for names, each in zip(NORMED, (q_norm, k_norm), strict=True):
         args[names.weight], args[names.eps], args[names.zero_centered] = (None, None, False) if each is None else each
-    is_recorded = needs_gradient(*(args[name] for name in _INPUTS))
-    args |= {f"wants_{names.unnormed}": is_recorded and args[names.eps] is not None for names in NORMED}
+    is_recorded = needs_gradient(*[args[name] for name in _INPUTS])
+    args["wants_q_unnormed"] = is_recorded and q_norm is not None
+    args["wants_k_unnormed"] = is_recorded and k_norm is not None
     results = _forward[precision].by_name(args)
     heads = results["q"], results["k"], results["v"]
     return (*heads, residual) if return_residual else heads
@@ -89,7 +90,8 @@ def _check_angles(check: Checks, cos: Tensor, sin: Tensor, positions: Tensor | N
         name, tokens, form = "cos", cos.shape[:-1], "[S, R/2] or [B, S, R/2]"
     else:
         check.tensor("positions", positions, (torch.int32, torch.int64))
-        check.shape("cos", cos, "[P, R/2]", None, None)
+        if cos.ndim != 2:
+            raise check.wrong_shape("cos", cos, "[P, R/2]", None, None)
         name, tokens, form = "positions", positions.shape, "[S] or [B, S]"
     batch, length = (1, *check.x.shape[:-1])[-2:]
     if not (len(tokens) in (1, 2) and tokens[-1] == length and (len(tokens) == 1 or tokens[0] in (1, batch))):
@@ -108,14 +110,14 @@ def _check_angles(check: Checks, cos: Tensor, sin: Tensor, positions: Tensor | N
 def _allocate_heads(weight: str) -> Allocator:
     def allocate(args: Args) -> Tensor:
         x: Tensor = args["x"]
-        return x.new_empty((*x.shape[:-1], args[weight].shape[0] // args["head_dim"], args["head_dim"]))
+        return x.new_empty(*x.shape[:-1], args[weight].shape[0] // args["head_dim"], args["head_dim"])
 
     return allocate
 
 
 def _allocate_grad_x(args: Args) -> Tensor:
     grad_q: Tensor = args["grad_q"]
-    return grad_q.new_empty((*grad_q.shape[:-2], args["weight0"].shape[1]))
+    return grad_q.new_empty(*grad_q.shape[:-2], args["weight0"].shape[1])
 
 
 def _differentiate(backward: Op, args: Args) -> Args:
@@ -140,6 +142,7 @@ def _declare(precision: Precision) -> Op:
         backward_schema(name, 3, arguments, "q_weight", "k_weight"),
         results={"grad_x": _allocate_grad_x},
         run=lambda args: precision.differentiate(Heads(args).backward(), args),
+        unread=ADAPTERS,
     )
     results = "q", "k", "v", "q_unnormed", "k_unnormed"
     return Op(

@@ -56,8 +56,9 @@ def with_quantized_input(x: Tensor, layers: Layers, *quantized: Tensor) -> Args:
     """`quantized` is from the norm, if there was one."""
     if quantized:
         return with_adapters(x, layers) | {"x8": quantized[0], "x_scales": quantized[1]}
+    args = with_adapters(x, layers)
     with torch.no_grad():
-        return with_adapters(x, layers) | _quantize.by_name({"x": x})
+        return args | _quantize.by_name({"x": x})
 
 
 def _quantized_input(args: Args) -> Fp8:
@@ -101,7 +102,7 @@ class Fp8Product(Product):
             quantize(args[slot.weight], part := joined.part(rows))
             weights.append(part.values)
         others = cast_biases(args, x.dtype, len(weights)), optional_rows(args["xa"]), args["lora_b"]
-        return Fp8Product(as_rows(x), weights, *others, quantized=_quantized_input(args), col_scales=joined.scales)
+        return Fp8Product(x, weights, *others, quantized=_quantized_input(args), col_scales=joined.scales)
 
     def run_fused(self, function: str, args: Args) -> None:
         scales = _scale_arguments(self.quantized.scales, self.col_scales, self.x.dtype)

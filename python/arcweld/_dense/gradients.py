@@ -6,7 +6,7 @@ from torch import Tensor
 from arcweld._cublas import multiply, product
 from arcweld._dense.products import cast_weights
 from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
-from arcweld._dense.tiers import aligned, as_rows, is_fused
+from arcweld._dense.tiers import aligned, as_rows, cast, is_fused
 from arcweld._library import Args, call_native
 
 
@@ -28,7 +28,7 @@ def keep_input(args: Args) -> Args:
 
 def allocate_grad_x(args: Args) -> Tensor:
     grad_out: Tensor = args["grad_out"]
-    return grad_out.new_empty((*grad_out.shape[:-1], args["weight0"].shape[1]), dtype=args["dtype"])
+    return grad_out.new_empty(*grad_out.shape[:-1], args["weight0"].shape[1], dtype=args["dtype"])
 
 
 class Upstream:
@@ -36,7 +36,7 @@ class Upstream:
 
     def __init__(self, grad_out: Tensor, args: Args) -> None:
         self._args = args
-        self._rows = as_rows(grad_out).to(args["dtype"])
+        self._rows = cast(as_rows(grad_out), args["dtype"])
         wants_a = any(args.get(f"grad_{slot.a}") is not None for slot in SLOTS)
         self._grad_xa: Tensor | None = None
         if args["lora_b"] is not None and (wants_a or args["grad_x"] is not None):

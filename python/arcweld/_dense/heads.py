@@ -61,7 +61,7 @@ class Heads:
             with torch.autocast(grad_q.device.type, enabled=False):
                 return torch.cat([each.flatten(-2) for each in parts], -1)
         width = sum(each.shape[-2] for each in upstream.values()) * args["head_dim"]
-        out = grad_q.new_empty((grad_q.shape[:-2].numel(), width))
+        out = grad_q.new_empty(grad_q.shape[:-2].numel(), width)
         results = {"grad_projected": out} | {f"grad_{names.weight}": args[f"grad_{names.weight}"] for names in NORMED}
         upstream = {name: aligned(each) for name, each in upstream.items()}
         call_native("attention_inputs_backward", upstream | self._fused_arguments() | results)

@@ -43,13 +43,14 @@ class Checks:
     """Of one call, against its input `x`."""
 
     def __init__(self, op: str, x: Tensor) -> None:
-        require(op, TENSOR, x=x)
+        if not isinstance(x, Tensor):
+            raise wrong_type(op, "x", TENSOR, x)
         self.op, self.x, self.device = op, x, x.device
         self.tensor("x", x)
         if x.ndim == 0:
             raise ValueError(f"{op}: x must have shape [..., K], but has shape []")
-        kind = self.device.type
-        self._is_autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+        kind = "cuda" if x.is_cuda else "cpu"
+        self._is_autocast = (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled(kind)
         self.dtype = torch.get_autocast_dtype(kind) if self._is_autocast else x.dtype
         """Of the products."""
 
@@ -62,12 +63,13 @@ class Checks:
         if tensor.device != self.device:
             raise ValueError(f"{self.op}: {name} must be on {self.device} like x, but is on {tensor.device}")
 
-    def shape(self, name: str, tensor: Tensor, form: str, *sizes: int | None) -> None:
-        """None takes any size."""
-        shape = tensor.shape
-        if len(shape) != len(sizes) or any(size is not None and size != own for size, own in zip(sizes, shape)):  # noqa: B905
-            expected = ", ".join("any" if size is None else str(size) for size in sizes)
-            raise ValueError(f"{self.op}: {name} must have shape {form} = [{expected}], but has shape {list(shape)}")
+    def shape(self, name: str, tensor: Tensor, form: str, *sizes: int) -> None:
+        if tensor.shape != sizes:
+            raise self.wrong_shape(name, tensor, form, *sizes)
+
+    def wrong_shape(self, name: str, tensor: Tensor, form: str, *sizes: int | None) -> ValueError:
+        expected = f"{form} = [{', '.join('any' if size is None else str(size) for size in sizes)}]"
+        return ValueError(f"{self.op}: {name} must have shape {expected}, but has shape {list(tensor.shape)}")
 
     def layer(self, name: str, layer: Tensor | Linear, inputs: int, outputs: int | None = None) -> Linear:
         """`name` is empty for a layer whose parts are the call's own arguments."""
@@ -77,13 +79,12 @@ class Checks:
         prefix = f"{name}." if name else ""
         weight, bias, lora = layer
         dtypes = _FLOATS if self._is_autocast else (self.dtype,)
-        self.tensor(f"{prefix}weight", weight, dtypes)
-        self.shape(f"{prefix}weight", weight, "[N, K]", outputs, inputs)
+        outputs = self._matrix(f"{prefix}weight", weight, dtypes, "[N, K]", outputs, inputs)
         if bias is not None:
             self.tensor(f"{prefix}bias", bias, dtypes)
-            self.shape(f"{prefix}bias", bias, "[N]", weight.shape[0])
+            self.shape(f"{prefix}bias", bias, "[N]", outputs)
         if lora is not None:
-            self._lora(f"{prefix}lora", lora, inputs, weight.shape[0])
+            self._lora(f"{prefix}lora", lora, inputs, outputs)
         return layer
 
     def _lora(self, name: str, lora: Lora, inputs: int, outputs: int) -> None:
@@ -91,10 +92,18 @@ class Checks:
             raise wrong_type(self.op, name, ("a Lora or None", ()), lora)
         if not isinstance(lora.scale, NUMBER[1]):
             raise wrong_type(self.op, f"{name}.scale", NUMBER, lora.scale)
-        self.tensor(f"{name}.a", lora.a)
-        self.tensor(f"{name}.b", lora.b)
-        self.shape(f"{name}.a", lora.a, "[r, K]", None, inputs)
-        self.shape(f"{name}.b", lora.b, "[N, r]", outputs, lora.a.shape[0])
+        rank = self._matrix(f"{name}.a", lora.a, _FLOATS, "[r, K]", None, inputs)
+        self._matrix(f"{name}.b", lora.b, _FLOATS, "[N, r]", outputs, rank)
+
+    def _matrix(
+        self, name: str, matrix: Tensor, dtypes: Sequence[torch.dtype], form: str, rows: int | None, cols: int
+    ) -> int:
+        """Gives its rows."""
+        self.tensor(name, matrix, dtypes)
+        shape = matrix.shape
+        if len(shape) != 2 or shape[1] != cols or (rows is not None and shape[0] != rows):
+            raise self.wrong_shape(name, matrix, form, rows, cols)
+        return shape[0]
 
     def norm(self, name: str, norm: Norm | None, width: int) -> None:
         if norm is None:

@@ -7,8 +7,8 @@ from torch import Tensor
 from arcweld._dense.gradients import allocate_grad_x, backward_schema
 from arcweld._dense.layers import Checks, Linear, Lora
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
-from arcweld._dense.slots import PACKED_SCHEMA, layers_schema
-from arcweld._dense.tiers import as_rows, optional_rows
+from arcweld._dense.slots import ADAPTERS, PACKED_SCHEMA, layers_schema
+from arcweld._dense.tiers import cast
 from arcweld._library import Args, Op
 
 
@@ -36,7 +36,7 @@ def linear(
     check.residual(residual, weight.shape[0])
     if precision is not None:
         check_precision("linear", precision, weight=layer)
-    return apply_layer(x.to(check.dtype), layer, residual, precision)
+    return apply_layer(cast(x, check.dtype), layer, residual, precision)
 
 
 def apply_layer(x: Tensor, layer: Linear, residual: Tensor | None, precision: str | None) -> Tensor:
@@ -62,10 +62,10 @@ def declare_layer(
     def allocate(args: Args) -> Tensor:
         x: Tensor = args[source]
         dtype = x.dtype if args["residual"] is None else args["residual"].dtype
-        return x.new_empty((*x.shape[:-1], args["weight0"].shape[0]), dtype=dtype)
+        return x.new_empty(*x.shape[:-1], args["weight0"].shape[0], dtype=dtype)
 
     def run(args: Args) -> None:
-        precision.product.of(args[source], args).linear(as_rows(args["out"]), optional_rows(args["residual"]))
+        precision.product.of(args[source], args).linear(args["out"], args["residual"])
 
     def differentiate(args: Args) -> Args:
         """As with any sum, the residual gets the very tensor that arrived."""
@@ -90,6 +90,7 @@ def declare_backward(name: str, count: int, precision: Precision, *others: str) 
         backward_schema(name + precision.suffix, count, f"Tensor grad_out{precision.schema}", *others),
         results={"grad_x": allocate_grad_x},
         run=lambda args: precision.differentiate(args["grad_out"], args),
+        unread=ADAPTERS,
     )
 
 

@@ -17,7 +17,7 @@ from arcweld._dense.gradients import backward_schema
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.linear import apply_layer, declare_backward, declare_layer
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
-from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
+from arcweld._dense.slots import ADAPTERS, PACKED_SCHEMA, layers_schema, total_width
 from arcweld._dense.spent import is_spent
 from arcweld._dense.tiers import aligned, as_rows, optional_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
@@ -65,7 +65,7 @@ def mlp(
     inputs, passed_on = PRECISIONS[precision].enter(x, norm, check.dtype, [gate, up], passes_on=residual is x)
     residual = passed_on if residual is x else residual
     gating, operands = gate_arguments(kind), PRECISIONS[precision].operands
-    is_recorded = needs_gradient(inputs["x"], *(tensor for layer in (gate, up, down) for tensor in _parameters(layer)))
+    is_recorded = needs_gradient(inputs["x"], *_parameters(gate), *_parameters(up), *_parameters(down))
     if precision == "fp8" and is_recorded and are_bare_and_trained(gate, up, down) and x.numel():
         with torch.no_grad():
             hidden = _gated[precision].by_name(inputs | gating | {"wants_out": True})
@@ -87,16 +87,16 @@ def _parameters(layer: Linear | None) -> tuple[Tensor | None, ...]:
 
 def _run_gated(precision: Precision, args: Args) -> None:
     product = precision.product.of(args["x"], args)
-    gate_up, activated = optional_rows(args["out"]), as_rows(args["activated"])
-    widths = [activated.shape[1]] * 2
+    gate_up, activated = args["out"], args["activated"]
+    widths = [activated.shape[-1]] * 2
     if len(product.weights) == 1:
         (weight,), (bias,) = product.weights, product.biases
         product.weights = list(weight.split(widths))
         product.biases = [None, None] if bias is None else list(bias.split(widths))
     if product.is_fused():
         return product.run_fused("gated_linear", {**gating_of(args), "gate_up": gate_up, "activated": activated})
-    if gate_up is None:
-        gate_up = activated.new_empty((len(activated), sum(widths)))
+    activated = as_rows(activated)
+    gate_up = activated.new_empty(len(activated), sum(widths)) if gate_up is None else as_rows(gate_up)
     product.run_composed(gate_up.split(widths, 1))
     return activate(gate_up, gating_of(args), activated)
 
@@ -104,15 +104,15 @@ def _run_gated(precision: Precision, args: Args) -> None:
 def _run_down_backward(precision: Precision, args: Args) -> None:
     upstream = precision.upstream(args["grad_out"], args)
     gate_up, grad_gate_up = as_rows(args["x"]), optional_rows(args["grad_x"])
-    shape = len(gate_up), gate_up.shape[1] // 2
+    shape = gate_up.shape[0], gate_up.shape[1] // 2
     needs_activated = args["grad_weight0"] is not None or args["grad_a0"] is not None
     is_fused = grad_gate_up is not None and upstream.is_fused()
-    activated = None if is_fused and not needs_activated else gate_up.new_empty(shape)
+    activated = None if is_fused and not needs_activated else gate_up.new_empty(*shape)
     if is_fused:
         results = {"grad_gate_up": grad_gate_up, "activated": activated}
         upstream.run_fused("gated_linear_backward", {"gate_up": aligned(gate_up), **gating_of(args), **results})
     elif grad_gate_up is not None:
-        upstream.input_gradient(grad_activated := gate_up.new_empty(shape))
+        upstream.input_gradient(grad_activated := gate_up.new_empty(*shape))
         differentiate_gate(gate_up, gating_of(args), grad_activated, grad_gate_up, activated)
     elif needs_activated and activated is not None:
         activate(gate_up, gating_of(args), activated)
@@ -124,8 +124,8 @@ def _declare_gated(precision: Precision) -> Op:
         f"gated_linear{precision.suffix}(Tensor x{precision.schema}, {layers_schema(2)}, {PACKED_SCHEMA},"
         f" {GATE_SCHEMA}, bool wants_out) -> (Tensor? out, Tensor activated)",
         results={
-            "out": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args))),
-            "activated": lambda args: args["x"].new_empty((*args["x"].shape[:-1], total_width(args) // 2)),
+            "out": lambda args: args["x"].new_empty(*args["x"].shape[:-1], total_width(args)),
+            "activated": lambda args: args["x"].new_empty(*args["x"].shape[:-1], total_width(args) // 2),
         },
         run=partial(_run_gated, precision),
         backward=declare_backward("gated_linear", 2, precision),
@@ -137,7 +137,7 @@ def _declare_down(precision: Precision) -> Op:
     arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}, bool overwrites_x"
     schema = backward_schema(f"gated_down{precision.suffix}", 1, arguments, "residual")
     results = {"grad_x": lambda args: args["x"].detach() if args["overwrites_x"] else like("x")(args)}
-    backward = Op(schema, results=results, run=partial(_run_down_backward, precision))
+    backward = Op(schema, results=results, run=partial(_run_down_backward, precision), unread=ADAPTERS)
     return declare_layer(
         "gated_down",
         precision,

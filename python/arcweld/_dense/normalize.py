@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from arcweld._arguments import needs_gradient
 from arcweld._dense.layers import Layers, Norm
@@ -43,7 +42,6 @@ class _Fork(torch.autograd.Function):
         return x, normed, *others
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_summed: Tensor | None, grad_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants = {"wants_grad_x": True, "wants_grad_weight": ctx.needs_input_grad[1]}

@@ -15,7 +15,7 @@ from arcweld._dense.layers import Layers, Linear, Norm
 from arcweld._dense.normalize import normalize, normalize_only
 from arcweld._dense.products import Product
 from arcweld._dense.quantize import GRANULE
-from arcweld._dense.tiers import as_rows, optional_rows
+from arcweld._dense.tiers import as_rows, cast, optional_rows
 from arcweld._library import Args
 
 
@@ -37,7 +37,7 @@ class Precision(NamedTuple):
     ) -> tuple[Args, Tensor]:
         """The arguments of a block's first product, and `x` as `normalize` gives it."""
         if norm is None:
-            normed, others = x.to(dtype), []
+            normed, others = cast(x, dtype), []
         else:
             x, normed, *others = normalize(x, norm, partial(self.norm, dtype, layers), passes_on=passes_on)
         return {"x": normed, **self.operands(normed, layers, *others)}, x

@@ -24,6 +24,7 @@ class Slot(NamedTuple):
 SLOTS = tuple(Slot(*(f"{field}{index}" for field in Slot._fields)) for index in range(3))
 PACKED_SCHEMA = "Tensor? xa, Tensor? lora_a, Tensor? lora_b"
 NO_ADAPTERS: Args = {"xa": None, "lora_a": None, "lora_b": None}
+ADAPTERS = tuple(name for slot in SLOTS for name in (slot.a, slot.b))
 # C++ reads every slot's weight, and the rest of those that have one.
 NO_WEIGHTS: Args = {slot.weight: None for slot in SLOTS}
 
@@ -61,4 +62,4 @@ def blocks(args: Args) -> Iterator[tuple[Slot, slice, slice]]:
 
 
 def total_width(args: Args) -> int:
-    return sum(args[slot.weight].shape[0] for slot in SLOTS if args.get(slot.weight) is not None)
+    return sum([weight.shape[0] for name in NO_WEIGHTS if (weight := args.get(name)) is not None])

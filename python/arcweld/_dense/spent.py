@@ -13,7 +13,7 @@ def is_spent(args: Args, name: str, backward: Op) -> bool:
 
     It is one that the caller never saw. A hook that packs saved tensors did, and may still hold its memory.
     """
-    if not is_plain_call(args, backward.declared.tensors) or torch.is_grad_enabled():
+    if not is_plain_call(args, backward.declared) or torch.is_grad_enabled():
         return False
     tensor: Tensor = args[name]
     if torch._C._autograd._get_current_graph_task_keep_graph() or lacks_memory(args["grad_out"]):

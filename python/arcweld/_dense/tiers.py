@@ -38,13 +38,25 @@ def _is_aligned(tensor: Tensor) -> bool:
         return False
     if tensor.is_contiguous():
         return True
-    *outer, inner = tensor.stride()
-    return inner == 1 and all(stride % PACK == 0 and tensor.shape[-1] <= stride < _STRIDE_LIMIT for stride in outer)
+    width, (*outer, inner) = tensor.shape[-1], tensor.stride()
+    return inner == 1 and all(stride % PACK == 0 and width <= stride < _STRIDE_LIMIT for stride in outer)
 
 
 def aligned(tensor: Tensor | None) -> Tensor | None:
     """Or a copy that is. Its rows are whole packs."""
     return tensor if tensor is None or _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def aligned_rows(tensor: Tensor | None) -> Tensor | None:
+    """`aligned`, for a matrix of its rows. The binding reads a contiguous tensor of any rank as that."""
+    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0):
+        return tensor
+    return aligned(as_rows(tensor))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` is slow to find that it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -85,13 +85,11 @@ def _require_float(op: str, out_dtype: torch.dtype | None) -> None:
 
 
 def _allocate_out(args: Args) -> Tensor:
-    x: Tensor = args["x"]
-    return x.new_empty(x.shape, dtype=args["out_dtype"])
+    return torch.empty_like(args["x"], dtype=args["out_dtype"], memory_format=torch.contiguous_format)
 
 
 def _allocate_grad_x(args: Args) -> Tensor:
-    summed: Tensor = args["x"]
-    return summed.new_empty(summed.shape, dtype=args["x_dtype"])
+    return torch.empty_like(args["x"], dtype=args["x_dtype"], memory_format=torch.contiguous_format)
 
 
 def _allocate_grad_bias(args: Args) -> Tensor:

@@ -10,13 +10,16 @@ from arcweld._modes import is_portable_forced
 from arcweld._native import native
 
 CONSTANTS: dict[str, int] = {str(name): value for name, value in native.constants().items()}
+# The last workspace's size for each bound function. If the next is the same, it takes one call and not two.
+_last_bytes: dict[Callable[..., int | None], int | None] = {}
+_MOST_GUESSED_BYTES = 2**20  # So that a wrong guess costs no memory to speak of.
 
 
 @cache
 def bind(function: str, names: tuple[str, ...]) -> Callable[..., int | None]:
     """Takes a workspace or None, the CPU's threads, whether to be portable, and a value for each name.
 
-    Given None, a function that needs a workspace only checks its arguments, and returns the bytes.
+    Unless it gets a workspace of just its size, a function that needs one only checks, and returns the bytes.
     """
     bound: Callable[..., int | None] = native.bind_names(function, names)
     return bound
@@ -26,9 +29,9 @@ def call_native(function: str, args: Args) -> None:
     """A workspace lies on the device of the first argument."""
     bound = bind(function, tuple(args))
     values = (torch.get_num_threads(), is_portable_forced(), *args.values())
-    if (needed := bound(None, *values)) is not None:
-        first = next(iter(args.values()))
-        bound(first.new_empty(needed, dtype=torch.uint8), *values)
+    size = _last_bytes.get(bound)
+    while (size := bound(None if size is None else values[2].new_empty(size, dtype=torch.uint8), *values)) is not None:
+        _last_bytes[bound] = size if size <= _MOST_GUESSED_BYTES else None
 
 
 def check_native(function: str, args: Args) -> None:

@@ -1,5 +1,7 @@
 """An op's arguments and results, declared once as a PyTorch schema."""
 
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -31,6 +33,11 @@ _KINDS: dict[str, Kind] = {
 _KINDS |= {f"Optional[{name}]": optional(kind) for name, kind in _KINDS.items()}
 
 
+def reader(names: Sequence[str]) -> Callable[[Args], tuple[Any, ...]]:
+    """Gives the values of these names, several times faster than a loop does."""
+    return itemgetter(*names) if len(names) > 1 else lambda args: (args[names[0]],) if names else ()
+
+
 class Declaration:
     """Three things in a schema mean more to us than to PyTorch.
 
@@ -49,6 +56,7 @@ class Declaration:
         self.tensors = tuple(name for name, type_ in types.items() if "Tensor" in type_)
         self.scalars = tuple(name for name, type_ in types.items() if "number" in type_)
         self.written = tuple(each.name for each in parsed.arguments if each.alias_info is not None)
+        self.read_arguments, self.read_tensors = reader(self.arguments), reader(self.tensors)
         self._kinds = {name: _KINDS[type_] for name, type_ in types.items()}
 
     def label(self, args: Args) -> str:

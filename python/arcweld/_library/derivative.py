@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from arcweld._library.declaration import Args, Declaration
 
@@ -19,6 +20,7 @@ class Derivative:
     - Any other name: forward's argument or result, which is saved. It is None if forward has no such name.
 
     Its results are `grad_<argument>`. An argument that has none there gets no gradient.
+    Of those in `unread` it needs only the shape and the dtype.
     """
 
     def __init__(
@@ -27,44 +29,62 @@ class Derivative:
         backward: Declaration,
         differentiate: Callable[[Args], Args],
         keep: Callable[[Args], Args] | None = None,
+        unread: Sequence[str] = (),
     ) -> None:
         self.inputs = tuple(name.removeprefix("grad_") for name in backward.results)
-        self._upstream = tuple(f"grad_{name}" if f"grad_{name}" in backward.arguments else None for name in results)
-        self._saved = tuple(name for name in backward.arguments if not name.startswith(("grad_", "wants_grad_")))
-        self._gradients = backward.results
+        upstream = {index: f"grad_{name}" for index, name in enumerate(results)}
+        self._upstream = {name: index for index, name in upstream.items() if name in backward.arguments}
+        self._constants = tuple(index for index, name in upstream.items() if name not in backward.arguments)
+        kept = [name for name in backward.arguments if not name.startswith(("grad_", "wants_grad_"))]
+        tensors, others = _partition(kept, backward.tensors)
+        held, read = _partition(tensors, unread)
+        # The names that are saved, and those that stay on the context.
+        self._plain, self._hooked = (tensors, others), (read, others + held)
+        _, self._detached = _partition(tensors, self.inputs)
+        self._gradients, self._wants = backward.results, tuple(f"wants_{name}" for name in backward.results)
         self._differentiate, self._keep = differentiate, keep
 
     def save(self, ctx: Any, args: Args, results: Sequence[Tensor | None]) -> None:
-        """`args` include the results."""
+        """`args` include the results, and are used up."""
         ctx.set_materialize_grads(False)
-        pairs = zip(results, self._upstream, strict=True)
-        ctx.mark_non_differentiable(*(result for result, name in pairs if name is None and result is not None))
+        if self._constants:
+            ctx.mark_non_differentiable(*[results[index] for index in self._constants if results[index] is not None])
         if self._keep is not None:
-            args = args | self._keep(args)
-        ctx.others = {name: args.get(name) for name in self._saved}
-        ctx.tensor_names = [name for name, value in ctx.others.items() if isinstance(value, Tensor)]
-        tensors = [(name, ctx.others.pop(name)) for name in ctx.tensor_names]
+            args |= self._keep(args)
         # One that gets no gradient mustn't keep its own history alive.
-        ctx.save_for_backward(
-            *(x.detach() if x.grad_fn is not None and name not in self.inputs else x for name, x in tensors)
-        )
+        for name in self._detached:
+            if (tensor := args.get(name)) is not None and tensor.grad_fn is not None:
+                args[name] = tensor.detach()
+        # To save one that isn't read only has its version checked. Hooks, such as checkpointing's, skip that check.
+        ctx.tensor_names, others = self._plain if _top_saved_tensors_default_hooks(False) is None else self._hooked
+        ctx.others = dict(zip(others, map(args.get, others), strict=True))
+        ctx.save_for_backward(*map(args.get, ctx.tensor_names))
 
     def gradients(self, ctx: Any, upstream: Gradients, needed: Sequence[bool]) -> Gradients:
         """One for each of `inputs`, as in `needed`."""
-        arrived = {name: gradient for name, gradient in zip(self._upstream, upstream, strict=True) if name is not None}
-        if all(gradient is None for gradient in arrived.values()):
+        args, has_arrived = ctx.others.copy(), False
+        for name, index in self._upstream.items():
+            args[name] = upstream[index]
+            has_arrived |= upstream[index] is not None
+        if not has_arrived:
             return (None,) * len(self.inputs)
-        args = ctx.others | arrived
         args.update(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        args.update((f"wants_{name}", is_needed) for name, is_needed in zip(self._gradients, needed, strict=True))
+        args.update(zip(self._wants, needed, strict=True))
         results = self._differentiate(args)
-        return tuple(results[name] for name in self._gradients)
+        return tuple(map(results.__getitem__, self._gradients))
 
 
-def define_function(name: str, forward: Callable[..., Any], backward: Callable[..., Gradients]) -> Callable[..., Any]:
-    """The `apply` of a new `autograd.Function`, which graphs and profiles show under the op's name."""
+def _partition(names: Sequence[str], chosen: Sequence[str]) -> tuple[list[str], list[str]]:
+    return [name for name in names if name in chosen], [name for name in names if name not in chosen]
+
+
+def define_function(name: str, forward: Callable[..., Any], backward: Callable[..., Gradients]) -> Any:
+    """A new `autograd.Function`, which graphs and profiles show under the op's name."""
     # Compiled autograd can't trace a static method that is a bound one.
     methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda *args: backward(*args))}
-    function: Any = type(f"Arcweld{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    apply: Callable[..., Any] = function.apply
-    return apply
+    return type(f"Arcweld{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+
+def plain_apply(function: Any) -> Callable[..., Any]:
+    """Its `apply` without the wrapper in Python, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]

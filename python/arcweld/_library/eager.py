@@ -30,12 +30,11 @@ def is_transformed() -> bool:
     )
 
 
-def is_plain_call(args: Args, tensors: tuple[str, ...]) -> bool:
+def is_plain_call(args: Args, declared: Declaration) -> bool:
     """Whether nothing watches or transforms the call, and each of its tensors is just what its memory holds."""
     if is_transformed() or _profiler_enabled():
         return False
-    for name in tensors:
-        tensor = args[name]
+    for tensor in declared.read_tensors(args):
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
             return False
     return True

@@ -1,16 +1,17 @@
 """Ops that return new tensors."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from arcweld._library.binding import call_native
-from arcweld._library.declaration import Args, Declaration
-from arcweld._library.derivative import Derivative, Gradients, define_function
+from arcweld._library.declaration import Args, Declaration, reader
+from arcweld._library.derivative import Derivative, Gradients, define_function, plain_apply
 from arcweld._library.dispatch import Dispatcher
 from arcweld._library.eager import REFUSALS, is_plain_call, lacks_memory
 from arcweld._modes import is_checked
@@ -23,7 +24,7 @@ def like(name: str) -> Allocator:
 
     def allocate(args: Args) -> Tensor | None:
         tensor: Tensor | None = args[name]
-        return None if tensor is None else tensor.new_empty(tensor.shape)
+        return None if tensor is None else torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
     return allocate
 
@@ -34,7 +35,7 @@ def _run_instead(ctx: Any, _: Tensor, run: Callable[[], Tensor]) -> Tensor:
 
 
 # Gives what its second argument computes, and hands that tensor's gradient to its first.
-_stand_in_for = define_function("stand_in", _run_instead, lambda _, gradient: (gradient, None))
+_stand_in_for = define_function("stand_in", _run_instead, lambda _, gradient: (gradient, None)).apply
 
 
 class Op:
@@ -48,10 +49,12 @@ class Op:
         compute: Takes the place of both, for an op that may find its results elsewhere. It adds them to `args`.
         check: What `checked()` adds on a GPU, given the op's name and a call that has run.
         backward: Its `Derivative`. Without one, differentiating the op raises.
+        is_constant: Makes its results constants to autograd instead. `run` may then find gradients switched on.
+        unread: For a backward op: the arguments of which it needs only the shape and the dtype.
         keep: Gives what backward gets under some names, in place of forward's own.
         differentiate: Stands between autograd and `backward.by_name`.
-        saves_first: For an op with one result, which backward doesn't take: saves before it runs, as PyTorch's own ops
-            do. Checkpointing stops a recomputation at the last save, and so may skip the op.
+        saves_first: For an op with a `run`, no `check`, no `Scalar` and one result, which backward doesn't take: saves
+            before it runs, as PyTorch's own ops do. Checkpointing stops at the last save, and so may skip the op.
         in_cuda_graphs: For an op that is tagged `cudagraph_unsafe`: the same op without that need, which takes its
             place when the compiler makes CUDA graphs.
     """
@@ -65,6 +68,8 @@ class Op:
         compute: Callable[[Args], None] | None = None,
         check: Callable[[str, Args], None] | None = None,
         backward: "Op | None" = None,
+        is_constant: bool = False,
+        unread: Sequence[str] = (),
         keep: Callable[[Args], Args] | None = None,
         differentiate: Callable[[Args], Args] | None = None,
         saves_first: bool = False,
@@ -76,14 +81,18 @@ class Op:
         self._allocators = [
             (each, f"wants_{each}", results.get(each) or like(each.removeprefix("grad_"))) for each in names
         ]
+        self._returned = itemgetter(*names)
         self._run = run or partial(call_native, name)
         self._compute, self._check, self._in_cuda_graphs = compute, check, in_cuda_graphs
-        self._saves_first = saves_first
-        self._derivative = (
-            Derivative(names, backward.declared, differentiate or backward.by_name, keep) if backward else None
-        )
-        self._inputs = self._derivative.inputs if self._derivative else self.declared.tensors
-        self._record = define_function(name, self._forward, self._backward)
+        self._saves_first, self._unread = saves_first, unread
+        self._derivative, inputs = None, () if is_constant else self.declared.tensors
+        if backward is not None:
+            differentiate = differentiate or backward.by_name
+            self._derivative = Derivative(names, backward.declared, differentiate, keep, backward._unread)
+            inputs = self._derivative.inputs
+        self._read_inputs = reader(inputs)
+        function = define_function(name, self._forward, self._backward)
+        self._record, self._record_plainly = function.apply, plain_apply(function)
         self._dispatcher = Dispatcher(
             self.declared,
             real=self._real,
@@ -99,27 +108,34 @@ class Op:
 
     def by_name(self, args: Args) -> Args:
         """The results, from arguments whose types are known to be right."""
-        return dict(zip(self.declared.results, self._as_tuple(self._call(args)), strict=True))
+        names, returned = self.declared.results, self._call(args)
+        return {names[0]: returned} if len(names) == 1 else dict(zip(names, returned, strict=True))
 
     def _call(self, args: Args) -> Any:
-        if not is_plain_call(args, self.declared.tensors):
+        declared = self.declared
+        if not is_plain_call(args, declared):
             return self._dispatcher(args)
-        in_order = {name: args[name] for name in self.declared.arguments}
         try:
-            return self._autograd(args, partial(self._real, in_order))
+            return self._call_plainly(dict(zip(declared.arguments, declared.read_arguments(args), strict=True)))
         except REFUSALS:
             # To try again for any other cause could repeat a collective.
-            tensors = (args[name] for name in self.declared.tensors)
-            if not any(each is not None and lacks_memory(each) for each in tensors):
+            if not any(each is not None and lacks_memory(each) for each in declared.read_tensors(args)):
                 raise
         return self._dispatcher(args)
 
-    def _as_tuple(self, returned: Any) -> tuple[Tensor | None, ...]:
-        return (returned,) if len(self.declared.results) == 1 else tuple(returned)
-
-    def _returned(self, args: Args) -> Any:
-        results = [args[name] for name in self.declared.results]
-        return results[0] if len(results) == 1 else tuple(results)
+    def _call_plainly(self, args: Args) -> Any:
+        if (inputs := self._recorded_inputs(args)) is None:
+            return self._real(args)
+        if not self._saves_first:
+            return self._record_plainly((args.copy(), partial(self._real, args)), *inputs)
+        # Nothing watches the call, so the result can be filled once it has its history.
+        result = self._record_plainly((args.copy(), partial(self._fake, args)), *inputs)
+        torch._C._set_grad_enabled(False)
+        try:
+            self._run(args)
+        finally:
+            torch._C._set_grad_enabled(True)
+        return result
 
     def _allocate(self, args: Args) -> None:
         for name, flag, allocate in self._allocators:
@@ -135,7 +151,8 @@ class Op:
         return like_result.new_empty(()).expand(like_result.shape)
 
     def _real(self, args: Args) -> Any:
-        self.declared.read_scalars(args)
+        if self.declared.scalars:
+            self.declared.read_scalars(args)
         if self._compute is None:
             self._allocate(args)
             self._run(args)
@@ -153,20 +170,26 @@ class Op:
         return self._autograd(args, below_autograd)
 
     def _autograd(self, args: Args, below_autograd: Callable[[], Any]) -> Any:
-        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-            inputs = [args[name] for name in self._inputs]
-            if torch._C._any_requires_grad(*inputs):
-                if not self._saves_first:
-                    return self._record((args, below_autograd), *inputs)
-                return _stand_in_for(self._record((args, partial(self._stand_in, args)), *inputs), below_autograd)
-        return below_autograd()
+        if (inputs := self._recorded_inputs(args)) is None:
+            return below_autograd()
+        if not self._saves_first:
+            return self._record((args, below_autograd), *inputs)
+        return _stand_in_for(self._record((args, partial(self._stand_in, args)), *inputs), below_autograd)
+
+    def _recorded_inputs(self, args: Args) -> tuple[Tensor | None, ...] | None:
+        """None unless autograd records the call."""
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return None
+        inputs = self._read_inputs(args)
+        return inputs if torch._C._any_requires_grad(*inputs) else None
 
     def _forward(self, ctx: Any, call: tuple[Args, Callable[[], Any]], *_: Tensor | None) -> Any:
         args, below_autograd = call
         returned = below_autograd()
         if self._derivative is not None:
-            results = self._as_tuple(returned)
-            self._derivative.save(ctx, args | dict(zip(self.declared.results, results, strict=True)), results)
+            results = (returned,) if len(self.declared.results) == 1 else returned
+            args.update(zip(self.declared.results, results, strict=True))
+            self._derivative.save(ctx, args, results)
         return returned
 
     def _backward(self, ctx: Any, *upstream: Tensor | None) -> Gradients:

@@ -70,7 +70,7 @@ def _define_autograd(declared: Declaration, backward: Op | None) -> AutogradKern
         return *derivative.gradients(ctx, (grad_out,), [True]), None
 
     # Adds a write that has been made to the history of the tensor, and of the one that it is a view of.
-    record = define_function(declared.name, mark_written, differentiate)
+    record = define_function(declared.name, mark_written, differentiate).apply
 
     def kernel(args: Args, below_autograd: Callable[[], None]) -> None:
         written = [args[name] for name in declared.written if args[name] is not None]

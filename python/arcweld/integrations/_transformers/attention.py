@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import arcweld
 from arcweld._dense.precisions import fits_fp8
-from arcweld.integrations._transformers.guards import Skip, is_served
+from arcweld.integrations._transformers.guards import Skip, child_of, is_served
 from arcweld.integrations._transformers.heads import Heads, read_heads
 from arcweld.integrations._transformers.linear import children_as_linear, linear_children, project, route
 from arcweld.integrations._transformers.norm import as_norm
@@ -101,7 +101,7 @@ class Projector:
         options: dict[str, Any] = {"head_dim": heads.head_dim, "interleaved": rotation.pairing != "halves"}
         for option, name in zip(("q_norm", "k_norm"), heads.norms, strict=True):
             if name is not None:
-                options[option] = as_norm(getattr(module, name), heads.head_dim)
+                options[option] = as_norm(child_of(module, name), heads.head_dim)
                 if options[option] is None:
                     return None
         if (children := children_as_linear(module, heads.layers)) is None:

@@ -110,6 +110,12 @@ def parameter_of(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters and name not in module.__dict__ else getattr(module, name)
 
 
+def child_of(module: nn.Module, name: str) -> Any:
+    """Likewise for a registered module."""
+    children = module._modules
+    return children[name] if name in children and name not in module.__dict__ else getattr(module, name)
+
+
 @contextmanager
 def probing() -> Iterator[torch.Generator]:
     """For trying the host's code on a few numbers, whatever modes the caller is in. It leaves their seeds alone."""

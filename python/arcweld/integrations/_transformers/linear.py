@@ -11,6 +11,7 @@ import arcweld
 from arcweld.integrations._transformers.guards import (
     UNSERVED,
     Skip,
+    child_of,
     is_hooked,
     is_linear,
     is_served,
@@ -119,7 +120,7 @@ def children_as_linear(module: nn.Module, names: Iterable[str]) -> tuple[list[ar
     """With their precision, which one op needs them to share."""
     layers, precisions = [], []
     for name in names:
-        child = getattr(module, name)
+        child = child_of(module, name)
         if (layer := as_linear(child)) is None:
             return None
         layers.append(layer)

@@ -11,6 +11,7 @@ from arcweld.integrations._transformers.gates import UNKNOWN_GATE, Gate, read_ga
 from arcweld.integrations._transformers.guards import (
     UNSERVED,
     Skip,
+    child_of,
     is_served,
     must_be_called,
     origin,
@@ -52,7 +53,7 @@ def activation_kind(activation: Any) -> str | None:
 
 def gate_kind(gate: Gate, module: nn.Module) -> str | arcweld.Swiglu | None:
     """What the ops call it, with the module's settings as they are now."""
-    kind = "silu" if gate.activation is None else activation_kind(getattr(module, gate.activation))
+    kind = "silu" if gate.activation is None else activation_kind(child_of(module, gate.activation))
     settings = {}
     for name, setting in gate.settings:
         value = getattr(module, setting) if isinstance(setting, str) else setting
