@@ -1,5 +1,6 @@
 """What the dense layers keep for backward, and the products that they skip."""
 
+import weakref
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,8 +10,10 @@ from operator import itemgetter
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
+import arcweld
 from arcweld._dense import mlp
 from harness.calls import assert_same_bits
 from harness.ops import dense, fp8
@@ -108,8 +111,7 @@ def test_a_frozen_weight_costs_no_product(count_products, make, layers):
 )
 def test_checkpointing_skips_the_last_product(count_products, make, repeated):
     call = make("cpu")
-    checkpointed = partial(call.run, partial(checkpoint, call.function, use_reentrant=False))
-    assert count_products(checkpointed) - count_products(call.run) == repeated
+    assert count_products(partial(call.run, checkpointed(call.function))) - count_products(call.run) == repeated
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
@@ -120,6 +122,76 @@ def test_checkpointing_changes_no_bit(device, use_reentrant):
     output = checkpoint(partial(call.function, **leaves, **call.options), x, use_reentrant=use_reentrant)
     output.backward(call.upstream)
     assert_same_bits({"output": output, "x": x.grad} | {name: leaf.grad for name, leaf in leaves.items()}, expected)
+
+
+def checkpointed(function, **options):
+    return partial(checkpoint, function, use_reentrant=False, **options)
+
+
+def offloading(device):
+    return saved_tensors_hooks(lambda tensor: tensor.to("cpu", copy=True), lambda x: x.to(device, copy=True))
+
+
+@pytest.mark.parametrize("how", ["nested", "offloaded outside", "offloaded inside", "selective", "compiled autograd"])
+def test_checkpointing_frozen_layers_changes_no_bit(device, how):
+    call = dense.frozen(dense.full_mlp_call(device))
+    function = call.function
+
+    def offloaded(**arguments):
+        with offloading(device):
+            return function(**arguments)
+
+    selective = partial(create_selective_checkpoint_contexts, [torch.ops.aten.empty.memory_format])
+    run = {
+        "nested": checkpointed(checkpointed(function)),
+        "offloaded inside": checkpointed(offloaded),
+        "selective": checkpointed(function, context_fn=selective),
+    }.get(how, checkpointed(function))
+    leaves = call.leaves()
+    with offloading(device) if how == "offloaded outside" else nullcontext():
+        output = run(**leaves, **call.options)
+    compiler = torch.compile(backend="eager") if how == "compiled autograd" else None
+    with nullcontext() if compiler is None else torch._dynamo.compiled_autograd._enable(compiler):
+        results = call.differentiate(output, leaves)
+    # Under a dispatch mode, such as the selective one, autograd adds up the gradients of a residual itself.
+    with FlopCounterMode(display=False) if how == "selective" else nullcontext():
+        assert_same_bits(results, call.run())
+
+
+def test_checkpointing_keeps_no_frozen_weight_that_was_made_inside_it(device):
+    made = []
+
+    def project(x):
+        weight = x.new_ones(8, 8)
+        made.append(weakref.ref(weight))
+        return arcweld.linear(x, weight)
+
+    x = torch.ones(2, 8, device=device, requires_grad=True)
+    out = checkpointed(project)(x)
+    assert [alive() for alive in made] == [None]
+    out.sum().backward()
+    assert [alive() for alive in made] == [None, None]
+    assert x.grad.eq(8).all()
+
+
+@pytest.mark.parametrize("name", ["weight", "a", "b"])
+def test_a_second_derivative_raises_under_checkpointing(device, name):
+    tensors = {
+        each: torch.ones(8, 8, device=device, requires_grad=each in ("x", name)) for each in ("x", "weight", *"ab")
+    }
+    out = checkpointed(lambda x, weight, a, b: arcweld.linear(x, weight, lora=arcweld.Lora(a, b, 1.0)))(**tensors)
+    (grad_x,) = torch.autograd.grad(out.sum(), tensors["x"], create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(grad_x.sum(), tensors[name])
+
+
+@pytest.mark.parametrize("name", ["weight", "a", "b"])
+def test_a_parameter_that_changes_between_the_passes_raises(device, name):
+    tensors = {each: torch.nn.Parameter(torch.ones(8, 8, device=device)) for each in ("x", "weight", *"ab")}
+    out = arcweld.linear(tensors["x"], tensors["weight"], lora=arcweld.Lora(tensors["a"], tensors["b"], 1.0))
+    tensors[name].detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
 
 
 @pytest.fixture
@@ -144,9 +216,8 @@ def twice(call):
 def test_only_the_last_backward_writes_over_the_gate_and_up(device, overwrites, make, how):
     call = make(device, rows=(ROWS,))
     if how == "checkpointed":
-        call = replace(call, function=partial(checkpoint, call.function, use_reentrant=False))
-    offloading = saved_tensors_hooks(lambda tensor: tensor.to("cpu", copy=True), lambda x: x.to(device, copy=True))
-    with offloading if how == "offloaded" else nullcontext():
+        call = replace(call, function=checkpointed(call.function))
+    with offloading(device) if how == "offloaded" else nullcontext():
         assert_same_bits(*twice(call))
     assert overwrites == [False, True]
 

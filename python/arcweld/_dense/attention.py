@@ -142,7 +142,7 @@ def _declare(precision: Precision) -> Op:
         backward_schema(name, 3, arguments, "q_weight", "k_weight"),
         results={"grad_x": _allocate_grad_x},
         run=lambda args: precision.differentiate(Heads(args).backward(), args),
-        unread=ADAPTERS,
+        bundled=ADAPTERS,
     )
     results = "q", "k", "v", "q_unnormed", "k_unnormed"
     return Op(

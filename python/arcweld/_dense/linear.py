@@ -90,7 +90,7 @@ def declare_backward(name: str, count: int, precision: Precision, *others: str) 
         backward_schema(name + precision.suffix, count, f"Tensor grad_out{precision.schema}", *others),
         results={"grad_x": allocate_grad_x},
         run=lambda args: precision.differentiate(args["grad_out"], args),
-        unread=ADAPTERS,
+        bundled=ADAPTERS,
     )
 
 

@@ -137,7 +137,7 @@ def _declare_down(precision: Precision) -> Op:
     arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}, bool overwrites_x"
     schema = backward_schema(f"gated_down{precision.suffix}", 1, arguments, "residual")
     results = {"grad_x": lambda args: args["x"].detach() if args["overwrites_x"] else like("x")(args)}
-    backward = Op(schema, results=results, run=partial(_run_down_backward, precision), unread=ADAPTERS)
+    backward = Op(schema, results=results, run=partial(_run_down_backward, precision), bundled=ADAPTERS)
     return declare_layer(
         "gated_down",
         precision,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ def bind(function: str, names: tuple[str, ...]) -> Callable[..., int | None]:
 def call_native(function: str, args: Args) -> None:
     """A workspace lies on the device of the first argument."""
     bound = bind(function, tuple(args))
-    values = (torch.get_num_threads(), is_portable_forced(), *args.values())
+    values: tuple[Any, ...] = (torch.get_num_threads(), is_portable_forced(), *args.values())
     size = _last_bytes.get(bound)
     while (size := bound(None if size is None else values[2].new_empty(size, dtype=torch.uint8), *values)) is not None:
         _last_bytes[bound] = size if size <= _MOST_GUESSED_BYTES else None

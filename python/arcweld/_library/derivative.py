@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _top_saved_tensors_default_hooks
 
+from arcweld._library.bundle import bundle, is_checkpointed, unbundle
 from arcweld._library.declaration import Args, Declaration
 
 Gradients = tuple[Tensor | None, ...]
+_BUNDLE = "bundle"
 
 
 class Derivative:
@@ -20,7 +21,6 @@ class Derivative:
     - Any other name: forward's argument or result, which is saved. It is None if forward has no such name.
 
     Its results are `grad_<argument>`. An argument that has none there gets no gradient.
-    Of those in `unread` it needs only the shape and the dtype.
     """
 
     def __init__(
@@ -29,18 +29,16 @@ class Derivative:
         backward: Declaration,
         differentiate: Callable[[Args], Args],
         keep: Callable[[Args], Args] | None = None,
-        unread: Sequence[str] = (),
+        bundled: Sequence[str] = (),
     ) -> None:
         self.inputs = tuple(name.removeprefix("grad_") for name in backward.results)
         upstream = {index: f"grad_{name}" for index, name in enumerate(results)}
         self._upstream = {name: index for index, name in upstream.items() if name in backward.arguments}
         self._constants = tuple(index for index, name in upstream.items() if name not in backward.arguments)
         kept = [name for name in backward.arguments if not name.startswith(("grad_", "wants_grad_"))]
-        tensors, others = _partition(kept, backward.tensors)
-        held, read = _partition(tensors, unread)
-        # The names that are saved, and those that stay on the context.
-        self._plain, self._hooked = (tensors, others), (read, others + held)
-        _, self._detached = _partition(tensors, self.inputs)
+        self._tensors, self._others = _partition(kept, backward.tensors)
+        inputs, self._detached = _partition(self._tensors, self.inputs)
+        self._bundled, self._unbundled = _partition(inputs, bundled)
         self._gradients, self._wants = backward.results, tuple(f"wants_{name}" for name in backward.results)
         self._differentiate, self._keep = differentiate, keep
 
@@ -55,9 +53,12 @@ class Derivative:
         for name in self._detached:
             if (tensor := args.get(name)) is not None and tensor.grad_fn is not None:
                 args[name] = tensor.detach()
-        # To save one that isn't read only has its version checked. Hooks, such as checkpointing's, skip that check.
-        ctx.tensor_names, others = self._plain if _top_saved_tensors_default_hooks(False) is None else self._hooked
-        ctx.others = dict(zip(others, map(args.get, others), strict=True))
+        ctx.others, ctx.tensor_names = {name: args.get(name) for name in self._others}, self._tensors
+        if self._bundled and is_checkpointed():
+            tensors = dict(zip(self._tensors, map(args.get, self._tensors), strict=True))
+            linked = [name for name in self._unbundled if (x := tensors[name]) is not None and x.requires_grad]
+            args = {name: tensors.pop(name) for name in linked} | {_BUNDLE: bundle(tensors)}
+            ctx.tensor_names = list(args)
         ctx.save_for_backward(*map(args.get, ctx.tensor_names))
 
     def gradients(self, ctx: Any, upstream: Gradients, needed: Sequence[bool]) -> Gradients:
@@ -69,6 +70,8 @@ class Derivative:
         if not has_arrived:
             return (None,) * len(self.inputs)
         args.update(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
+        if _BUNDLE in args:
+            args |= unbundle(args.pop(_BUNDLE))
         args.update(zip(self._wants, needed, strict=True))
         results = self._differentiate(args)
         return tuple(map(results.__getitem__, self._gradients))
@@ -87,4 +90,4 @@ def define_function(name: str, forward: Callable[..., Any], backward: Callable[.
 
 def plain_apply(function: Any) -> Callable[..., Any]:
     """Its `apply` without the wrapper in Python, which serves only `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
