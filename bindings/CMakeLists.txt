@@ -17,6 +17,7 @@ add_library(arcweld_binding MODULE
   head_distill.cpp
   head_stats.cpp
   info.cpp
+  lora_backward.cpp
   loss.cpp
   norm.cpp
   nvfp4.cpp

@@ -32,6 +32,7 @@ add_library(arcweld SHARED
   dense/linear.cpp
   dense/operands.cpp
   dense/quantize.cpp
+  dense/thin_products.cpp
   gemm/cpu/multiply.cpp
   head/arguments.cpp
   head/distill/distill.cpp
@@ -176,6 +177,7 @@ if(ARCWELD_HAS_HOPPER)
     dense/quantize_gate_sm90.cu
     dense/quantize_rows_sm90.cu
     dense/quantize_tiles_sm90.cu
+    dense/thin_products_sm90.cu
     head/backward_sm90.cu
     head/distill/distill_sm90.cu
     head/forward_sm90.cu

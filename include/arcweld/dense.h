@@ -8,3 +8,4 @@
 #include "arcweld/dense/fp8.h"
 #include "arcweld/dense/linear.h"
 #include "arcweld/dense/lora.h"
+#include "arcweld/dense/lora_backward.h"

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from arcweld._cublas import multiply, product
+from arcweld._cublas import multiply
+from arcweld._dense.adapter_gradients import AdapterGradients
 from arcweld._dense.products import cast_weights
 from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
 from arcweld._dense.tiers import aligned, as_rows, is_fused
@@ -37,10 +38,8 @@ class Upstream:
     def __init__(self, grad_out: Tensor, args: Args) -> None:
         self._args = args
         self._rows = as_rows(grad_out).to(args["dtype"])
-        wants_a = any(args.get(f"grad_{slot.a}") is not None for slot in SLOTS)
-        self._grad_xa: Tensor | None = None
-        if args["lora_b"] is not None and (wants_a or args["grad_x"] is not None):
-            self._grad_xa = product(self._rows, args["lora_b"], self._rows.dtype)
+        self._adapters = None if args["lora_b"] is None else AdapterGradients(self._rows, args)
+        self._grad_xa = None if self._adapters is None else self._adapters.grad_xa
         self._prepare()
 
     def _prepare(self) -> None:
@@ -68,18 +67,12 @@ class Upstream:
         return None
 
     def parameter_gradients(self, x: Tensor | None) -> None:
-        """Fills those that the arguments hold. The adapters share one pass over `x`, and one over the upstream."""
-        args, grad_lora_a, grad_lora_b = self._args, None, None
-        for slot, rows, ranks in blocks(args):
+        """Fills those that the arguments hold."""
+        args = self._args
+        for slot, rows, _ in blocks(args):
             if (out := args[f"grad_{slot.weight}"]) is not None and x is not None:
                 multiply(self._rows[:, rows].T, x, out)
             if (out := args[f"grad_{slot.bias}"]) is not None:
                 torch.sum(self._rows[:, rows], 0, dtype=out.dtype, out=out)
-            if (out := args[f"grad_{slot.a}"]) is not None and self._grad_xa is not None and x is not None:
-                if grad_lora_a is None:
-                    grad_lora_a = product(self._grad_xa.T, x, torch.float32)
-                out.copy_(grad_lora_a[ranks])
-            if (out := args[f"grad_{slot.b}"]) is not None:
-                if grad_lora_b is None:
-                    grad_lora_b = product(self._rows.T, as_rows(args["xa"]), torch.float32)
-                torch.mul(grad_lora_b[rows, ranks], args[slot.scale], out=out)
+        if self._adapters is not None and x is not None:
+            self._adapters.fill_a(x)

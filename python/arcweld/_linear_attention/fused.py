@@ -22,7 +22,7 @@ def run_forward(args: Args) -> None:
 
 def run_backward(args: Args) -> None:
     # The kernels write these whether or not they are wanted.
-    gradients = {f"grad_{name}": _or_new(args[f"grad_{name}"], args[name]) for name in "qkv"}
+    gradients: Args = {f"grad_{name}": _or_new(args[f"grad_{name}"], args[name]) for name in "qkv"}
     gradients |= {f"grad_{native}": args[f"grad_{name}"] for native, name in zip("ab", gate_names(args), strict=True)}
     gradients |= {name: args.get(name) for name in ("grad_A_log", "grad_dt_bias")}
     grad_out = args["v"].new_zeros(args["v"].shape) if args["grad_out"] is None else _vectors(args["grad_out"])

@@ -63,7 +63,7 @@ template <int kCols, int kStoredCols, bool kTransposed, class B>
 ARCWELD_DEVICE void issue(Accumulator<1, kCols>& acc, const SharedOperand<kStoredCols, kTransposed>& a, const B& b,
                           bool accumulate) {
   using A = SharedOperand<kStoredCols, kTransposed>;
-  static_assert(A::kRows == kMatrixRows && A::kCols == B::kRows && B::kCols == kCols);
+  static_assert(A::kRows == kMatrixRows && A::kCols == B::kRows && kCols <= B::kCols);
 #pragma unroll
   for (int k = 0; k < B::kRows; k += KStep<2>::kMmaK) {
     gpu::wgmma<gpu::BFloat16, kTransposed, !B::kTransposed>(acc.strips[0], a.template from<!kTransposed>(k),
@@ -73,7 +73,7 @@ ARCWELD_DEVICE void issue(Accumulator<1, kCols>& acc, const SharedOperand<kStore
 
 template <int kCols, int kDepth, class B>
 ARCWELD_DEVICE void issue(Accumulator<1, kCols>& acc, const RegisterMatrix<kDepth>& a, const B& b, bool accumulate) {
-  static_assert(kDepth == B::kRows && B::kCols == kCols);
+  static_assert(kDepth == B::kRows && kCols <= B::kCols);
 #pragma unroll
   for (int k = 0; k < kDepth; k += KStep<2>::kMmaK) {
     gpu::wgmma_from_registers<!B::kTransposed>(acc.strips[0], a.steps[k / KStep<2>::kMmaK],
@@ -92,7 +92,7 @@ ARCWELD_DEVICE void start(Acc& acc, const A& a, const B& b) {
 
 }  // namespace detail
 
-// Starts acc = a * b.
+// Starts acc = a * b, with as many of the columns of `b` as it has.
 template <int kCols, class A, class B>
 ARCWELD_DEVICE void mma(Accumulator<1, kCols>& acc, const A& a, const B& b) {
   detail::start<false>(acc, a, b);

@@ -16,7 +16,7 @@ _PATTERNS = {
     "experts": r"moe|expert|grouped|GroupProblemShape|_proj_|token_gather|arcweld::gemm::[MK]GroupedGemm<",
     # Only the head uses `gemm::Gemm`.
     "head, loss": r"arcweld::(head|loss|softmax|gemm::Gemm<)|cross_entropy|SoftMax|nll_loss|element_mul",
-    "products": r"nvjet|gemm|cublas|cutlass",
+    "products": r"nvjet|gemm|cublas|cutlass|ThinProducts|thin_products",
     "layer ops": r"arcweld|norm|rope|swiglu|geglu",
     "other": "",
 }
