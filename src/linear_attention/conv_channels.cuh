@@ -26,12 +26,6 @@ inline constexpr int kBurstRows = 4;
 
 // The rows that a thread has in flight. With the blocks that fit, a multiprocessor has 64 KiB.
 inline constexpr int kDepth = 8;
-template <int kRows>
-struct Deep : Usual {};
-template <class Layout>
-inline constexpr int kDepthOf = kDepth;
-template <int kRows>
-inline constexpr int kDepthOf<Deep<kRows>> = kRows;
 
 // The 16-byte pieces of one row's slot.
 inline int pieces_of(const Forward& pass) { return norm::pieces_of(pass.x.dtype); }
@@ -53,7 +47,6 @@ template <class Pass, class Layout>
 class Channels {
  public:
   using Pack = norm::Pack;
-  static constexpr int kDepth = kDepthOf<Layout>;
   static constexpr int kBurst = std::is_same_v<Layout, General> ? 1 : kBurstRows;
 
   ARCWELD_DEVICE Channels(const Pass& pass, int first) : pass_(pass), first_(first), count_(pass.channels - first) {}

@@ -7,11 +7,6 @@
 namespace arcweld::conv {
 namespace {
 
-int tuned(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? otherwise : std::atoi(value);
-}
-
 // On a multiprocessor, by their registers.
 template <class Pass>
 constexpr int kResidentBlocks = std::is_same_v<Pass, Forward> ? 4 : 2;
@@ -154,13 +149,13 @@ Schedule schedule_of(const Pass& pass, const Site& site) {
   const int64_t rows = std::max(pass.sequences.rows, 1);
   const int blocks = gpu::multiprocessor_count(site.device) * kResidentBlocks<Pass>;
   const int64_t wave = int64_t{blocks} * kThreads;
-  const int64_t waves = ceil_div(ceil_div(rows, tuned("CONV_RUN", kLongestRun<Pass>)) * packs, wave);
+  const int64_t waves = ceil_div(ceil_div(rows, kLongestRun<Pass>) * packs, wave);
   int length = std::max(static_cast<int>(ceil_div(rows, waves * wave / packs)), shortest);
   if (length > kBurstRows) length = round_up(length, kBurstRows);
   return {.packs = packs,
           .runs = count_runs(pass.sequences.rows, length),
           .run_length = length,
-          .first_wave = blocks * tuned("CONV_PREFETCH", 1),
+          .first_wave = blocks,
           .are_bounds_bad = nullptr};
 }
 
@@ -173,7 +168,7 @@ void launch(const gpu::Stream& stream, Kernel kernel, const Pass& pass, Schedule
   }
   const gpu::Grid grid{.blocks = ceil_div(int64_t{schedule.runs} * schedule.packs, kThreads),
                        .threads = kThreads,
-                       .shared_bytes = tuned("CONV_DEPTH", kDepth) * pieces_of(pass) * kThreads * 16,
+                       .shared_bytes = kDepth * pieces_of(pass) * kThreads * 16,
                        .most_shared_bytes = kDepth * 2 * norm::pieces_of(DType::kFloat32) * kThreads * 16};
   stream.launch(kernel, grid, pass, schedule, rest...);
 }
@@ -185,8 +180,6 @@ void run_cuda(const Forward& pass, Arena& arena, const Site& site) {
   if (arena.is_measuring()) return;
 
   auto* kernel = is_usual(pass, pass.out, pass.x) ? convolve_runs<Usual> : convolve_runs<General>;
-  if (tuned("CONV_DEPTH", 0) == 4) kernel = convolve_runs<Deep<4>>;
-  if (tuned("CONV_DEPTH", 0) == 16) kernel = convolve_runs<Deep<16>>;
   launch(gpu::Stream(site), kernel, pass, schedule_of(pass, site), are_bounds_bad);
 }
 
@@ -202,8 +195,6 @@ void run_cuda(const Backward& pass, Arena& arena, const Site& site) {
 
   auto* kernel =
       is_usual(pass, pass.grad_x, pass.x, pass.grad_out) ? differentiate_runs<Usual> : differentiate_runs<General>;
-  if (tuned("CONV_DEPTH", 0) == 4) kernel = differentiate_runs<Deep<4>>;
-  if (tuned("CONV_DEPTH", 0) == 16) kernel = differentiate_runs<Deep<16>>;
   const gpu::Stream stream(site);
   launch(stream, kernel, pass, schedule, are_bounds_bad, shares);
 
