@@ -16,6 +16,7 @@ LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.
 # Python and PyTorch free little at exit, so only the GoogleTests look for leaks.
 export PYTHONPATH LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive
 # A sanitizer ends the process, so its report would be lost in a captured file descriptor.
+# fp16 touches the same bytes as bf16.
 $python -m pytest -q --capture=sys --dist worksteal --tx "${JOBS:-$(nproc --all)}*popen//python=$python" \
-  -m "not gpu and not unsanitized" tests/test_hazards.py tests/test_reductions.py \
+  -m "not gpu and not unsanitized" -k "not fp16" tests/test_hazards.py tests/test_reductions.py \
   tests/{head,loss,layer,moe,linear_attention,decode,soundness}

@@ -118,7 +118,7 @@ ARCWELD_DEVICE void produce(Shared<Shape>& shared, const Maps& maps, const Sched
   const int first_rank = share.first_group * kGroup;
   if constexpr (Shape::kProjects) {
     const int first_row = schedule.bands[share.band].first_col + share.first_col;
-    shared.lora_b_landed.arrive_expecting(share.stages * kStagePanels * sizeof(Panel));
+    shared.lora_b_landed.arrive_expecting(share.stages * sizeof(shared.wide[0]));
     for (int panel = 0; panel < share.stages * kStagePanels; ++panel) {
       const gpu::GlobalBox<2> box{&maps.lora_b, {first_rank, first_row + panel * kMatrixRows}};
       gpu::tma_load(&shared.lora_b[panel], box, shared.lora_b_landed);

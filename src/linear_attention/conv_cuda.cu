@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Backward>)
 // Forward's runs are short, so that multiprocessors finish together and a run finds the rows before it in L2. Each of
 // backward's leaves a share, so they are as long as its sums allow.
 template <class Pass>
-constexpr int kLongestRun = std::is_same_v<Pass, Forward> ? 32 : kLongestChain;
+constexpr int kLongestRun = std::is_same_v<Pass, Forward> ? 24 : kLongestChain;
 
 // Whole waves of blocks. The cut depends on the sizes and the device alone, and so does the order of the parameters'
 // sums.

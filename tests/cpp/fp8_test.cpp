@@ -34,8 +34,8 @@ float decode(Byte byte) {
 template <class Value>
 std::vector<float> table(int rows, int cols, const Value& value) {
   std::vector<float> values;
-  for (int row = 0; row < rows; ++row) {
-    for (int col = 0; col < cols; ++col) values.push_back(value(row, col));
+  for (int line = 0; line < rows; ++line) {
+    for (int index = 0; index < cols; ++index) values.push_back(value(line, index));
   }
   return values;
 }

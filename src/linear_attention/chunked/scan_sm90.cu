@@ -59,10 +59,10 @@ ARCWELD_DEVICE int chunk_at(const Span& span, int step) {
 template <int kCols>
 ARCWELD_DEVICE void multicast_half(SharedMatrix<kCols>& shared, const SharedMatrix<kCols>& image, int slice,
                                    gpu::Barrier& landed) {
-  constexpr int kBytes = sizeof(image) / kSlices;
+  constexpr size_t kBytes = sizeof(image) / kSlices;
   gpu::ptx::cp_async_bulk(gpu::ptx::space_cluster, gpu::ptx::space_global,
                           reinterpret_cast<std::byte*>(&shared) + slice * kBytes,
-                          reinterpret_cast<const std::byte*>(&image) + slice * kBytes, kBytes, landed.state(),
+                          reinterpret_cast<const std::byte*>(&image) + slice * kBytes, uint32_t{kBytes}, landed.state(),
                           std::uint16_t{(1U << kSlices) - 1});
 }
 

@@ -29,7 +29,10 @@ using WideRegisters = RegisterMatrix<kHeadSize>;
 
 // A thread's entries of a vector in shared memory that has one for each row of a matrix, or for each column.
 struct ByRow {
-  ARCWELD_DEVICE explicit ByRow(const float* vector) : values{vector[SquareSums::row(0)], vector[SquareSums::row(1)]} {}
+  ARCWELD_DEVICE explicit ByRow(const float* vector) {
+#pragma unroll
+    for (int r = 0; r < SquareSums::kOwnRows; ++r) values[r] = vector[SquareSums::row(r)];
+  }
   ARCWELD_DEVICE float operator[](int r) const { return values[r]; }
 
   float values[SquareSums::kOwnRows];

@@ -40,12 +40,12 @@ struct Block {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto b = std::bit_cast<gpu::Vector<uint32_t>>(rows[half][gpu::lane_index()]);
-      float* out = &sums.values[4 * half];
+      float* out = half == 0 ? sums.values : sums.values + 4;
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         const auto bits = [&](int index) { return __float_as_uint(left.values[4 * step + index]); };
         const uint32_t a[] = {bits(0), bits(2), bits(1), bits(3)};
-        gpu::mma_tf32_16x8x8(out[0], out[1], out[2], out[3], a, &b.values[2 * step]);
+        gpu::mma_tf32_16x8x8(out[0], out[1], out[2], out[3], a, step == 0 ? b.values : b.values + 2);
       }
     }
   }

@@ -60,7 +60,7 @@ def _fused_rule(name, dice):
         count=(1, 2, 8),
         length=(1, 64, 128, 256),
         heads=(1, 2),
-        group=(1, 2, 3),
+        group=(1, 2, 5),
     )
     sizes |= _sequences(dice, sizes.pop("count"), sizes.pop("length"))
     sizes |= {"value_heads": sizes["heads"] * sizes.pop("group"), "key_size": 128, "value_size": 128}
