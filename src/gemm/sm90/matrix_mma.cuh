@@ -53,6 +53,7 @@ ARCWELD_DEVICE RegisterMatrix<kCols> operand(RegisterMatrix<kCols> matrix) {
   return matrix;
 }
 
+// By index: after this much inlining, the compiler no longer unrolls the range-for of `pin_registers`.
 template <int kCols>
 ARCWELD_DEVICE void pin(Accumulator<1, kCols>& acc) {
 #pragma unroll
