@@ -3,6 +3,7 @@
 #include <array>
 #include <functional>
 #include <numeric>
+#include <stdexcept>
 
 #include "shared.h"
 
@@ -148,12 +149,38 @@ Fp8Matrix quantized(const Call& call, std::string_view values, std::string_view 
   return {.values = call.tensor(values), .scales = call.tensor(scales)};
 }
 
-void quantize(Call& call) { fp8_quantize(call.tensor("x"), quantized(call, "values", "scales"), call.context()); }
+std::vector<TensorView> blocks(const Call& call) {
+  std::vector<TensorView> found;
+  for (const std::string_view name : {"block0", "block1", "block2"}) {
+    if (call.has(name)) found.push_back(rows(call, name));
+  }
+  return found;
+}
+
+// Those of a contiguous matrix or vector.
+MutableTensorView row_range(const MutableTensorView& tensor, std::int64_t first, std::int64_t count) {
+  if (!tensor.is_contiguous() || first + count > tensor.shape()[0]) throw std::logic_error("the blocks don't fit");
+  const std::int64_t width = tensor.rank() == 1 ? 1 : tensor.shape()[1];
+  return {static_cast<std::byte*>(tensor.mutable_data()) + first * width * size_of(tensor.dtype()), tensor.dtype(),
+          tensor.rank() == 1 ? Dims{count} : Dims{count, width}, tensor.device()};
+}
+
+// The blocks, one below the other.
+void quantize(Call& call) {
+  const Fp8Matrix out = quantized(call, "values", "scales");
+  std::int64_t first = 0;
+  for (const TensorView& block : blocks(call)) {
+    const std::int64_t count = block.shape()[0];
+    fp8_quantize(block, {.values = row_range(out.values, first, count), .scales = row_range(out.scales, first, count)},
+                 call.context());
+    first += count;
+  }
+}
 
 void quantize_normed(Call& call) {
-  const MutableTensorView normed = call.tensor("normed");
+  const MutableTensorView normed = rows(call, "normed");
   const Fp8Norm norm{call.optional_tensor("weight"), call.number("eps"), call.flag("zero_centered"), normed.dtype()};
-  fp8_quantize_normed(call.tensor("x"), norm, quantized(call, "values", "scales"),
+  fp8_quantize_normed(rows(call, "x"), norm, quantized(call, "values", "scales"),
                       call.flag("fills_normed") ? std::optional(normed) : std::nullopt, call.context());
 }
 
@@ -168,11 +195,7 @@ Fp8Layouts layouts(const Call& call) {
 }
 
 void quantize_columns(Call& call) {
-  std::vector<TensorView> blocks;
-  for (const std::string_view name : {"block0", "block1", "block2"}) {
-    if (call.has(name)) blocks.push_back(call.tensor(name));
-  }
-  call.run_in_workspace(fp8_quantize_columns_workspace_bytes, fp8_quantize_columns, blocks,
+  call.run_in_workspace(fp8_quantize_columns_workspace_bytes, fp8_quantize_columns, blocks(call),
                         std::optional<TensorView>(call.optional_tensor("factors")), layouts(call));
 }
 

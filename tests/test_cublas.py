@@ -27,7 +27,7 @@ def test_a_sum_in_fp8_keeps_its_last_term(gpu):
     ones = torch.ones(16, 128 * 128 + 16).to(torch.float8_e4m3fn).view(torch.uint8).to(gpu)
     left = Fp8(ones.clone(), torch.ones(16, device=gpu))
     left.values[:, :-1] = 0
-    assert multiply(left, ones, None, torch.empty(16, 16, device=gpu)).unique().tolist() == [1]
+    assert multiply(left, Fp8(ones, left.scales)).unique().tolist() == [1]
 
 
 @pytest.mark.parametrize("addend", ["none", "a bias", "the result"])

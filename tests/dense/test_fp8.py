@@ -69,11 +69,13 @@ def test_several_tiles_for_each_block(gpu, name, dtype):
 def quantized_every_way(x, factors):
     rows, cols = x.shape
     alone, beside, length = Fp8.empty(rows, cols, x.device), Fp8.empty(rows, cols, x.device), (rows + 31) // 16 * 16
-    quantize(x, alone)
+    blocks, joined = [each for each in x.tensor_split([16, 160]) if len(each)], Fp8.empty(rows, cols, x.device)
+    quantize([x], alone)
+    quantize(blocks, joined)
     columns = quantize_columns([x], length, factors, beside)
-    stacked = quantize_columns([each for each in x.tensor_split([16, 160]) if len(each)], length)
+    stacked = quantize_columns(blocks, length)
     transposed = [transpose(source, alone.scales, length) for source in (x, alone.values)]
-    return dict(enumerate(each.cpu() for each in (*alone, *beside, *columns, *stacked, *transposed)))
+    return dict(enumerate(each.cpu() for each in (*alone, *joined, *beside, *columns, *stacked, *transposed)))
 
 
 @pytest.mark.parametrize("shape", [(1, 16), (129, 144), (300, 2064), (3, 16_400)], ids=str)
@@ -95,7 +97,7 @@ def test_the_norm_quantises_its_own_result(device, dtypes, width):
     normed, results = x.new_empty(x.shape, dtype=dtype), [Fp8.empty(*x.shape, device) for _ in range(3)]
     for out, fills in zip(results, (False, True), strict=False):
         quantize_normed(x, norm, out, normed, fills_normed=fills)
-    quantize(normed, results[2])
+    quantize([normed], results[2])
     for each in results[:2]:
         assert_same_bits(each._asdict(), results[2]._asdict())
     torch.testing.assert_close(normed, arcweld.rms_norm(x, **norm, out_dtype=dtype))
@@ -266,7 +268,7 @@ def test_what_attention_keeps_is_not_kept_again(device):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
             out = arcweld.linear(x, weight, precision="fp8")
-        return [each for each in saved if each.shape == x.shape], *torch.autograd.grad(out, weight, out)
+        return [each for each in saved if each.numel() == x.numel()], *torch.autograd.grad(out, weight, out)
 
     ((kept,), gradient), ((quantized,), expected) = run(x), run(x.clone())
     assert (kept.data_ptr(), quantized.dtype) == (x.data_ptr(), torch.uint8)

@@ -29,7 +29,7 @@ class AdapterGradients:
             )
         )
         if self._is_fused:
-            self.grad_xa = xa.new_empty(xa.shape)
+            self.grad_xa = xa.new_empty(*xa.shape)
             self._run("b", {"grad_out": aligned(rows), "xa": aligned(xa), "lora_b": lora_b})
             return
         self.grad_xa = product(rows, lora_b, rows.dtype)

@@ -1,8 +1,10 @@
 """The three products in FP8, on either tier. docs/fp8.md has the recipe.
 
-An op gets its input twice: as `x`, and quantised as `x8` and `x_scales`. Each pass quantises the weights for itself.
+An op gets its input twice: as `x`, and its rows quantised as `x8` and `x_scales`.
+Each pass quantises the weights for itself.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,33 +15,47 @@ from arcweld._dense.adapters import with_adapters
 from arcweld._dense.gradients import Upstream
 from arcweld._dense.layers import Layers, Norm
 from arcweld._dense.products import Product, cast_biases
-from arcweld._dense.quantize import Fp8, multiply, padded, quantize, quantize_columns, quantize_normed, transpose
-from arcweld._dense.slots import NO_WEIGHTS, SLOTS, blocks, total_width
-from arcweld._dense.tiers import as_rows, is_fused, optional_rows
+from arcweld._dense.quantize import (
+    Fp8,
+    multiply,
+    multiply_columns,
+    padded,
+    quantize,
+    quantize_columns,
+    quantize_normed,
+    transpose,
+)
+from arcweld._dense.slots import GRAD_WEIGHTS, NO_WEIGHTS, SLOTS, weights_of, widths
+from arcweld._dense.tiers import is_fused, optional_rows, split
 from arcweld._layer.norm import rms_backward
 from arcweld._library import Allocator, Args, Op, call_native, is_transformed
 
 _VIEWS = frozenset(("ViewBackward0", "TransposeBackward0", "PermuteBackward0"))
 _QUANTIZED: dict[str, Allocator] = {
-    "x8": lambda args: args["x"].new_empty(args["x"].shape, dtype=torch.uint8),
-    "x_scales": lambda args: args["x"].new_empty(args["x"].shape[:-1], dtype=torch.float32),
+    "x8": lambda args: args["x"].new_empty(_count_rows(args), args["x"].shape[-1], dtype=torch.uint8),
+    "x_scales": lambda args: args["x"].new_empty(_count_rows(args), dtype=torch.float32),
 }
 
 
+def _count_rows(args: Args) -> int:
+    return math.prod(args["x"].shape[:-1])  # type: ignore[no-any-return]
+
+
 def _run_norm(args: Args) -> None:
-    norm, normed = {name: args[name] for name in Norm._fields}, as_rows(args["out"])
-    quantize_normed(as_rows(args["x"]), norm, _quantized_input(args), normed, fills_normed=args["fills_out"])
+    norm = {name: args[name] for name in Norm._fields}
+    quantize_normed(args["x"], norm, _quantized_input(args), args["out"], fills_normed=args["fills_out"])
 
 
 _quantize = Op(
     "fp8_quantize(Tensor x) -> (Tensor x8, Tensor x_scales)",
     results=_QUANTIZED,
-    run=lambda args: quantize(as_rows(args["x"]), _quantized_input(args)),
+    run=lambda args: quantize([args["x"]], _quantized_input(args)),
+    is_constant=True,
 )
 _norm = Op(
     "rms_norm_fp8(Tensor x, Tensor? weight, float eps, bool zero_centered, ScalarType dtype, bool fills_out)"
     " -> (Tensor out, Tensor x8, Tensor x_scales)",
-    results={"out": lambda args: args["x"].new_empty(args["x"].shape, dtype=args["dtype"]), **_QUANTIZED},
+    results={"out": lambda args: args["x"].new_empty(*args["x"].shape, dtype=args["dtype"]), **_QUANTIZED},
     run=_run_norm,
     backward=rms_backward,
 )
@@ -56,13 +72,11 @@ def with_quantized_input(x: Tensor, layers: Layers, *quantized: Tensor) -> Args:
     """`quantized` is from the norm, if there was one."""
     if quantized:
         return with_adapters(x, layers) | {"x8": quantized[0], "x_scales": quantized[1]}
-    args = with_adapters(x, layers)
-    with torch.no_grad():
-        return args | _quantize.by_name({"x": x})
+    return with_adapters(x, layers) | _quantize.by_name({"x": x})
 
 
 def _quantized_input(args: Args) -> Fp8:
-    return Fp8(as_rows(args["x8"]), args["x_scales"].flatten())
+    return Fp8(args["x8"], args["x_scales"])
 
 
 def _is_kept_by_attention(x: Tensor) -> bool:
@@ -97,10 +111,9 @@ class Fp8Product(Product):
 
     @staticmethod
     def of(x: Tensor, args: Args) -> "Fp8Product":
-        joined, weights = Fp8.empty(total_width(args), x.shape[-1], x.device), []
-        for slot, rows, _ in blocks(args):
-            quantize(args[slot.weight], part := joined.part(rows))
-            weights.append(part.values)
+        sizes = widths(args)
+        quantize(weights_of(args), joined := Fp8.empty(sum(sizes), x.shape[-1], x.device))
+        weights = list(split(joined.values, sizes))
         others = cast_biases(args, x.dtype, len(weights)), optional_rows(args["xa"]), args["lora_b"]
         return Fp8Product(x, weights, *others, quantized=_quantized_input(args), col_scales=joined.scales)
 
@@ -122,7 +135,7 @@ class Fp8Product(Product):
 
 
 def _sum_terms(left: Fp8, right: Fp8, lora_left: Tensor | None, lora_right: Tensor | None) -> Tensor:
-    sums = multiply(left, *right, left.scales.new_empty((len(left.values), len(right.values))))
+    sums = multiply(left, right)
     if lora_left is not None and lora_right is not None:
         sums.addmm_(lora_left.float(), lora_right.float().T)
     return sums
@@ -131,19 +144,15 @@ def _sum_terms(left: Fp8, right: Fp8, lora_left: Tensor | None, lora_right: Tens
 class Fp8Upstream(Upstream):
     def _prepare(self) -> None:
         args, (count, width), device = self._args, self._rows.shape, self._rows.device
-        gradients = ((rows, args[f"grad_{slot.weight}"]) for slot, rows, _ in blocks(args))
-        self._weight_gradients = [(rows, out) for rows, out in gradients if out is not None]
-        self._args = args | {f"grad_{slot.weight}": None for slot in SLOTS}
-
         upright = None
         if args["grad_x"] is not None:
-            self._joined = quantize_columns([args[slot.weight] for slot, _, _ in blocks(args)], width)
+            self._joined = quantize_columns(weights_of(args), width)
             self._upright = upright = Fp8.empty(count, width, device)
-        if self._weight_gradients and count:
+        if count and self._wanted(GRAD_WEIGHTS) is not None:
             # The tokens' scales of x move to this operand, since they differ along the sum.
-            self._transposed = quantize_columns([self._rows], padded(count), args["x_scales"].flatten(), upright)
+            self._transposed = quantize_columns([self._rows], padded(count), args["x_scales"], upright)
         elif upright is not None:
-            quantize(self._rows, upright)
+            quantize([self._rows], upright)
 
     def is_fused(self) -> bool:
         return is_fused(self._rows)
@@ -162,14 +171,12 @@ class Fp8Upstream(Upstream):
             lora_a = None if self._grad_xa is None else self._args["lora_a"].T
             out.copy_(_sum_terms(self._upright, self._joined, self._grad_xa, lora_a))
 
-    def parameter_gradients(self, x: Tensor | None) -> None:
+    def _weight_gradients(self, x: Tensor | None, outs: list[Tensor | None]) -> None:
         args = self._args
-        if self._weight_gradients and len(self._rows):
-            source = as_rows(args["x8"]) if x is None else x
-            transposed = transpose(source, args["x_scales"].flatten(), self._transposed.values.shape[1])
-            for rows, out in self._weight_gradients:
-                multiply(self._transposed.part(rows), transposed, None, out)
-        else:
-            for _, out in self._weight_gradients:
+        if self._rows.shape[0]:
+            transposed = transpose(args["x8"] if x is None else x, args["x_scales"], self._transposed.values.shape[1])
+            multiply_columns(self._transposed, transposed, widths(args), outs)
+            return
+        for out in outs:
+            if out is not None:
                 out.zero_()
-        super().parameter_gradients(x)

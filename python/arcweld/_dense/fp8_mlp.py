@@ -12,8 +12,8 @@ from arcweld._dense.gates import gating_of
 from arcweld._dense.layers import Linear
 from arcweld._dense.linear import declare_layer
 from arcweld._dense.precisions import PRECISIONS
-from arcweld._dense.quantize import Fp8, multiply, padded, quantize_columns, quantize_gate_gradients, transpose
-from arcweld._dense.tiers import as_rows
+from arcweld._dense.quantize import Fp8, multiply_columns, padded, quantize_columns, quantize_gate_gradients, transpose
+from arcweld._dense.tiers import as_rows, cast
 from arcweld._layer.activation import GATE_SCHEMA
 from arcweld._library import Args, Op
 
@@ -41,16 +41,16 @@ def _input_gradient(upstream: Fp8, weights: Sequence[Tensor], out: Tensor) -> No
 
 def _through_down(args: Args) -> tuple[Fp8, Fp8]:
     """The gradient of the gate and up, by columns and upright. What else it allocates is free on return."""
-    gate_up, scales = as_rows(args["gate_up"]), args["x_scales"].flatten()
-    upstream = as_rows(args["grad_out"]).to(gate_up.dtype)
-    upright = Fp8.empty(len(upstream), upstream.shape[1], upstream.device)
-    columns = quantize_columns([upstream], padded(len(upstream)), scales, upright)
-    grad_activated = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
+    gate_up, scales = as_rows(args["gate_up"]), args["x_scales"]
+    upstream = cast(as_rows(args["grad_out"]), gate_up.dtype)
+    count, width = upstream.shape
+    upright = Fp8.empty(count, width, upstream.device)
+    columns = quantize_columns([upstream], padded(count), scales, upright)
+    grad_activated = gate_up.new_empty(count, gate_up.shape[1] // 2)
     _input_gradient(upright, [args["weight0"]], grad_activated)
-    factors = args["normed_scales"].flatten()
+    factors = args["normed_scales"]
     by_columns, by_rows, activated = quantize_gate_gradients(grad_activated, gate_up, gating_of(args), factors, scales)
-    if args["grad_weight0"] is not None:
-        multiply(columns, activated, None, args["grad_weight0"])
+    multiply_columns(columns, activated, [width], [args["grad_weight0"]])
     return by_columns, by_rows
 
 
@@ -58,11 +58,10 @@ def _run_backward(args: Args) -> None:
     columns, upright = _through_down(args)
     names = [name for name in ("gate", "up") if args[name] is not None]
     if args["grad_normed"] is not None:
-        _input_gradient(upright, [args[name] for name in names], as_rows(args["grad_normed"]))
-    transposed = transpose(as_rows(args["normed8"]), args["normed_scales"].flatten(), columns.values.shape[1])
-    for index, name in enumerate(names):
-        if (out := args[f"grad_{name}"]) is not None:
-            multiply(columns.part(slice(index * len(out), (index + 1) * len(out))), transposed, None, out)
+        _input_gradient(upright, [args[name] for name in names], args["grad_normed"])
+    transposed = transpose(args["normed8"], args["normed_scales"], columns.values.shape[1])
+    sizes = [args[name].shape[0] for name in names]
+    multiply_columns(columns, transposed, sizes, [args[f"grad_{name}"] for name in names])
 
 
 _FIRST_PRODUCT = {"normed": "x", "normed8": "x8", "normed_scales": "x_scales", "gate": "weight0", "up": "weight1"}
@@ -72,7 +71,9 @@ _backward = Op(
     f"mlp_fp8_backward(Tensor grad_out, {_SHARED}, Tensor x_scales, Tensor weight0, "
     f"{', '.join(f'bool wants_grad_{name}' for name in _INPUTS)}) -> "
     f"({', '.join(f'Tensor? grad_{name}' for name in _INPUTS)})",
-    results={"grad_normed": lambda args: args["gate_up"].new_empty(args["normed8"].shape)},
+    results={
+        "grad_normed": lambda args: args["gate_up"].new_empty(*args["gate_up"].shape[:-1], args["normed8"].shape[1])
+    },
     run=_run_backward,
 )
 _mlp = declare_layer("mlp", _FP8, "activated", _backward, None, f"Tensor normed, Tensor activated, {_SHARED}")

@@ -1,13 +1,24 @@
 """The backward products of layers that share an input, on either tier."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from arcweld._cublas import multiply
 from arcweld._dense.adapter_gradients import AdapterGradients
 from arcweld._dense.products import cast_weights
-from arcweld._dense.slots import NO_WEIGHTS, PACKED_SCHEMA, SLOTS, blocks, layers_schema, parameter_names
-from arcweld._dense.tiers import aligned, as_rows, cast, is_fused
+from arcweld._dense.slots import (
+    GRAD_BIASES,
+    GRAD_WEIGHTS,
+    NO_WEIGHTS,
+    PACKED_SCHEMA,
+    SLOTS,
+    layers_schema,
+    parameter_names,
+    widths,
+)
+from arcweld._dense.tiers import aligned, as_rows, cast, is_fused, split
 from arcweld._library import Args, call_native
 
 
@@ -59,7 +70,8 @@ class Upstream:
         """A single term has nothing to fuse, and stays on cuBLAS."""
         if (len(self._weights) > 1 or self._grad_xa is not None) and self.is_fused():
             return self.run_fused("linear_backward", {"grad_x": out})
-        terms = list(zip(self._rows.split([len(each) for each in self._weights], 1), self._weights, strict=True))
+        parts = self._rows.split(widths(self._args), 1) if len(self._weights) > 1 else [self._rows]
+        terms = list(zip(parts, self._weights, strict=True))
         if self._grad_xa is not None:
             terms.append((self._grad_xa, self._args["lora_a"]))
         for index, (left, right) in enumerate(terms):
@@ -68,11 +80,23 @@ class Upstream:
 
     def parameter_gradients(self, x: Tensor | None) -> None:
         """Fills those that the arguments hold."""
-        args = self._args
-        for slot, rows, _ in blocks(args):
-            if (out := args[f"grad_{slot.weight}"]) is not None and x is not None:
-                multiply(self._rows[:, rows].T, x, out)
-            if (out := args[f"grad_{slot.bias}"]) is not None:
-                torch.sum(self._rows[:, rows], 0, dtype=out.dtype, out=out)
+        if (outs := self._wanted(GRAD_WEIGHTS)) is not None:
+            self._weight_gradients(x, outs)
+        if (outs := self._wanted(GRAD_BIASES)) is not None:
+            for part, out in zip(self._rows.split(widths(self._args), 1), outs, strict=True):
+                if out is not None:
+                    torch.sum(part, 0, dtype=out.dtype, out=out)
         if self._adapters is not None and x is not None:
             self._adapters.fill_a(x)
+
+    def _wanted(self, names: Sequence[str]) -> list[Tensor | None] | None:
+        """A gradient or None for each layer, unless none is wanted."""
+        for name in names:
+            if self._args.get(name) is not None:
+                return [self._args[each] for each in names[: len(widths(self._args))]]
+        return None
+
+    def _weight_gradients(self, x: Tensor | None, outs: list[Tensor | None]) -> None:
+        for part, out in zip(split(self._rows.t(), widths(self._args)), outs, strict=True):
+            if out is not None and x is not None:
+                multiply(part, x, out)

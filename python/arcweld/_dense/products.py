@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from arcweld._cublas import multiply
-from arcweld._dense.slots import NO_WEIGHTS, SLOTS
+from arcweld._dense.slots import NO_WEIGHTS, SLOTS, weights_of
 from arcweld._dense.tiers import aligned, aligned_rows, as_rows, cast, is_fused, optional_rows
 from arcweld._library import Args, call_native
 
 
 def cast_weights(args: Args, dtype: torch.dtype) -> list[Tensor]:
     """Under autocast, each pass casts them for itself, so that no copy is kept."""
-    return [cast(weight, dtype) for slot in SLOTS if (weight := args.get(slot.weight)) is not None]
+    return [cast(weight, dtype) for weight in weights_of(args)]
 
 
 def cast_biases(args: Args, dtype: torch.dtype, count: int) -> list[Tensor | None]:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from arcweld._cublas import endangered_terms
 from arcweld._dense.gates import differentiate_gate
-from arcweld._dense.tiers import aligned, has_kernels, is_fused
+from arcweld._dense.tiers import aligned, aligned_rows, as_rows, has_kernels, is_fused, split
 from arcweld._library import CONSTANTS, Args, call_native
 
 GRANULE = 16  # Of every width.
@@ -20,6 +20,7 @@ _LARGEST = 448
 # Left to themselves, tensor cores sum FP8 in about 14 bits, and a longer sum would begin to drop its terms.
 _MOST_FAST_TERMS = 2**14
 _EMULATED_BLOCK = 2**13
+_BLOCKS = ("block0", "block1", "block2")
 
 
 class Fp8(NamedTuple):
@@ -30,30 +31,32 @@ class Fp8(NamedTuple):
 
     @staticmethod
     def empty(rows: int, cols: int, device: torch.device) -> "Fp8":
-        values = torch.empty((rows, cols), dtype=torch.uint8, device=device)
+        values = torch.empty(rows, cols, dtype=torch.uint8, device=device)
         return Fp8(values, values.new_empty(rows, dtype=torch.float32))
 
-    def part(self, rows: slice) -> "Fp8":
-        return Fp8(self.values[rows], self.scales[rows])
 
-
-def quantize(x: Tensor, out: Fp8) -> None:
-    if has_kernels(x):
-        return call_native("fp8_quantize", {"x": aligned(x), "values": out.values, "scales": out.scales})
-    largest = x.abs().amax(1).float()
-    torch.clamp(largest * (1 / _LARGEST), min=torch.finfo(torch.float32).tiny, out=out.scales)
-    out.values.copy_(_round(x, out.scales))
+def quantize(blocks: Sequence[Tensor], out: Fp8) -> None:
+    """The rows of the blocks, one below the other."""
+    if has_kernels(blocks[0]):
+        args = dict(zip_longest(_BLOCKS, map(aligned_rows, blocks)))
+        return call_native("fp8_quantize", args | {"values": out.values, "scales": out.scales})
+    start = 0
+    for x in (as_rows(each.detach()) for each in blocks):
+        rows = slice(start, start := start + len(x))
+        largest = x.abs().amax(1).float()
+        torch.clamp(largest * (1 / _LARGEST), min=torch.finfo(torch.float32).tiny, out=out.scales[rows])
+        out.values[rows] = _round(x, out.scales[rows])
     return None
 
 
 def quantize_normed(x: Tensor, norm: Args, out: Fp8, normed: Tensor, *, fills_normed: bool) -> None:
     """`norm` has the settings of `rms_norm`, and `normed` the dtype that its result is rounded to."""
-    if is_fused(normed) and x.shape[1] <= CONSTANTS["Fp8Norm::kMaxWidth"]:
-        inputs = {"x": aligned(x), **norm, "weight": aligned(norm["weight"])}
+    if is_fused(normed) and x.shape[-1] <= CONSTANTS["Fp8Norm::kMaxWidth"]:
+        inputs = {"x": aligned_rows(x), **norm, "weight": aligned(norm["weight"])}
         call_native("fp8_quantize_normed", inputs | out._asdict() | {"normed": normed, "fills_normed": fills_normed})
     else:
         call_native("rms_norm", {"x": x, **norm, "out": normed})
-        quantize(normed, out)
+        quantize([normed], out)
 
 
 def padded(tokens: int) -> int:
@@ -66,7 +69,7 @@ def _round(x: Tensor, scales: Tensor) -> Tensor:
 
 def transpose(x: Tensor, scales: Tensor, length: int) -> Tensor:
     """Of the values that `quantize` gave with `scales`, padded to `length`. `x` is those values, or their source."""
-    out = x.new_empty((x.shape[1], length), dtype=torch.uint8)
+    out = x.new_empty(x.shape[1], length, dtype=torch.uint8)
     if has_kernels(x):
         call_native("fp8_transpose", {"x": aligned(x), "scales": scales, "out": out})
     else:
@@ -84,14 +87,14 @@ def quantize_columns(
     """
     out = Fp8.empty(blocks[0].shape[1], length, blocks[0].device)
     if has_kernels(blocks[0]):
-        args = dict(zip_longest(("block0", "block1", "block2"), map(aligned, blocks)))
+        args = dict(zip_longest(_BLOCKS, map(aligned, blocks)))
         args |= {"factors": factors, "transposed_values": out.values, "transposed_scales": out.scales}
         call_native("fp8_quantize_columns", args | dict(zip_longest(Fp8._fields, upright or ())))
         return out
     x = blocks[0] if len(blocks) == 1 else torch.cat([each.float() for each in blocks])
     if upright is not None:
-        quantize(x, upright)
-    quantize((x if factors is None else x * factors[:, None]).T, Fp8(out.values[:, : len(x)], out.scales))
+        quantize([x], upright)
+    quantize([(x if factors is None else x * factors[:, None]).T], Fp8(out.values[:, : len(x)], out.scales))
     out.values[:, len(x) :] = 0
     return out
 
@@ -100,11 +103,11 @@ def quantize_gate_gradients(
     grad_activated: Tensor, gate_up: Tensor, gating: Args, factors: Tensor, activated_scales: Tensor
 ) -> tuple[Fp8, Fp8, Tensor]:
     """The gradient of `gate_up` in both layouts of `quantize_columns`, and the activation's `transpose`."""
-    (count, width), length = gate_up.shape, padded(len(gate_up))
+    (count, width), length = gate_up.shape, padded(gate_up.shape[0])
     upright = Fp8.empty(count, width, gate_up.device)
     if is_fused(gate_up):
         columns = Fp8.empty(width, length, gate_up.device)
-        activated = columns.values.new_empty((width // 2, length))
+        activated = columns.values.new_empty(width // 2, length)
         args = {"grad_activated": grad_activated, "gate_up": aligned(gate_up), **gating}
         args |= {"factors": factors, "activated_scales": activated_scales, "activated": activated}
         args |= {"transposed_values": columns.values, "transposed_scales": columns.scales, **upright._asdict()}
@@ -116,24 +119,36 @@ def quantize_gate_gradients(
     return columns, upright, transpose(activated, activated_scales, length)
 
 
-def multiply(left: Fp8, right: Tensor, right_scales: Tensor | None, out: Tensor) -> Tensor:
-    """`left @ right.T`, without Arcweld's GEMM. It rounds once, to the dtype of `out`."""
-    values = left.values
-    if endangered_terms(values, right.T):
-        values, right = (pad(each, (0, padded(each.shape[1]) - each.shape[1])) for each in (values, right))
-    a, b, scales = values.view(_E4M3), right.view(_E4M3).T, left.scales[:, None]
-    is_fast = len(b) <= _MOST_FAST_TERMS
+def multiply(left: Fp8, right: Fp8) -> Tensor:
+    """`left @ right.T` in float32, without Arcweld's GEMM."""
+    a, b = left.values, right.values
+    if endangered_terms(a, b.T):
+        a, b = (pad(each, (0, padded(each.shape[1]) - each.shape[1])) for each in (a, b))
+    return _sum_products(a.view(_E4M3), b.view(_E4M3).T).mul_(left.scales[:, None]).mul_(right.scales)
+
+
+def multiply_columns(left: Fp8, right: Tensor, sizes: Sequence[int], outs: Sequence[Tensor | None]) -> None:
+    """`left @ right.T`, cut into blocks of so many rows. Each is rounded once, unless it is None and not wanted.
+
+    Both are `padded` transposes, so cuBLAS endangers no term. `right` has no scales.
+    """
+    values, scales, b = left.values.view(_E4M3), left.scales.unsqueeze(1), right.view(_E4M3).t()
+    is_fast, ones = b.shape[0] <= _MOST_FAST_TERMS, None
+    for a, by_row, out in zip(split(values, sizes), split(scales, sizes), outs, strict=True):
+        if out is None:
+            continue
+        if out.dtype == torch.bfloat16 and has_kernels(a):  # The only result that every release has for scales by row.
+            ones = scales.new_ones(1, b.shape[1]) if ones is None else ones
+            torch._scaled_mm(a, b, by_row, ones, out_dtype=out.dtype, use_fast_accum=is_fast, out=out)
+        else:
+            torch.mul(_sum_products(a, b), by_row, out=out)
+
+
+def _sum_products(a: Tensor, b: Tensor) -> Tensor:
     if not (has_kernels(a) and len(a)):
-        sums = _exact_product(a, b)
-    elif out.dtype == torch.bfloat16:  # The only result that every release has for scales by row.
-        cols = scales.new_ones(len(right)) if right_scales is None else right_scales
-        return torch._scaled_mm(a, b, scales, cols[None], out_dtype=out.dtype, use_fast_accum=is_fast, out=out)
-    else:
-        one = scales.new_ones(())
-        sums = torch._scaled_mm(a, b, one, one, out_dtype=torch.float32, use_fast_accum=is_fast)
-    if right_scales is None:
-        return torch.mul(sums, scales, out=out)
-    return torch.mul(sums.mul_(scales), right_scales, out=out)
+        return _exact_product(a, b)
+    one = a.new_ones((), dtype=torch.float32)
+    return torch._scaled_mm(a, b, one, one, out_dtype=torch.float32, use_fast_accum=len(b) <= _MOST_FAST_TERMS)
 
 
 def _exact_product(a: Tensor, b: Tensor) -> Tensor:

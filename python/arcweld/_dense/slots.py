@@ -25,6 +25,8 @@ SLOTS = tuple(Slot(*(f"{field}{index}" for field in Slot._fields)) for index in 
 PACKED_SCHEMA = "Tensor? xa, Tensor? lora_a, Tensor? lora_b"
 NO_ADAPTERS: Args = {"xa": None, "lora_a": None, "lora_b": None}
 ADAPTERS = tuple(name for slot in SLOTS for name in (slot.a, slot.b))
+GRAD_WEIGHTS = tuple(f"grad_{slot.weight}" for slot in SLOTS)
+GRAD_BIASES = tuple(f"grad_{slot.bias}" for slot in SLOTS)
 # C++ reads every slot's weight, and the rest of those that have one.
 NO_WEIGHTS: Args = {slot.weight: None for slot in SLOTS}
 
@@ -61,5 +63,13 @@ def blocks(args: Args) -> Iterator[tuple[Slot, slice, slice]]:
         row, rank = row_end, rank_end
 
 
+def weights_of(args: Args) -> list[Tensor]:
+    return [weight for name in NO_WEIGHTS if (weight := args.get(name)) is not None]
+
+
+def widths(args: Args) -> list[int]:
+    return [weight.shape[0] for name in NO_WEIGHTS if (weight := args.get(name)) is not None]
+
+
 def total_width(args: Args) -> int:
-    return sum([weight.shape[0] for name in NO_WEIGHTS if (weight := args.get(name)) is not None])
+    return sum(widths(args))

@@ -1,6 +1,7 @@
 """Which calls Hopper's fused kernels take. It is asked when an op runs, since tracing sees no addresses."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -57,6 +58,11 @@ def aligned_rows(tensor: Tensor | None) -> Tensor | None:
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`to` is slow to find that it has nothing to do."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def split(matrix: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+    """Into blocks of rows, with as few calls of PyTorch as can be."""
+    return matrix.split_with_sizes(sizes) if len(sizes) > 1 else (matrix,)
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from arcweld._modes import is_portable_forced
 from arcweld._native import native
 
 CONSTANTS: dict[str, int] = {str(name): value for name, value in native.constants().items()}
-# The last workspace's size for each bound function. If the next is the same, it takes one call and not two.
-_last_bytes: dict[Callable[..., int | None], int | None] = {}
-_MOST_GUESSED_BYTES = 2**20  # So that a wrong guess costs no memory to speak of.
+# The last workspace's size, by bound function and its first argument's width. A right guess saves a call.
+_last_bytes: dict[Callable[..., int | None], dict[torch.Size, int | None]] = {}
+_MOST_GUESSED_BYTES = 2**23  # A wrong guess is allocated for a moment.
 
 
 @cache
@@ -30,9 +30,10 @@ def call_native(function: str, args: Args) -> None:
     """A workspace lies on the device of the first argument."""
     bound = bind(function, tuple(args))
     values: tuple[Any, ...] = (torch.get_num_threads(), is_portable_forced(), *args.values())
-    size = _last_bytes.get(bound)
-    while (size := bound(None if size is None else values[2].new_empty(size, dtype=torch.uint8), *values)) is not None:
-        _last_bytes[bound] = size if size <= _MOST_GUESSED_BYTES else None
+    first, guesses = values[2], _last_bytes.get(bound)
+    size = None if guesses is None else guesses.get(first.shape[-1:])
+    while (size := bound(None if size is None else first.new_empty(size, dtype=torch.uint8), *values)) is not None:
+        _last_bytes.setdefault(bound, {})[first.shape[-1:]] = size if size <= _MOST_GUESSED_BYTES else None
 
 
 def check_native(function: str, args: Args) -> None:
