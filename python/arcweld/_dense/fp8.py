@@ -38,7 +38,7 @@ _QUANTIZED: dict[str, Allocator] = {
 
 
 def _count_rows(args: Args) -> int:
-    return math.prod(args["x"].shape[:-1])  # type: ignore[no-any-return]
+    return math.prod(args["x"].shape[:-1])
 
 
 def _run_norm(args: Args) -> None:
