@@ -10,7 +10,7 @@ from arcweld._dense.gradients import backward_schema
 from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
-from arcweld._dense.slots import ADAPTERS, PACKED_SCHEMA, layers_schema, parameter_names
+from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, parameter_names
 from arcweld._layer.rotary import check_positions
 from arcweld._library import Allocator, Args, Op
 
@@ -142,7 +142,6 @@ def _declare(precision: Precision) -> Op:
         backward_schema(name, 3, arguments, "q_weight", "k_weight"),
         results={"grad_x": _allocate_grad_x},
         run=lambda args: precision.differentiate(Heads(args).backward(), args),
-        bundled=ADAPTERS,
     )
     results = "q", "k", "v", "q_unnormed", "k_unnormed"
     return Op(

@@ -7,7 +7,7 @@ from torch import Tensor
 from arcweld._dense.gradients import allocate_grad_x, backward_schema
 from arcweld._dense.layers import Checks, Linear, Lora
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
-from arcweld._dense.slots import ADAPTERS, PACKED_SCHEMA, layers_schema
+from arcweld._dense.slots import PACKED_SCHEMA, layers_schema
 from arcweld._dense.tiers import cast
 from arcweld._library import Args, Op
 
@@ -90,7 +90,6 @@ def declare_backward(name: str, count: int, precision: Precision, *others: str) 
         backward_schema(name + precision.suffix, count, f"Tensor grad_out{precision.schema}", *others),
         results={"grad_x": allocate_grad_x},
         run=lambda args: precision.differentiate(args["grad_out"], args),
-        bundled=ADAPTERS,
     )
 
 

@@ -17,7 +17,7 @@ from arcweld._dense.gradients import backward_schema
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.linear import apply_layer, declare_backward, declare_layer
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
-from arcweld._dense.slots import ADAPTERS, PACKED_SCHEMA, layers_schema, total_width
+from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
 from arcweld._dense.spent import is_spent
 from arcweld._dense.tiers import aligned, as_rows, optional_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
@@ -137,7 +137,7 @@ def _declare_down(precision: Precision) -> Op:
     arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}, bool overwrites_x"
     schema = backward_schema(f"gated_down{precision.suffix}", 1, arguments, "residual")
     results = {"grad_x": lambda args: args["x"].detach() if args["overwrites_x"] else like("x")(args)}
-    backward = Op(schema, results=results, run=partial(_run_down_backward, precision), bundled=ADAPTERS)
+    backward = Op(schema, results=results, run=partial(_run_down_backward, precision))
     return declare_layer(
         "gated_down",
         precision,

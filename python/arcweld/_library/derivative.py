@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._library.bundle import bundle, is_checkpointed, unbundle
 from arcweld._library.declaration import Args, Declaration
 
 Gradients = tuple[Tensor | None, ...]
-_BUNDLE = "bundle"
 
 
 class Derivative:
@@ -29,16 +27,15 @@ class Derivative:
         backward: Declaration,
         differentiate: Callable[[Args], Args],
         keep: Callable[[Args], Args] | None = None,
-        bundled: Sequence[str] = (),
     ) -> None:
         self.inputs = tuple(name.removeprefix("grad_") for name in backward.results)
         upstream = {index: f"grad_{name}" for index, name in enumerate(results)}
         self._upstream = {name: index for index, name in upstream.items() if name in backward.arguments}
         self._constants = tuple(index for index, name in upstream.items() if name not in backward.arguments)
         kept = [name for name in backward.arguments if not name.startswith(("grad_", "wants_grad_"))]
-        self._tensors, self._others = _partition(kept, backward.tensors)
-        inputs, self._detached = _partition(self._tensors, self.inputs)
-        self._bundled, self._unbundled = _partition(inputs, bundled)
+        self._tensors = [name for name in kept if name in backward.tensors]
+        self._others = [name for name in kept if name not in backward.tensors]
+        self._detached = [name for name in self._tensors if name not in self.inputs]
         self._gradients, self._wants = backward.results, tuple(f"wants_{name}" for name in backward.results)
         self._differentiate, self._keep = differentiate, keep
 
@@ -53,13 +50,8 @@ class Derivative:
         for name in self._detached:
             if (tensor := args.get(name)) is not None and tensor.grad_fn is not None:
                 args[name] = tensor.detach()
-        ctx.others, ctx.tensor_names = {name: args.get(name) for name in self._others}, self._tensors
-        if self._bundled and is_checkpointed():
-            tensors = dict(zip(self._tensors, map(args.get, self._tensors), strict=True))
-            linked = [name for name in self._unbundled if (x := tensors[name]) is not None and x.requires_grad]
-            args = {name: tensors.pop(name) for name in linked} | {_BUNDLE: bundle(tensors)}
-            ctx.tensor_names = list(args)
-        ctx.save_for_backward(*map(args.get, ctx.tensor_names))
+        ctx.others = {name: args.get(name) for name in self._others}
+        ctx.save_for_backward(*map(args.get, self._tensors))
 
     def gradients(self, ctx: Any, upstream: Gradients, needed: Sequence[bool]) -> Gradients:
         """One for each of `inputs`, as in `needed`."""
@@ -69,16 +61,10 @@ class Derivative:
             has_arrived |= upstream[index] is not None
         if not has_arrived:
             return (None,) * len(self.inputs)
-        args.update(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        if _BUNDLE in args:
-            args |= unbundle(args.pop(_BUNDLE))
+        args.update(zip(self._tensors, ctx.saved_tensors, strict=True))
         args.update(zip(self._wants, needed, strict=True))
         results = self._differentiate(args)
         return tuple(map(results.__getitem__, self._gradients))
-
-
-def _partition(names: Sequence[str], chosen: Sequence[str]) -> tuple[list[str], list[str]]:
-    return [name for name in names if name in chosen], [name for name in names if name not in chosen]
 
 
 def define_function(name: str, forward: Callable[..., Any], backward: Callable[..., Gradients]) -> Any:

@@ -1,7 +1,7 @@
 """Ops that return new tensors."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -50,8 +50,6 @@ class Op:
         check: What `checked()` adds on a GPU, given the op's name and a call that has run.
         backward: Its `Derivative`. Without one, differentiating the op raises.
         is_constant: Makes its results constants to autograd instead. `run` may then find gradients switched on.
-        bundled: For a backward op that takes many tensors, but no result that has a gradient: small parameters.
-            Checkpointing sees them, and all that needs no gradient, as one `bundle`.
         keep: Gives what backward gets under some names, in place of forward's own.
         differentiate: Stands between autograd and `backward.by_name`.
         saves_first: For an op with a `run`, no `check`, no `Scalar` and one result, which backward doesn't take: saves
@@ -70,7 +68,6 @@ class Op:
         check: Callable[[str, Args], None] | None = None,
         backward: "Op | None" = None,
         is_constant: bool = False,
-        bundled: Sequence[str] = (),
         keep: Callable[[Args], Args] | None = None,
         differentiate: Callable[[Args], Args] | None = None,
         saves_first: bool = False,
@@ -85,11 +82,11 @@ class Op:
         self._returned = itemgetter(*names)
         self._run = run or partial(call_native, name)
         self._compute, self._check, self._in_cuda_graphs = compute, check, in_cuda_graphs
-        self._saves_first, self._bundled = saves_first, bundled
+        self._saves_first = saves_first
         self._derivative, inputs = None, () if is_constant else self.declared.tensors
         if backward is not None:
             differentiate = differentiate or backward.by_name
-            self._derivative = Derivative(names, backward.declared, differentiate, keep, backward._bundled)
+            self._derivative = Derivative(names, backward.declared, differentiate, keep)
             inputs = self._derivative.inputs
         self._read_inputs = reader(inputs)
         function = define_function(name, self._forward, self._backward)
