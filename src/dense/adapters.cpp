@@ -50,7 +50,7 @@ void pack_adapters(const std::vector<Adapter>& adapters, const PackedAdapters& p
                              .rank = static_cast<int>(a.shape()[0])};
     first_rank += problem.blocks[index].rank;
   }
-  [[maybe_unused]] const Site site = dense::hopper_site(check, packed.a.device(), context);
+  [[maybe_unused]] const Site site = hopper_site(check, packed.a.device(), context);
   if constexpr (kHasHopper) dense::run_sm90(problem, site);
 }
 

@@ -70,7 +70,7 @@ auto forward_pass(const DenseInputs& inputs, const HeadTransform& transform, con
       .transform = checked,
       .outs = {output("q", outputs.q, 0), output("k", outputs.k, 1), output("v", outputs.v, 2)},
       .unnormed = {output("q_unnormed", outputs.q_unnormed, 0), output("k_unnormed", outputs.k_unnormed, 1)}};
-  return dense::pass_of(problem, dense::hopper_site(check, inputs.x.device(), context));
+  return dense::pass_of(problem, hopper_site(check, inputs.x.device(), context));
 }
 
 auto backward_pass(const AttentionUpstream& upstream, const HeadTransform& transform,
@@ -110,7 +110,7 @@ auto backward_pass(const AttentionUpstream& upstream, const HeadTransform& trans
           dense::check_rows(check, "grad_projected", gradients.projected, q.dtype(), parts.joined_width()),
       .grad_weights = {weight_gradient("grad_q_weight", gradients.q_weight, 0),
                        weight_gradient("grad_k_weight", gradients.k_weight, 1)}};
-  return dense::pass_of(problem, dense::hopper_site(check, q.device(), context));
+  return dense::pass_of(problem, hopper_site(check, q.device(), context));
 }
 
 }  // namespace

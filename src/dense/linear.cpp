@@ -26,7 +26,7 @@ auto linear_pass(const DenseInputs& inputs, const std::optional<TensorView>& res
       .out = check_rows(check, "out", out, dtype, width),
       .residual = residual ? check_rows(check, "residual", *residual, dtype, width) : Matrix<void>{},
       .is_float32 = dtype == DType::kFloat32};
-  return dense::pass_of(problem, dense::hopper_site(check, out.device(), context));
+  return dense::pass_of(problem, hopper_site(check, out.device(), context));
 }
 
 auto linear_backward_pass(const DenseUpstream& upstream, const MutableTensorView& grad_x, const Context& context) {
@@ -35,7 +35,7 @@ auto linear_backward_pass(const DenseUpstream& upstream, const MutableTensorView
   const dense::Plain problem{.operands = operands,
                              .is_backward = true,
                              .out = check_rows(check, "grad_x", grad_x, operands.dtype, operands.parts.widths[0])};
-  return dense::pass_of(problem, dense::hopper_site(check, grad_x.device(), context));
+  return dense::pass_of(problem, hopper_site(check, grad_x.device(), context));
 }
 
 auto gated_pass(const DenseInputs& inputs, const GateKind& kind, const GatedLinearOutputs& outputs,
@@ -52,7 +52,7 @@ auto gated_pass(const DenseInputs& inputs, const GateKind& kind, const GatedLine
                             .gate_up = outputs.gate_up
                                            ? check_rows(check, "gate_up", *outputs.gate_up, operands.dtype, 2 * width)
                                            : Matrix<void>{}};
-  return dense::pass_of(problem, dense::hopper_site(check, inputs.x.device(), context));
+  return dense::pass_of(problem, hopper_site(check, inputs.x.device(), context));
 }
 
 auto gated_backward_pass(const DenseUpstream& upstream, const TensorView& gate_up, const GateKind& kind,
@@ -68,7 +68,7 @@ auto gated_backward_pass(const DenseUpstream& upstream, const TensorView& gate_u
       .grad_gate_up = check_rows(check, "grad_gate_up", gradients.gate_up, operands.dtype, 2 * width),
       .activated = gradients.activated ? check_rows(check, "activated", *gradients.activated, operands.dtype, width)
                                        : Matrix<void>{}};
-  return dense::pass_of(problem, dense::hopper_site(check, gate_up.device(), context));
+  return dense::pass_of(problem, hopper_site(check, gate_up.device(), context));
 }
 
 }  // namespace

@@ -158,12 +158,4 @@ DenseOperands check_backward(Checks& check, const DenseUpstream& upstream) {
   return operands;
 }
 
-Site hopper_site(const Checks& check, Device device, const Context& context) {
-  const Site site = Site::of(device, context);
-  if (!site.is_hopper()) {
-    check.fail<DeviceError>("it needs Hopper's back end, but ", to_string(device), " has ", to_string(site.backend));
-  }
-  return site;
-}
-
 }  // namespace arcweld::dense

@@ -3,7 +3,7 @@
 
 #include "arcweld/dense/linear.h"
 #include "core/checks.h"
-#include "core/site.h"
+#include "core/hopper_site.h"
 #include "dense/problems.h"
 #include "gemm/dense_operands.h"
 
@@ -30,8 +30,5 @@ Matrix<void> check_rows(Checks& check, std::string_view name, const TensorView& 
 // Each names the size "M", and has `least_layers` to `most_layers` layers.
 gemm::DenseOperands check_forward(Checks& check, const DenseInputs& inputs, size_t least_layers, size_t most_layers);
 gemm::DenseOperands check_backward(Checks& check, const DenseUpstream& upstream);
-
-// Throws DeviceError for any other back end.
-Site hopper_site(const Checks& check, Device device, const Context& context);
 
 }  // namespace arcweld::dense

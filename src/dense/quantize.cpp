@@ -58,7 +58,7 @@ auto columns_pass(const std::vector<TensorView>& blocks, const std::optional<Ten
       .factors = factors ? check_scales(check, "factors", *factors, rows) : nullptr,
       .transposed = check_columns(check, out.transposed, rows),
       .upright = out.upright ? check_upright(check, *out.upright, rows) : dense::Quantized{}};
-  return dense::pass_of(problem, dense::hopper_site(check, out.transposed.values.device(), context));
+  return dense::pass_of(problem, hopper_site(check, out.transposed.values.device(), context));
 }
 
 auto gate_pass(const Fp8GateUpstream& upstream, const GateKind& kind, const Fp8GateGradients& out,
@@ -80,7 +80,7 @@ auto gate_pass(const Fp8GateUpstream& upstream, const GateKind& kind, const Fp8G
       .transposed = check_columns(check, out.gate_up.transposed, rows),
       .upright = out.gate_up.upright ? check_upright(check, *out.gate_up.upright, rows) : dense::Quantized{},
       .activated = check_bytes(check, "activated", out.activated, "F", "P")};
-  return dense::pass_of(problem, dense::hopper_site(check, out.activated.device(), context));
+  return dense::pass_of(problem, hopper_site(check, out.activated.device(), context));
 }
 
 }  // namespace
@@ -89,7 +89,7 @@ void fp8_quantize(const TensorView& x, const Fp8Matrix& out, const Context& cont
   Checks check("fp8_quantize");
   const dense::Source source = check_source(check, "x", x, "M");
   [[maybe_unused]] const dense::QuantizeRows problem{source, check_upright(check, out, source.matrix.rows)};
-  [[maybe_unused]] const Site site = dense::hopper_site(check, x.device(), context);
+  [[maybe_unused]] const Site site = hopper_site(check, x.device(), context);
   if constexpr (kHasHopper) dense::run_sm90(problem, site);
 }
 
@@ -107,7 +107,7 @@ void fp8_quantize_normed(const TensorView& x, const Fp8Norm& norm, const Fp8Matr
       .dtype = norm.dtype,
       .normed = normed ? dense::check_rows(check, "normed", *normed, norm.dtype, width) : Matrix<void>{},
       .out = check_upright(check, out, source.matrix.rows)};
-  [[maybe_unused]] const Site site = dense::hopper_site(check, x.device(), context);
+  [[maybe_unused]] const Site site = hopper_site(check, x.device(), context);
   if constexpr (kHasHopper) dense::run_sm90(problem, site);
 }
 
@@ -122,7 +122,7 @@ void fp8_transpose(const TensorView& x, const TensorView& scales, const MutableT
   [[maybe_unused]] const dense::Transpose problem{.x = {matrix_of<const void>(x), x.dtype()},
                                                   .scales = check_scales(check, "scales", scales, "M"),
                                                   .out = check_transposed(check, out, row_count(x))};
-  [[maybe_unused]] const Site site = dense::hopper_site(check, x.device(), context);
+  [[maybe_unused]] const Site site = hopper_site(check, x.device(), context);
   if constexpr (kHasHopper) dense::run_sm90(problem, site);
 }
 

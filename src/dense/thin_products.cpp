@@ -61,7 +61,7 @@ auto pass_of_b(const AdaptersUpstream& upstream, const Adapters& adapters, const
                        .lora_b = check_matrix(check, "b", upstream.b, "N", "R"),
                        .grad_xa = check_matrix<std::uint16_t>(check, "grad_xa", grad_xa, "M", "R")};
   check_blocks(check, adapters, problem);
-  return dense::pass_of(problem, dense::hopper_site(check, grad_xa.device(), context));
+  return dense::pass_of(problem, hopper_site(check, grad_xa.device(), context));
 }
 
 auto pass_of_a(const TensorView& x, const Adapters& adapters, const TensorView& grad_xa, const Context& context) {
@@ -69,7 +69,7 @@ auto pass_of_a(const TensorView& x, const Adapters& adapters, const TensorView& 
   ThinProducts problem{.wide = check_matrix(check, "x", x, "M", "K"),
                        .thin = check_matrix(check, "grad_xa", grad_xa, "M", "R")};
   check_blocks(check, adapters, problem);
-  return dense::pass_of(problem, dense::hopper_site(check, x.device(), context));
+  return dense::pass_of(problem, hopper_site(check, x.device(), context));
 }
 
 }  // namespace
