@@ -28,6 +28,7 @@ _VARIANTS = {
     "eager-16-bit": "cuBLAS, 16-bit",
     "fla": "flash-linear-attention",
     "flashqla": "FlashQLA",
+    "flashqla-packed": "FlashQLA, packed",
     "liger": "Liger",
     "liger-cutedsl": "Liger, CuTe DSL",
     "liger-in-place": "Liger, in place",

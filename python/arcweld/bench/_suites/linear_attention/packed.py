@@ -1,5 +1,6 @@
 """A batch's rows as the packed sequences of one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +11,22 @@ import arcweld
 from arcweld.bench import Variant
 
 
+@functools.cache
+def _bounds(rows: int, length: int, device: torch.device) -> Tensor:
+    """One for all copies of the inputs: a peer remembers its plans for only a few."""
+    return torch.arange(rows + 1, dtype=torch.int32, device=device) * length
+
+
 def packed(name: str, forward: Callable[..., Tensor], *by_token: str, **options: Any) -> Variant:
     """`forward` takes `cu_seqlens`. `by_token` names the inputs that are `[B, T, ...]`."""
 
-    def bounds(**inputs: Tensor) -> dict[str, Tensor]:
-        x = inputs[by_token[0]]
-        return {"cu_seqlens": torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]}
-
     def run(**inputs: Any) -> Tensor:
-        out = forward(**inputs | {each: inputs[each].flatten(0, 1).unsqueeze(0) for each in by_token})
-        return out.view(*inputs[by_token[0]].shape[:2], *out.shape[2:])
+        x = inputs[by_token[0]]
+        rows = {each: inputs[each].flatten(0, 1).unsqueeze(0) for each in by_token}
+        out = forward(**inputs | rows, cu_seqlens=_bounds(*x.shape[:2], x.device))
+        return out.view(*x.shape[:2], *out.shape[2:])
 
-    return Variant(name, run, prepare=bounds, **options)
+    return Variant(name, run, **options)
 
 
 def our_variants(op: Callable[..., arcweld.Scan], *by_token: str) -> list[Variant]:
