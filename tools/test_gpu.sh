@@ -27,7 +27,7 @@ repeats() { "${pytest[@]}" -m gpu $repeats --repeats "$REPEATS"; }
 
 # Without PyTorch's caching allocator, every tensor has bounds of its own and starts uninitialised.
 sanitize() {
-  local sanitizer=(compute-sanitizer --error-exitcode 1 --tool "$@")
+  local sanitizer=(compute-sanitizer --error-exitcode "${error_exitcode-1}" --tool "$@")
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -m gpu -k "${chosen-}" $every_kernel
   local status=$?
   # A sanitizer runs one kernel at a time, and those tests need two at once.
@@ -35,8 +35,16 @@ sanitize() {
 }
 # A test asks for a GPU that isn't there, and the library checks every call's status itself.
 memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }
-# It reports races in cuBLAS's split-K kernels, which aren't ours to mend.
-racecheck() { sanitize racecheck --kernel-name-exclude kns=_splitK_; }
+# It reports races in cuBLAS's split-K kernels, and a filter on kernels' names crashes it. So its report is filtered.
+racecheck() {
+  local report status
+  report=$(mktemp)
+  error_exitcode=0 sanitize racecheck --print-limit 0 | tee "$report"
+  status=$?
+  grep -E '=========.*(arcweld|Internal Sanitizer Error)' "$report" && status=1
+  rm "$report"
+  return $status
+}
 # The tool doesn't see TMA's stores, so it would report every copy or load of what they wrote.
 initcheck() {
   chosen="not (reads_cublas_stores or (hopper and reads_tma_stores))" sanitize initcheck --check-api-memory-access no
