@@ -1,13 +1,12 @@
 #include "arcweld/linear_attention/delta_rule.h"
 
-#include "call.h"
+#include "shared.h"
 
 namespace arcweld::binding {
 namespace {
 
 // `a` and `b` are the log-decay and beta, unless there is an `A_log`.
 ChunkedRuleProblem problem(const Call& call) {
-  using enum StateLayout;
   ChunkedRuleProblem problem{.q = call.tensor("q"),
                              .k = call.tensor("k"),
                              .v = call.tensor("v"),
@@ -19,9 +18,7 @@ ChunkedRuleProblem problem(const Call& call) {
   if (call.has("A_log")) {
     problem.gates = GdnGates{call.tensor("a"), call.tensor("b"), call.tensor("A_log"), call.tensor("dt_bias")};
   }
-  if (call.has("state_layout")) {
-    problem.state_layout = call.choice<StateLayout>("state_layout", {{"kv", kKeyValue}, {"vk", kValueKey}});
-  }
+  if (call.has("state_layout")) problem.state_layout = state_layout(call);
   return problem;
 }
 

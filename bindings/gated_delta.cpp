@@ -1,7 +1,7 @@
 #include "arcweld/decode/gated_delta.h"
 
 #include "arcweld/detail/binding.h"
-#include "call.h"
+#include "shared.h"
 
 namespace arcweld::binding {
 namespace {
@@ -12,10 +12,6 @@ DeltaRuleInputs inputs(const Call& call) {
           .v = call.tensor("v"),
           .slots = call.optional_tensor("slots"),
           .cu_seqlens = call.optional_tensor("cu_seqlens")};
-}
-
-StateLayout layout(const Call& call) {
-  return call.choice<StateLayout>("state_layout", {{"kv", StateLayout::kKeyValue}, {"vk", StateLayout::kValueKey}});
 }
 
 DeltaRuleOptions options(const Call& call) {
@@ -30,8 +26,8 @@ DeltaRuleOutputs outputs(const Call& call) {
 }
 
 void with_given_gates(Call& call) {
-  gated_delta_rule(inputs(call), {.log_decay = call.tensor("log_decay"), .beta = call.tensor("beta")}, layout(call),
-                   options(call), outputs(call), call.context());
+  gated_delta_rule(inputs(call), {.log_decay = call.tensor("log_decay"), .beta = call.tensor("beta")},
+                   state_layout(call), options(call), outputs(call), call.context());
 }
 
 void with_qwen_gates(Call& call) {
@@ -41,7 +37,7 @@ void with_qwen_gates(Call& call) {
                        .dt_bias = call.tensor("dt_bias"),
                        .softplus_beta = call.number("softplus_beta"),
                        .softplus_threshold = call.number("softplus_threshold")};
-  gdn_decode(inputs(call), gates, layout(call), options(call), outputs(call), call.context());
+  gdn_decode(inputs(call), gates, state_layout(call), options(call), outputs(call), call.context());
 }
 
 void check(Call& call) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arcweld/activation.h"
+#include "arcweld/decode/gated_delta.h"
 #include "arcweld/head.h"
 #include "arcweld/layer/rotary.h"
 #include "arcweld/loss.h"
@@ -128,6 +129,10 @@ inline PolicyOptions policy_options(const Call& call) {
 
 inline PolicyOutputs policy_outputs(const Call& call) {
   return {.loss = call.tensor("loss"), .clip_fraction = call.tensor("clip_fraction"), .kl = call.optional_tensor("kl")};
+}
+
+inline StateLayout state_layout(const Call& call) {
+  return call.choice<StateLayout>("state_layout", {{"kv", StateLayout::kKeyValue}, {"vk", StateLayout::kValueKey}});
 }
 
 }  // namespace arcweld::binding

@@ -1,5 +1,6 @@
 // Quantises rows, or their norms. A block owns one, and holds it in registers between its maximum and its rounding.
 #include "arcweld/dense/fp8.h"
+#include "cuda/reduce.cuh"
 #include "cuda/with_element.cuh"
 #include "dense/e4m3.cuh"
 
@@ -23,8 +24,7 @@ ARCWELD_DEVICE float block_max(float largest) {
 // In an order that only the number of threads decides.
 ARCWELD_DEVICE float block_sum(float own) {
   __shared__ float of_warps[kMostThreads / gpu::kWarpSize];
-#pragma unroll
-  for (int step = gpu::kWarpSize / 2; step > 0; step /= 2) own += __shfl_xor_sync(gpu::kAllLanes, own, step);
+  own = gpu::warp_sum(own);
   if (gpu::lane_index() == 0) of_warps[gpu::warp_index()] = own;
   __syncthreads();
   float sum = 0;

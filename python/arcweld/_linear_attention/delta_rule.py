@@ -95,7 +95,7 @@ def run_backward(args: Args) -> None:
     (fused if fused.is_fused(args["q"], args["k"], args["v"]) else passes).run_backward(args)
 
 
-def _allocate_state(args: Args) -> Tensor:
+def allocate_state(args: Args) -> Tensor:
     q, v = args["q"], args["v"]
     sizes = (q.shape[3], v.shape[3]) if args["state_layout"] == "kv" else (v.shape[3], q.shape[3])
     state: Tensor = v.new_empty((count_sequences(v, args["cu_seqlens"]), v.shape[2], *sizes), dtype=torch.float32)
@@ -111,7 +111,7 @@ def _declare(name: str, *gates: str) -> Op:
     upstream = "Tensor? grad_out, Tensor? grad_state"
     return Op(
         f"{name}({arguments}, bool wants_state) -> (Tensor out, Tensor? state)",
-        results={"out": like("v"), "state": _allocate_state},
+        results={"out": like("v"), "state": allocate_state},
         run=partial(run_forward, name),
         check=lambda op, args: check_bounds(op, args["q"], args["cu_seqlens"]),
         backward=Op(f"{name}_backward({arguments}, {upstream}, {wanted}) -> ({gradients})", run=run_backward),

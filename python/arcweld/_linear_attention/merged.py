@@ -1,12 +1,11 @@
 """`gdn_chunked` on the tensor that q, k and v are slices of. Its gradient needs no concatenation."""
 
-import torch
 from torch import Tensor
 
 from arcweld._library import Args, Op
 from arcweld._linear_attention.checks import check_arguments
-from arcweld._linear_attention.delta_rule import run_backward, run_forward
-from arcweld._linear_attention.sequences import Scan, check_bounds, count_sequences
+from arcweld._linear_attention.delta_rule import allocate_state, run_backward, run_forward
+from arcweld._linear_attention.sequences import Scan, check_bounds
 
 _NAME = "gdn_chunked"
 _GATES = "a", "b", "A_log", "dt_bias"
@@ -39,21 +38,20 @@ def _heads(qkv: Tensor, args: Args, prefix: str = "") -> dict[str, Tensor]:
     return {prefix + name: x.unflatten(-1, (count, -1)) for name, x, count in zip("qkv", parts, counts, strict=True)}
 
 
+def _unmerged(args: Args) -> Args:
+    """As `gdn_chunked` takes them."""
+    return args | _FIXED | _heads(args["qkv"], args)
+
+
 def _allocate_out(args: Args) -> Tensor:
     v = _heads(args["qkv"], args)["v"]
     return v.new_empty(v.shape)
 
 
-def _allocate_state(args: Args) -> Tensor:
-    v = _heads(args["qkv"], args)["v"]
-    shape = count_sequences(v, args["cu_seqlens"]), v.shape[2], args["key_size"], v.shape[3]
-    return v.new_empty(shape, dtype=torch.float32)
-
-
 def _run_backward(args: Args) -> None:
     grad_qkv = args["grad_qkv"]
     outs = dict.fromkeys(("grad_q", "grad_k", "grad_v")) if grad_qkv is None else _heads(grad_qkv, args, "grad_")
-    run_backward(args | _FIXED | _heads(args["qkv"], args) | outs)
+    run_backward(_unmerged(args) | outs)
 
 
 _INPUTS = "qkv", *_GATES, "initial_state"
@@ -69,8 +67,8 @@ _backward = Op(
 )
 _forward = Op(
     f"{_NAME}_merged({_ARGUMENTS}, bool wants_state) -> (Tensor out, Tensor? state)",
-    results={"out": _allocate_out, "state": _allocate_state},
-    run=lambda args: run_forward(_NAME, args | _FIXED | _heads(args["qkv"], args)),
+    results={"out": _allocate_out, "state": lambda args: allocate_state(_unmerged(args))},
+    run=lambda args: run_forward(_NAME, _unmerged(args)),
     check=lambda _, args: check_bounds(_NAME, args["qkv"], args["cu_seqlens"]),
     backward=_backward,
 )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import arcweld
 from arcweld._arguments import needs_gradient
+from arcweld._linear_attention.fused import HEAD_SIZE
 from arcweld._linear_attention.merged import gdn_chunked_merged
 from arcweld.integrations._transformers.delta_gates import finish_gates, put_off_gates
 from arcweld.integrations._transformers.guards import (
@@ -32,7 +33,6 @@ _STEP, _CHUNKED = "torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_r
 _PART = "the delta rule"
 _KEYWORDS = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
 _LARGEST_KEY, _LARGEST_VALUE = 256, 1024
-_KERNELS_HEAD = 128
 _REPEATS = """
 if self.num_v_heads // self.num_k_heads > 1:
     Q = Q.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
@@ -55,7 +55,7 @@ def plan_delta_rule(layer: nn.Module) -> Patch:
 
 
 def _has_own_kernel(x: Tensor, key_size: int, value_size: int) -> bool:
-    return x.dtype == torch.bfloat16 and key_size == value_size == _KERNELS_HEAD and _is_hopper(x.device)
+    return x.dtype == torch.bfloat16 and key_size == value_size == HEAD_SIZE and _is_hopper(x.device)
 
 
 @constant
