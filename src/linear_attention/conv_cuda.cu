@@ -2,6 +2,7 @@
 #include "core/long_sum.h"
 #include "cuda/runtime.cuh"
 #include "layer/norm_shares.cuh"
+#include "linear_attention/bounds.cuh"
 #include "linear_attention/conv_channels.cuh"
 
 namespace arcweld::conv {
@@ -43,12 +44,8 @@ constexpr int kCheckingThreads = 256;
 
 __global__ void __launch_bounds__(kCheckingThreads) check_bounds(Sequences sequences, bool* are_bad) {
   gpu::await_previous_kernel();
-  bool is_bad = false;
-  for (int index = gpu::thread_index(); index <= sequences.count; index += kCheckingThreads) {
-    const int64_t bound = sequences.bounds[index];
-    is_bad |= bound < (index == 0 ? 0 : sequences.bounds[index - 1]) || bound > sequences.rows;
-  }
-  is_bad = __syncthreads_or(static_cast<int>(is_bad)) != 0;
+  const auto bound = [&](int index) { return sequences.bounds[index]; };
+  const bool is_bad = gpu::are_bad_bounds(bound, sequences.count, sequences.rows);
   if (gpu::thread_index() == 0) *are_bad = is_bad;
 }
 

@@ -2,6 +2,7 @@
 
 #include "cuda/floats.cuh"
 #include "cuda/reduce.cuh"
+#include "linear_attention/bounds.cuh"
 #include "linear_attention/chunked/plan.cuh"
 
 namespace arcweld::chunked {
@@ -42,13 +43,9 @@ ARCWELD_DEVICE Chunk find_chunk(const Span* spans, int count, int index) {
 // One block. A thread owns a run of sequences, and then every kThreads-th chunk.
 __global__ void __launch_bounds__(kThreads) cut_into_chunks(const Sequences sequences, const Plan plan) {
   gpu::await_previous_kernel();
-  bool is_bad = false;
-  for (int index = gpu::thread_index(); index <= sequences.count; index += kThreads) {
-    const int64_t end = bound(sequences, index);
-    is_bad |= end < (index == 0 ? 0 : bound(sequences, index - 1)) || end > sequences.tokens;
-  }
-  is_bad = __syncthreads_or(static_cast<int>(is_bad)) != 0;
-  const auto start = [&](int index) { return is_bad ? 0 : static_cast<int>(bound(sequences, index)); };
+  const auto given = [&](int index) { return bound(sequences, index); };
+  const bool is_bad = gpu::are_bad_bounds(given, sequences.count, sequences.tokens);
+  const auto start = [&](int index) { return is_bad ? 0 : static_cast<int>(given(index)); };
 
   const int run = ceil_div(sequences.count, kThreads);
   const int first = min(gpu::thread_index() * run, sequences.count);
