@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from harness.calls import Call, assert_accurate, assert_same_bits, changed, outputs_by_name
+from harness.calls import assert_accurate, assert_same_bits, changed, outputs_by_name, with_options
 from harness.ops.distill import linear_distill_call
 from harness.ops.head import head_loss_call, in_chunks
 from harness.ops.loss import LOSSES
@@ -15,7 +15,7 @@ from harness.tokens import IGNORED
 
 MAKERS = {
     "linear_cross_entropy": head_loss_call,
-    "linear_cross_entropy_recomputed": changed(head_loss_call, Call.with_options, recompute=True),
+    "linear_cross_entropy_recomputed": with_options(head_loss_call, recompute=True),
     "linear_cross_entropy_in_chunks": changed(partial(head_loss_call, bias=False), in_chunks),
     "linear_distill_loss": linear_distill_call,
     "linear_distill_loss_in_chunks": changed(partial(linear_distill_call, kind="jsd"), in_chunks, budget=200_000),

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import arcweld
 from arcweld import reference
 from arcweld.compat import flashrt
-from harness.calls import assert_same_bits
-from harness.ops.nvfp4 import assert_exact, assert_exact_given_the_product, merged_call, plain_call, split_call
+from harness.calls import assert_exact, assert_same_bits
+from harness.ops.nvfp4 import assert_exact_given_the_product, merged_call, plain_call, split_call
 
 ROUNDINGS = pytest.mark.parametrize("rounding", ["nearest", "flashrt"])
 TIES = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.125, -0.0]

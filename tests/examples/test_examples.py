@@ -15,10 +15,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness.models import batch, tiny_model
+from harness.models import PRETRAINED, batch, tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.unsanitized])]
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from harness.models import PRETRAINED
+
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "score_text.py")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "An arc welder joins two pieces of steel by melting their edges with an electric current."
 
 pytestmark = pytest.mark.download
@@ -24,9 +25,9 @@ def test_agrees_with_the_models_own_loss(monkeypatch, capsys):
     score(monkeypatch, TEXT)
     *token_lines, summary = capsys.readouterr().out.splitlines()
 
-    token_ids = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
+    token_ids = AutoTokenizer.from_pretrained(PRETRAINED)(TEXT, return_tensors="pt").input_ids
     with torch.no_grad():
-        own = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(token_ids, labels=token_ids)
+        own = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)(token_ids, labels=token_ids)
     own_logps = -torch.nn.functional.cross_entropy(own.logits[0, :-1], token_ids[0, 1:], reduction="none")
     assert [float(line.split()[0]) for line in token_lines] == pytest.approx(own_logps.tolist(), abs=2e-4)
     assert float(summary.split()[1]) == pytest.approx(own.loss.exp().item(), rel=1e-4)

@@ -87,6 +87,10 @@ def changed(make, change, **arguments):
     return lambda *args, **sizes: change(make(*args, **sizes), **arguments)
 
 
+def with_options(make, **options):
+    return changed(make, Call.with_options, **options)
+
+
 def _relative_error(value, truth):
     difference = (value.double() - truth).masked_fill(value == truth, 0).norm()
     return torch.where(difference == 0, 0, difference / truth.nan_to_num(posinf=0, neginf=0).norm())
@@ -134,6 +138,10 @@ def assert_same_bits(actual, expected):
         assert (actual[name].shape, actual[name].itemsize) == (expected[name].shape, expected[name].itemsize), name
     for name, differs in _fetch({name: bits(actual[name]).ne(bits(expected[name])).any() for name in expected}).items():
         assert not differs, name
+
+
+def assert_exact(call, results):
+    assert_same_bits(results, call.run(call.reference))
 
 
 def run_on_threads(call, count):

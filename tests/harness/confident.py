@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from harness.calls import Call, changed, relative_error
+from harness.calls import changed, relative_error, with_options
 from harness.ops.head import head_call, head_loss_call, head_stats_call
 from harness.ops.loss import KINDS, cross_entropy_call, distill_call, grpo_call, stats_call, with_class_weight
 from harness.tokens import Draw
@@ -36,10 +36,6 @@ def _confident(make):
     return make_confident
 
 
-def _with_options(make, **options):
-    return changed(make, Call.with_options, **options)
-
-
 def _with_temperatures(call):
     return call.with_tensors(temperature=torch.linspace(0.9, 1.2, ROWS, device=call.tensors["target"].device))
 
@@ -63,7 +59,7 @@ def _one_hot(logits, _teacher):
 
 def _distillation(kind, teach, teacher_format="logits"):
     make = _confident(partial(distill_call, kind=kind, reduction="none"))
-    return _with_options(changed(make, _taught_by, teach=teach), teacher_format=teacher_format)
+    return with_options(changed(make, _taught_by, teach=teach), teacher_format=teacher_format)
 
 
 _CAPPED = {"softcap": 50.0, "logit_scale": 1.1}
@@ -76,15 +72,15 @@ def _softmax_calls(prefix, stats, loss):
     return {
         f"{prefix}token_stats, logp and entropy": _confident(partial(stats, through=("logp", "entropy"))),
         f"{prefix}token_stats, entropy": changed(_confident(partial(stats, through=("entropy",))), _with_temperatures),
-        f"{prefix}token_stats, capped": _with_options(_confident(partial(stats, through=("logp",))), **_CAPPED),
+        f"{prefix}token_stats, capped": with_options(_confident(partial(stats, through=("logp",))), **_CAPPED),
         f"{prefix}cross_entropy": _confident(loss),
         f"{prefix}cross_entropy, scaled": _confident(partial(loss, seed=1)),
-        f"{prefix}cross_entropy, smoothed": _with_options(unreduced, **_SMOOTHED, **_CAPPED),
+        f"{prefix}cross_entropy, smoothed": with_options(unreduced, **_SMOOTHED, **_CAPPED),
     }
 
 
 HEADS = {
-    "linear_logp": _with_options(_confident(head_call), temperature=0.9),
+    "linear_logp": with_options(_confident(head_call), temperature=0.9),
     **_softmax_calls("linear_", head_stats_call, head_loss_call),
 }
 LOSSES = {

@@ -69,6 +69,10 @@ def random_layout(tensor, dice, *, unit_strides=None):
     return _within(tensor, (start + span,), lambda buffer: buffer.as_strided(tensor.shape, strides, start))
 
 
+def stored_transposed(call, *names):
+    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in names})
+
+
 def contiguous_copy(tensor):
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -10,8 +10,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import arcweld
-from arcweld.integrations.transformers import apply
+from arcweld.integrations.transformers import apply, token_logps
 
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 131
 _COMMON = {
     "vocab_size": VOCAB,
@@ -178,6 +179,21 @@ def train_once(model, inputs):
     loss = model(**inputs).loss
     loss.backward()
     return {"loss": loss.detach(), **gradients(model)}
+
+
+def own_loss(model, inputs):
+    return model(**inputs).loss
+
+
+def loss_from_logps(model, inputs):
+    return -token_logps(model, **inputs).logp.sum() / (inputs["labels"][:, 1:] != -100).sum()
+
+
+def mean_gradients(model, rank, loss_of=own_loss):
+    """Over every rank's batch."""
+    for index in range(rank.count):
+        (loss_of(model, batch(rank.device, index)) / rank.count).backward()
+    return gradients(model)
 
 
 def relative_error(actual, expected):

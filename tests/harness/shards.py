@@ -52,11 +52,11 @@ def assemble(rank, shard, results):
     return {name: result.to(rank.device) for name, result in whole.items()}
 
 
-def assert_accurate_in_shards(rank, call, cuts="uneven"):
+def assert_accurate_in_shards(rank, call, cuts="uneven", judge=assert_accurate):
     """Returns the unsharded results."""
     shard = make_shard(rank, vocab_of(call), cuts)
     results = assemble(rank, shard, sharded(call, shard).run())
-    assert_accurate(call, results)
+    judge(call, results)
     return results
 
 

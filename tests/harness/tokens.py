@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from harness.calls import assert_accurate
+
 IGNORED = -100
 STATS = ("logp", "lse", "entropy")
 
@@ -42,6 +44,13 @@ def assert_keeps_fp32_accuracy(call, results, truth=None):
     truth = truth or replace(call, differentiable=()).truth()
     for name in results.keys() - call.differentiable:
         torch.testing.assert_close({name: results[name].to(truth[name].dtype)}, {name: truth[name]}, rtol=0, atol=2e-4)
+
+
+def assert_right(call):
+    """By the accuracy rule and by that bound. Returns the results."""
+    results = call.run()
+    assert_keeps_fp32_accuracy(call, results, assert_accurate(call, results))
+    return results
 
 
 def peak_extra_bytes(function):

@@ -7,7 +7,7 @@ import torch
 
 from harness.calls import assert_accurate, assert_same_bits, outputs_by_name, relative_error
 from harness.ops.head import head_call, head_loss_call, head_stats_call
-from harness.tokens import assert_keeps_fp32_accuracy, peak_extra_bytes, with_temperatures
+from harness.tokens import assert_right, peak_extra_bytes, with_temperatures
 
 pytestmark = pytest.mark.unsanitized
 
@@ -25,9 +25,7 @@ def test_is_accurate_and_repeatable(gpu, dtype, tokens, width, vocab, recompute)
         head_loss_call(gpu, dtype, reduction="none", **sizes).with_options(label_smoothing=0.1, z_loss=1e-3),
     ):
         call = call.with_options(recompute=recompute)
-        results = call.run()
-        truth = assert_accurate(call, results)
-        assert_keeps_fp32_accuracy(call, results, truth)
+        results = assert_right(call)
         assert_same_bits(call.run(), results)
 
 

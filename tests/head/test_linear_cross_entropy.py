@@ -10,7 +10,7 @@ from torch.nn import functional
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
 from harness.ops.head import head_loss_call, with_class_weights
-from harness.tokens import IGNORED, assert_keeps_fp32_accuracy
+from harness.tokens import IGNORED, assert_right
 
 OPTIONS = {
     "plain": {},
@@ -27,9 +27,7 @@ OPTIONS = {
 def test_options(device, dtype, options, rows, reduction, recompute):
     call = head_loss_call(device, dtype, rows=rows, reduction=reduction, vocab=2500, bias=options != "plain")
     call = call.with_options(recompute=recompute, **OPTIONS[options])
-    results = call.run()
-    truth = assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results, truth)
+    assert_right(call)
 
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
@@ -50,9 +48,7 @@ def test_class_weights(device, dtype, options, recompute):
     if options == "all":
         call.tensors["bias"][1100:] = -math.inf
         call.tensors["target"].clamp_(max=1099)
-    results = call.run()
-    truth = assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results, truth)
+    assert_right(call)
 
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1, 1.0])

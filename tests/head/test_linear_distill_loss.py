@@ -15,7 +15,7 @@ from harness.calls import assert_accurate, assert_same_bits, outputs_by_name, re
 from harness.confident import LEADS, ROWS, assert_small_values_are_accurate
 from harness.ops.distill import DIVERGENCES, KINDS, linear_distill_call, self_taught, unmasked
 from harness.ops.head import frozen, in_chunks
-from harness.tokens import assert_keeps_fp32_accuracy
+from harness.tokens import assert_right
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SCALING = {"temperature": 0.7, "logit_scale": 1.5, "softcap": 6.0}
@@ -33,13 +33,6 @@ def make(device, recompute):
         return frozen(call) if recompute is None and reduction == "none" else call
 
     return make_call
-
-
-def assert_right(call):
-    results = call.run()
-    truth = assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results, truth)
-    return results
 
 
 @each_kind

@@ -7,7 +7,7 @@ import torch
 
 from harness.calls import assert_accurate, assert_same_bits, relative_error
 from harness.ops.distill import DIVERGENCES, linear_distill_call
-from harness.tokens import assert_keeps_fp32_accuracy, peak_extra_bytes
+from harness.tokens import assert_right, peak_extra_bytes
 
 pytestmark = [pytest.mark.unsanitized, pytest.mark.parametrize("kind", DIVERGENCES)]
 
@@ -19,9 +19,7 @@ def test_is_accurate_and_repeatable(gpu, kind, tokens, width, vocab):
     sizes = {"rows": (tokens,), "width": width, "teacher_width": 1536, "vocab": vocab, "bias": tokens > 100}
     call = linear_distill_call(gpu, kind=kind, reduction="none", **sizes).with_options(entropy=True)
     for mode in (call.with_options(recompute=True), call):
-        results = mode.run()
-        assert_accurate(mode, results)
-        assert_keeps_fp32_accuracy(mode, results)
+        results = assert_right(mode)
         assert_same_bits(mode.run(), results)
 
 

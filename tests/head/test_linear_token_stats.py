@@ -9,14 +9,14 @@ import torch
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
 from harness.ops.head import head_call, head_stats_call, head_with_logits
-from harness.tokens import IGNORED, STATS, assert_keeps_fp32_accuracy, with_temperatures
+from harness.tokens import IGNORED, STATS, assert_right, with_temperatures
 
 OPTIONS = {
     "plain": {},
     "scaled": {"temperature": 0.7, "logit_scale": 0.5},
     "capped": {"temperature": 1.3, "logit_scale": 2.0, "softcap": 30.0},
 }
-# A GPU has a kernel of its own for up to 128 tokens.
+# A GPU has a kernel of its own for up to 64 tokens.
 few_or_many = pytest.mark.parametrize("rows", [(40,), (3, 50)], ids=["few", "many"])
 with_or_without_cap = pytest.mark.parametrize("softcap", [None, 10.0])
 
@@ -26,9 +26,7 @@ with_or_without_cap = pytest.mark.parametrize("softcap", [None, 10.0])
 def test_options(device, dtype, options, rows, recompute):
     call = head_stats_call(device, dtype, rows=rows, width=128, vocab=2500, bias=options != "plain")
     call = call.with_options(recompute=recompute, **OPTIONS[options])
-    results = call.run()
-    truth = assert_accurate(call, results)
-    assert_keeps_fp32_accuracy(call, results, truth)
+    assert_right(call)
 
 
 @with_or_without_cap
@@ -158,9 +156,7 @@ def test_a_temperature_broadcasts_to_the_tokens(device, shape, softcap, recomput
     temperature = torch.linspace(0.4, 2, math.prod(shape), device=device).view(shape)
     for call in (head_call(device), head_stats_call(device)):
         call = call.with_tensors(temperature=temperature).with_options(softcap=softcap, recompute=recompute)
-        results = call.run()
-        truth = assert_accurate(call, results)
-        assert_keeps_fp32_accuracy(call, results, truth)
+        assert_right(call)
 
 
 def test_a_temperature_of_any_float_dtype_gets_no_gradient(device, dtype):

@@ -1,16 +1,13 @@
 """A release of transformers whose code differs under the same names keeps its own arithmetic."""
 
-import importlib.util
-import inspect
 import linecache
-import sys
 
 import pytest
 import torch
-from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 from arcweld.integrations.transformers import apply
 from harness.models import assert_same, batch, tiny_model, train_once
+from harness.releases import edited
 
 pytestmark = pytest.mark.filterwarnings("ignore:Arcweld leaves")
 
@@ -25,13 +22,7 @@ EDITS = {
 
 
 def edited_model(old, new, folder, monkeypatch):
-    text, path = inspect.getsource(modeling_qwen3_moe), folder / "modeling_qwen3_moe.py"
-    assert old in text
-    path.write_text(text.replace(old, new))
-    spec = importlib.util.spec_from_file_location(modeling_qwen3_moe.__name__, path)
-    release = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, spec.name, release)
-    spec.loader.exec_module(release)
+    release = edited("qwen3_moe", old, new, folder, monkeypatch)
     return release.Qwen3MoeForCausalLM(tiny_model("qwen3_moe", use_cache=False, output_router_logits=False).config)
 
 

@@ -1,9 +1,7 @@
 """Clamped gates, experts with biases, and Llama 4's experts, against the modules of transformers."""
 
-import importlib.util
 import inspect
 import math
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +12,7 @@ from arcweld.integrations._transformers.guards import Skip
 from arcweld.integrations._transformers.select import patch_module
 from arcweld.integrations.transformers import apply
 from harness.models import OpCounter, assert_same, batch, gradients, relative_error, tiny_model, train_once
+from harness.releases import edited, modeling
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 
@@ -30,23 +29,6 @@ CLAMPED = {
     "Step3p7Experts": ("step3p7", "limit"),
     "Step3p7MLP": ("step3p7", "limit"),
 }
-
-
-def modeling(package):
-    return pytest.importorskip(f"transformers.models.{package}.modeling_{package}")
-
-
-def edited(package, old, new, folder, monkeypatch):
-    """The package's source file as a later release might have it."""
-    original, path = modeling(package), folder / "edited.py"
-    text = inspect.getsource(original)
-    assert old in text
-    path.write_text(text.replace(old, new))
-    spec = importlib.util.spec_from_file_location(original.__name__, path)
-    release = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, spec.name, release)
-    spec.loader.exec_module(release)
-    return release
 
 
 def clamped_module(name, device="cpu", release=None):

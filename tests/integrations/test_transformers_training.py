@@ -12,6 +12,7 @@ import transformers
 from arcweld.integrations.transformers import apply, remove
 from harness.models import (
     FUSED_SIZES,
+    PRETRAINED,
     VOCAB,
     OpCounter,
     assert_same,
@@ -21,8 +22,6 @@ from harness.models import (
     train_once,
     with_lora,
 )
-
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_trainer_with_gradient_accumulation(tmp_path, device):

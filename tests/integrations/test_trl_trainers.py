@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from arcweld import integrations
-from harness.models import VOCAB, OpCounter, gradients, spy_on, tiny_model
+from harness.models import PRETRAINED, VOCAB, OpCounter, gradients, spy_on, tiny_model
 from harness.trl import ascii_tokenizer, restoring_hooks
 
 pytestmark = [
@@ -22,7 +22,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error:Arcweld leaves"),
 ]
 
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"use_cpu": True, "bf16": False, "optim": "sgd", "logging_steps": 1, "save_strategy": "no"}
 SETTINGS |= {"report_to": "none", "disable_tqdm": True, "per_device_train_batch_size": 4}
 PROMPTS = ["1+2=", "tin ", "steel: ", "a"]

@@ -8,9 +8,7 @@ import arcweld
 from arcweld import reference
 from harness.calls import assert_accurate, assert_same_bits
 from harness.layouts import LAYOUTS
-from harness.ops.pointwise import SWIGLUS, merged_call, plain_call, split_call
-
-KINDS = ["silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity"]
+from harness.ops.pointwise import ACTIVATIONS, SWIGLUS, merged_call, plain_call, split_call
 
 # PyTorch's GELUs compute 1 + erf and 1 + tanh, which lose the tail even in float64.
 EXACT_TAILS = {
@@ -27,7 +25,7 @@ def value_and_slope(function, x, *args):
     return value.detach(), *torch.autograd.grad(value.sum(), x)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 @pytest.mark.parametrize("make", [plain_call, split_call, merged_call], ids=["plain", "split", "merged"])
 def test_every_kind_is_accurate_and_has_the_same_bits_at_any_alignment(make, kind, device, dtype):
     call = make(device, dtype, kind=kind)
@@ -75,7 +73,7 @@ def test_silu_of_minus_eight(device):
     assert arcweld.activation(torch.tensor(-8.0, device=device)).item() == pytest.approx(-0.002683, rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_every_finite_bfloat16_gives_a_close_value_and_slope(kind, device):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.bfloat16)
     x = x[x.isfinite()]
@@ -84,7 +82,7 @@ def test_every_finite_bfloat16_gives_a_close_value_and_slope(kind, device):
         torch.testing.assert_close(result, truth.bfloat16(), rtol=2**-7, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_nan_stays_nan(kind, device, dtype):
     assert arcweld.activation(torch.full((9,), math.nan, dtype=dtype, device=device), kind).isnan().all()
 
@@ -99,7 +97,7 @@ def test_a_misaligned_second_half_equals_the_split_form(cols, device):
     assert_same_bits(results, {"output": split["output"], "gate": torch.cat([split["gate"], split["up"]], -1)})
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *SWIGLUS.values()], ids=[*KINDS, *SWIGLUS])
+@pytest.mark.parametrize("kind", [*ACTIVATIONS, *SWIGLUS.values()], ids=[*ACTIVATIONS, *SWIGLUS])
 def test_the_gradient_of_up_alone_has_the_same_bits(kind, device):
     call = split_call(device, torch.float32, kind=kind)
     up = call.tensors["up"].clone().requires_grad_()

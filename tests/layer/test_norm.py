@@ -8,9 +8,8 @@ from torch.nn import functional
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits, relative_error, run_on_threads
 from harness.layouts import LAYOUTS, contiguous_copy
+from harness.normals import FLOATS
 from harness.ops.norm import norm_call
-
-FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.fixture(params=["rms_norm", "add_rms_norm", "layer_norm"])

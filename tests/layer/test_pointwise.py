@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 import arcweld
 from arcweld import reference
 from harness.calls import bits
-from harness.ops.pointwise import drawer
-
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+from harness.normals import FLOATS, Normals
 
 WRITERS = {
     "copy_": lambda out: arcweld.copy_(out, torch.ones(out.shape, device=out.device)),
@@ -27,8 +25,8 @@ def write(request):
 
 @pytest.mark.parametrize("start", [0, 4, 1])
 def test_every_mix_of_dtypes_rounds_once(start, device):
-    values = drawer(device, torch.float32, 0)(3, 4099)
-    for dtypes in product(DTYPES, repeat=3):
+    values = Normals(device, torch.float32, 0)(3, 4099)
+    for dtypes in product(FLOATS, repeat=3):
         a, b, out = (row.to(dtype, copy=True)[start:] for row, dtype in zip(values, dtypes, strict=True))
         assert arcweld.add(a, b, out=out) is out
         assert torch.equal(out, (a.float() + b.float()).to(out.dtype))
@@ -37,7 +35,7 @@ def test_every_mix_of_dtypes_rounds_once(start, device):
         torch.testing.assert_close(arcweld.add(a, b), a + b, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("source", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("source", FLOATS[:2], ids=str)
 def test_copies_every_16_bit_value(source, device, dtype):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(source)
     out = arcweld.copy_(torch.empty_like(x, dtype=dtype), x)
@@ -66,9 +64,9 @@ def views(draw, shape):
 
 @given(data=st.data(), shape=st.lists(st.sampled_from([1, 2, 3, 8, 12]), min_size=1, max_size=4))
 def test_any_views_write_their_own_elements_and_no_others(data, shape, device):
-    draw = drawer(device, torch.bfloat16, 0)
+    normal = Normals(device, torch.bfloat16, 0)
     (a_shape, a_of), (out_shape, out_of) = data.draw(views(shape)), data.draw(views(shape))
-    a, b, buffer = a_of(draw(a_shape)), draw(shape), draw(out_shape)
+    a, b, buffer = a_of(normal(*a_shape)), normal(*shape), normal(*out_shape)
     expected = buffer.clone()
     reference.add(a, b, out=out_of(expected))
     arcweld.add(a, b, out=out_of(buffer))
@@ -77,13 +75,13 @@ def test_any_views_write_their_own_elements_and_no_others(data, shape, device):
 
 @pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0), (2, 0, 1)])
 def test_copies_a_permuted_tensor(order, device, dtype):
-    x = drawer(device, dtype, 0)(32, 37, 70).permute(order)
+    x = Normals(device, dtype, 0)(32, 37, 70).permute(order)
     assert torch.equal(arcweld.copy_(x.new_empty(x.shape), x), x)
 
 
-@pytest.mark.parametrize("source", DTYPES, ids=str)
+@pytest.mark.parametrize("source", FLOATS, ids=str)
 def test_converts_and_adds_layouts_that_span_many_tasks(source, device, dtype):
-    x = drawer(device, source, 0)(70, 2100)
+    x = Normals(device, source, 0)(70, 2100)
     for view in (x.T, x[:, :1100], x[:, ::2], x.view(-1, 4)[:, :3], x[:, :1].expand(70, 1030), x.view(7, -1).T):
         out = arcweld.copy_(view.new_empty(view.shape, dtype=dtype), view)
         assert torch.equal(out, view.to(dtype))
@@ -92,13 +90,13 @@ def test_converts_and_adds_layouts_that_span_many_tasks(source, device, dtype):
 
 
 def test_eight_dimensions_that_do_not_merge(device, dtype):
-    x = drawer(device, dtype, 0)(*[3] * 7, 16)[(*[slice(2)] * 7, slice(8))]
+    x = Normals(device, dtype, 0)(*[3] * 7, 16)[(*[slice(2)] * 7, slice(8))]
     assert torch.equal(arcweld.copy_(x.new_empty(x.shape), x), x)
 
 
 @pytest.mark.huge
 def test_every_part_of_a_tensor_beyond_2_gib_is_written(gpu):
-    x = drawer(gpu, torch.float32, 0)(2**15 + 3, 2**15 + 8)
+    x = Normals(gpu, torch.float32, 0)(2**15 + 3, 2**15 + 8)
     for view in (x, x[:, 1:], x.T, x[::4097, :9]):
         out = arcweld.copy_(view.new_full(view.shape, math.nan, dtype=torch.bfloat16), view)
         assert torch.equal(out, view.bfloat16())
@@ -131,7 +129,7 @@ def test_refuses_an_output_that_overlaps_itself(write, device):
 
 
 def test_an_input_may_be_the_output_or_lie_between_its_elements(device, dtype):
-    x = drawer(device, dtype, 0)(300, 48)
+    x = Normals(device, dtype, 0)(300, 48)
     for a, b in [(x, x), (x[:, :24], x[:, 24:]), (x[:, ::2], x[:, 1::2]), (x[::2], x[1::2])]:
         expected = a + b
         assert torch.equal(arcweld.add(a, b, out=a), expected)

@@ -9,9 +9,9 @@ import torch
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
 from harness.layouts import LAYOUTS, contiguous_copy
+from harness.normals import FLOATS
 from harness.ops.rotary import rotary_call
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 pairings = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
 
@@ -25,7 +25,7 @@ def test_a_quarter_turn_and_a_doubling(device, interleaved, expected):
 @pairings
 @pytest.mark.parametrize(("pairs", "rest"), [(64, 0), (8, 24), (10, 60), (3, 1), (0, 8)])
 def test_every_table_dtype_and_vector_size(device, dtype, interleaved, pairs, rest):
-    for table_dtype, table_rows in itertools.product(DTYPES, (None, 11)):
+    for table_dtype, table_rows in itertools.product(FLOATS, (None, 11)):
         sizes = {"heads": 5, "pairs": pairs, "rest": rest, "table_rows": table_rows}
         call = rotary_call(device, dtype, table_dtype=table_dtype, interleaved=interleaved, **sizes)
         results = call.run()

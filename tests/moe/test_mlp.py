@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 import arcweld
 from harness.calls import assert_accurate, assert_same_bits
 from harness.ops.experts import biased_mlp_call, mlp_call, with_transposed_storage
-from harness.ops.pointwise import SWIGLUS
-
-KINDS = ["silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity"]
+from harness.ops.pointwise import ACTIVATIONS, SWIGLUS
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_has_every_activation(device, dtype, kind):
     assert_accurate(mlp_call(device, dtype, rows=(150,), inner=72).with_options(kind=kind))
 

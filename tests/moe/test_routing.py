@@ -12,6 +12,7 @@ import arcweld
 from arcweld import reference
 from harness.calls import Call, assert_accurate, assert_same_bits, bits, run_on_threads
 from harness.layouts import LAYOUTS, contiguous_copy
+from harness.normals import FLOATS, Normals
 from harness.ops.routing import random_ids
 
 
@@ -29,16 +30,13 @@ def routing_calls(
     seed=0,
 ):
     """A dispatch and a combine, with NaN in all that neither may read."""
-    generator = torch.Generator(device).manual_seed(seed)
-    plan = arcweld.moe_plan(random_ids((*tokens, k), experts, generator, skipped=skipped), experts, pad_to=pad_to)
+    normal = Normals(device, dtype, seed)
+    ids = random_ids((*tokens, k), experts, normal.generator, skipped=skipped)
+    plan = arcweld.moe_plan(ids, experts, pad_to=pad_to)
     is_unowned = ~torch.isin(torch.arange(plan.num_rows, device=device), plan.rows)
-
-    def normal(*shape, dtype=dtype):
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
     x, upstream = normal(2, *tokens, width)
     y, upstream_rows = normal(2, plan.num_rows, width).masked_fill(is_unowned[:, None], torch.nan)
-    weights = normal(*tokens, k, dtype=weights_dtype or dtype).masked_fill(plan.rows < 0, torch.nan)
+    weights = normal(*tokens, k, dtype=weights_dtype).masked_fill(plan.rows < 0, torch.nan)
     options = {"plan": plan}
     return (
         Call(arcweld.moe_dispatch, reference.moe_dispatch, {"x": x}, ("x",), upstream_rows, options),
@@ -67,7 +65,7 @@ def test_a_small_example(device, library):
     assert weights.grad.tolist() == [[3, 3], [0, 7]]
 
 
-floats = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+floats = st.sampled_from(FLOATS)
 
 
 @given(

@@ -12,8 +12,8 @@ import torch
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from arcweld import integrations
-from arcweld.integrations.transformers import apply, token_logps
-from harness.models import OpCounter, assert_same, batch, gradients, tiny_model
+from arcweld.integrations.transformers import apply
+from harness.models import OpCounter, assert_same, batch, loss_from_logps, mean_gradients, own_loss, tiny_model
 from harness.trl import restoring_hooks
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]
@@ -55,31 +55,18 @@ def sharded_gradients(engine, loss):
     return {name: whole(parameter) for name, parameter in engine.module.named_parameters()}
 
 
-def mean_gradients(model, loss_of, rank):
-    for index in range(rank.count):
-        (loss_of(model, batch(rank.device, index)) / rank.count).backward()
-    return gradients(model)
-
-
-def own_loss(model, inputs):
-    return model(**inputs).loss
-
-
-def from_logps(model, inputs):
-    return -token_logps(model, **inputs).logp.sum() / (inputs["labels"][:, 1:] != -100).sum()
-
-
 # Qwen3's head is tied to its embeddings, and Phi's has a bias.
 @pytest.mark.parametrize("family", ["qwen3", "phi"])
 @pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_token_stats"])
 def test_a_patched_model(rank, family, op):
-    expected, model = mean_gradients(tiny_model(family, rank.device), own_loss, rank), tiny_model(family, rank.device)
+    expected, model = mean_gradients(tiny_model(family, rank.device), rank), tiny_model(family, rank.device)
+    loss_of = own_loss if op == "linear_cross_entropy" else loss_from_logps
     model.gradient_checkpointing_enable()
     apply(model)
     with zero3(rank) as shard:
         engine = shard(model)
         with OpCounter() as counter:
-            loss = (own_loss if op == "linear_cross_entropy" else from_logps)(engine, batch(rank.device, rank.index))
+            loss = loss_of(engine, batch(rank.device, rank.index))
         assert_same(sharded_gradients(engine, loss), expected)
     assert counter.calls[op] == 1
     assert counter.calls["rotary"] == 4
@@ -117,7 +104,7 @@ def test_trls_heads(rank, family, op):
     def loss_of(model, inputs):
         return model(**without_labels_on_the_second_rank(inputs), fused_lm_head=True)[0]
 
-    expected, model = mean_gradients(new_model(), loss_of, rank), new_model()
+    expected, model = mean_gradients(new_model(), rank, loss_of), new_model()
     with restoring_hooks(), zero3(rank) as shard, mock.patch.object(utils, "_use_triton", return_value=True):
         integrations.trl.apply()
         shard(teacher)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import arcweld
-from harness.calls import Call, assert_accurate, assert_same_bits, changed
+from harness.calls import assert_accurate, assert_same_bits, changed, with_options
 from harness.ops.head import frozen, head_call, head_loss_call, head_stats_call, in_chunks, with_class_weights
 from harness.ops.loss import (
     KINDS,
@@ -41,10 +41,6 @@ OPS = HEADS | {
     "z_loss": z_loss_call,
     "grpo_loss": grpo_call,
 }
-
-
-def with_options(make, **options):
-    return changed(make, Call.with_options, **options)
 
 
 CAPPED = {"logit_scale": 1.5, "softcap": 6.0}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness.ops.head_stats import judge, lists_call, support_call
-from harness.shards import CUTS, assemble, collectives_so_far, make_shard, sharded, vocab_of
+from harness.shards import CUTS, assert_accurate_in_shards, collectives_so_far, make_shard, sharded, vocab_of
 
 # Some ranks have fewer tokens than `top_k`.
 MAKERS = {
@@ -14,13 +14,7 @@ MAKERS = {
     "support": support_call,
     "all": partial(lists_call, support=12, top_k=3),
 }
-
-
-def check_in_shards(rank, call, cuts):
-    shard = make_shard(rank, vocab_of(call), cuts)
-    results = assemble(rank, shard, sharded(call, shard).run())
-    judge(call, results)
-    return results
+check_in_shards = partial(assert_accurate_in_shards, judge=judge)
 
 
 @pytest.mark.parametrize("lists", MAKERS)

@@ -10,16 +10,20 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.distributed import DistributedConfig
 
 from arcweld.integrations.transformers import apply, remove, token_logps
-from harness.models import FUSED_SIZES, OpCounter, assert_same, batch, gradients, spy_on, tiny_model, with_lora
+from harness.models import (
+    FUSED_SIZES,
+    OpCounter,
+    assert_same,
+    batch,
+    gradients,
+    loss_from_logps,
+    mean_gradients,
+    spy_on,
+    tiny_model,
+    with_lora,
+)
 
 pytestmark = pytest.mark.ranks(1, 2)
-
-
-def mean_gradients(model, rank):
-    """Of the unpatched model's loss, over every rank's batch."""
-    for index in range(rank.count):
-        (model(**batch(rank.device, index)).loss / rank.count).backward()
-    return gradients(model)
 
 
 def whole(gradient, rank):
@@ -29,21 +33,22 @@ def whole(gradient, rank):
     return torch.cat(rank.gather(gradient.to_local().cpu())).to(rank.device)
 
 
+def whole_gradients(model, rank):
+    return {name: whole(each, rank) for name, each in gradients(model).items()}
+
+
 def assert_both_losses_match(model, expected, rank, with_router_loss=False):
     inputs = batch(rank.device, rank.index)
 
-    def own_loss():
+    def own_loss(model, inputs):
         output = model(**inputs)
         assert output.logits is None
         return output.loss
 
-    def from_logps():
-        return -token_logps(model, **inputs).logp.sum() / (inputs["labels"][:, 1:] != -100).sum()
-
-    for loss in [own_loss] if with_router_loss else [own_loss, from_logps]:
+    for loss in [own_loss] if with_router_loss else [own_loss, loss_from_logps]:
         model.zero_grad()
-        loss().backward()
-        assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, expected)
+        loss(model, inputs).backward()
+        assert_same(whole_gradients(model, rank), expected)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,7 @@ def test_fsdp2_in_fp8(rank):
         fully_shard(module, mesh=init_device_mesh(rank.device.type, (rank.count,)))
     assert apply(model, precision="fp8").fp8 == apply(alone, precision="fp8").fp8 != ()
     model(**batch(rank.device, rank.index)).loss.backward()
-    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(alone, rank))
+    assert_same(whole_gradients(model, rank), mean_gradients(alone, rank))
 
 
 def test_fsdp2_with_the_last_norm_and_the_head_in_one_group(rank):
@@ -97,7 +102,7 @@ def test_fsdp2_with_each_trainable_leaf_of_a_peft_head_on_its_own(rank, options,
     if not is_applied_first:
         assert "a layer inside its head is hooked or sharded" in apply(model).skipped[""]
     model(**batch(rank.device, rank.index)).loss.backward()
-    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(plain, rank))
+    assert_same(whole_gradients(model, rank), mean_gradients(plain, rank))
 
 
 @pytest.mark.filterwarnings("ignore:Arcweld leaves")
@@ -114,7 +119,7 @@ def test_fsdp2_with_adapters_and_checkpointing(rank, group):
     with spy_on("attention_inputs") as attention, spy_on("mlp") as mlp:
         model(**batch(rank.device, rank.index)).loss.backward()
     assert attention.call_count == mlp.call_count == 4 * is_fused
-    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, mean_gradients(plain, rank))
+    assert_same(whole_gradients(model, rank), mean_gradients(plain, rank))
 
 
 def test_fsdp2s_output_dtype_does_not_round_log_probs(rank):
@@ -125,7 +130,7 @@ def test_fsdp2s_output_dtype_does_not_round_log_probs(rank):
     expected, actual = (token_logps(each, **inputs).logp for each in (plain, model))
     torch.testing.assert_close(actual, expected)
     (expected.sum() + actual.sum()).backward()
-    assert_same({name: whole(each, rank) for name, each in gradients(model).items()}, gradients(plain))
+    assert_same(whole_gradients(model, rank), gradients(plain))
 
 
 @pytest.mark.parametrize("is_applied_first", [True, False])

@@ -14,7 +14,9 @@ import torch
 import arcweld
 from arcweld._probe import move_bytes
 from harness.accuracy import assert_accurate_among_neighbours
-from harness.layouts import LAYOUTS, copy_in_same_layout
+from harness.calls import assert_exact
+from harness.layouts import LAYOUTS, copy_in_same_layout, stored_transposed
+from harness.normals import FLOATS
 from harness.ops import (
     dense,
     distill,
@@ -33,7 +35,6 @@ from harness.ops import (
     routing,
     topk,
 )
-from harness.sweep.dice import FLOATS
 from harness.sweep.moe import with_counts
 
 BF16, FP16, FP32 = FLOATS
@@ -43,10 +44,6 @@ misalign = LAYOUTS["odd start"]
 def check(call, device, judge=assert_accurate_among_neighbours):
     results = call.map(partial(copy_in_same_layout, device=device)).run()
     judge(call, {name: copy_in_same_layout(result, "cpu") for name, result in results.items()})
-
-
-def stored_transposed(call, *names):
-    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in names})
 
 
 def test_head(device, dtype):
@@ -166,7 +163,7 @@ def test_copy_fill_and_add(device):
         call = pointwise.writing_call(name, keys, "cpu", **RAGGED_ROW, **options)
         for dtypes in product(FLOATS, repeat=len(keys)):
             typed = {key: call.tensors[key].to(dtype) for key, dtype in zip(keys, dtypes, strict=True)}
-            check(call.with_tensors(**typed), device, pointwise.assert_exact)
+            check(call.with_tensors(**typed), device, assert_exact)
 
 
 def test_rotary(device, dtype):
@@ -332,10 +329,10 @@ def test_top_k(device, dtype):
 def test_nvfp4(device, dtype):
     sizes = {"rows": (37,), "cols": 80}
     for rounding, layout in product(["nearest", "flashrt"][: 1 + (dtype == BF16)], (torch.clone, misalign)):
-        judge = nvfp4.assert_exact if rounding == "flashrt" else nvfp4.assert_exact_given_the_product
+        judge = assert_exact if rounding == "flashrt" else nvfp4.assert_exact_given_the_product
         check(nvfp4.split_call("cpu", dtype, rounding=rounding, **sizes).map(layout), device, judge)
-        check(nvfp4.plain_call("cpu", dtype, rounding=rounding, **sizes).map(layout), device, nvfp4.assert_exact)
-    check(nvfp4.dequantize_call("cpu", dtype, **sizes), device, nvfp4.assert_exact)
+        check(nvfp4.plain_call("cpu", dtype, rounding=rounding, **sizes).map(layout), device, assert_exact)
+    check(nvfp4.dequantize_call("cpu", dtype, **sizes), device, assert_exact)
 
 
 @pytest.mark.parametrize(("read", "written"), [(0, 0), (1037, 1037), (5 << 20, 21)])

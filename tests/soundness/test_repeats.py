@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from harness.calls import Call, changed
+from harness.calls import Call, changed, with_options
 from harness.ops import (
     dense,
     distill,
@@ -35,19 +35,19 @@ RUNS_IN_A_GRAPH = 10
 _HEAD = {"rows": (300,), "width": 392, "vocab": 12_001}
 MAKERS = {
     "head": partial(head.head_stats_call, **_HEAD),
-    "head with kept logits": changed(partial(head.head_loss_call, **_HEAD), Call.with_options, recompute=False),
+    "head with kept logits": with_options(partial(head.head_loss_call, **_HEAD), recompute=False),
     "head with kept exponentials": partial(head.head_loss_call, **_HEAD, bias=False, deviation=12.0),
     "head in chunks": changed(partial(head.head_loss_call, **_HEAD, bias=False), head.in_chunks, budget=2**22),
     "head with few tokens": changed(partial(head.head_call, **_HEAD | {"rows": (60,)}), replace, differentiable=()),
-    "head with parted chains": changed(
-        partial(head.head_call, rows=(200,), width=8, vocab=53_700), Call.with_options, recompute=False
+    "head with parted chains": with_options(
+        partial(head.head_call, rows=(200,), width=8, vocab=53_700), recompute=False
     ),
     "head in fp32": partial(head.head_call, dtype=torch.float32, **_HEAD),
     "head in TF32": changed(partial(head.head_loss_call, dtype=torch.float32, **_HEAD), head.in_tf32),
     "head in two slabs": partial(head.head_call, rows=(2100,), width=8, vocab=40_001, bias=False),
     "distillation": partial(distill.linear_distill_call, kind="jsd", teacher_width=328, bias=False, **_HEAD),
-    "distillation, recomputed": changed(
-        partial(distill.linear_distill_call, rows=(300,), vocab=26_001), Call.with_options, recompute=True
+    "distillation, recomputed": with_options(
+        partial(distill.linear_distill_call, rows=(300,), vocab=26_001), recompute=True
     ),
     "head with ids and top-k": partial(head_stats.lists_call, ids=40, top_k=8, **_HEAD),
     "head with a support": partial(head_stats.support_call, **_HEAD | {"vocab": 301}),

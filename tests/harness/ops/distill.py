@@ -4,7 +4,7 @@ from functools import partial
 import torch
 
 import arcweld
-from harness.calls import Call, changed
+from harness.calls import Call, with_options
 from harness.ops.head import head_call, head_op
 from harness.tokens import IGNORED, Draw
 
@@ -59,10 +59,8 @@ OPS = [
     ),
     _op(
         "linear_distill_loss_recomputed",
-        changed(
-            partial(linear_distill_call, kind="jsd", reduction="none", through=("loss", "entropy")),
-            Call.with_options,
-            recompute=True,
+        with_options(
+            partial(linear_distill_call, kind="jsd", reduction="none", through=("loss", "entropy")), recompute=True
         ),
         tile_edges={"rows": (75, 149, 299), "width": (64,), "vocab": (8, 128, 192)},
     ),

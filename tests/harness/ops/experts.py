@@ -7,6 +7,8 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op
+from harness.layouts import stored_transposed
+from harness.normals import Normals
 from harness.ops.pointwise import SWIGLUS
 from harness.ops.routing import random_ids
 
@@ -16,46 +18,40 @@ def _linear(library, x, weight, expert_ids, bias=None):
     return library.grouped_linear(x.flatten(0, -2), weight, plan, bias).unflatten(0, x.shape[:-1])
 
 
-def _normal(generator, dtype):
-    return lambda *shape: torch.randn(shape, generator=generator, device=generator.device, dtype=dtype)
-
-
 def linear_call(device, dtype=torch.bfloat16, *, rows=(3, 25), depth=72, width=40, experts=4, skipped=0.2, seed=0):
-    generator = torch.Generator(device).manual_seed(seed)
-    normal = _normal(generator, dtype)
+    normal = Normals(device, dtype, seed)
     floats = {
         "x": normal(*rows, depth),
         "weight": normal(experts, width, depth).div_(max(depth, 1) ** 0.5),
         "bias": normal(experts, width),
     }
-    tensors = floats | {"expert_ids": random_ids((*rows, 1), experts, generator, skipped=skipped)}
+    tensors = floats | {"expert_ids": random_ids((*rows, 1), experts, normal.generator, skipped=skipped)}
     functions = partial(_linear, arcweld), partial(_linear, arcweld.reference)
     return Call(*functions, tensors, tuple(floats), normal(*rows, width))
 
 
 def mlp_call(device, dtype=torch.bfloat16, *, rows=(3, 9), k=3, width=72, inner=40, experts=4, skipped=0.2, seed=0):
-    generator = torch.Generator(device).manual_seed(seed)
-    normal = _normal(generator, dtype)
+    normal = Normals(device, dtype, seed)
     floats = {
         "x": normal(*rows, width),
         "weights": normal(*rows, k).sigmoid_(),
         "gate_up": normal(experts, 2 * inner, width).div_(max(width, 1) ** 0.5),
         "down": normal(experts, width, inner).div_(max(inner, 1) ** 0.5),
     }
-    tensors = floats | {"expert_ids": random_ids((*rows, k), experts, generator, skipped=skipped)}
+    tensors = floats | {"expert_ids": random_ids((*rows, k), experts, normal.generator, skipped=skipped)}
     return Call(arcweld.moe_mlp, arcweld.reference.moe_mlp, tensors, tuple(floats), normal(*rows, width))
 
 
 def biased_mlp_call(device, dtype=torch.bfloat16, *, seed=0, kind=SWIGLUS["gpt-oss"], interleaved=True, **sizes):
     call = mlp_call(device, dtype, seed=seed, **sizes)
-    normal = _normal(torch.Generator(device).manual_seed(seed + 1), dtype)
+    normal = Normals(device, dtype, seed + 1)
     biases = {f"{name}_bias": normal(*call.tensors[name].shape[:2]) for name in ("gate_up", "down")}
     call = replace(call, differentiable=(*call.differentiable, *biases))
     return call.with_tensors(**biases).with_options(kind=kind, interleaved=interleaved)
 
 
 def with_transposed_storage(call):
-    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in ("gate_up", "down")})
+    return stored_transposed(call, "gate_up", "down")
 
 
 _MLP = Op(

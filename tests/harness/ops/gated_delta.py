@@ -4,6 +4,7 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op
+from harness.normals import Normals
 
 USUAL = {"heads": 16, "value_heads": 32, "key_size": 128, "value_size": 128}
 BY_TOKEN = ("q", "k", "v", "a", "b", "log_decay", "beta")
@@ -26,11 +27,7 @@ def delta_call(
     seed=0,
 ):
     """Decays run from about 0.3 to 0.9999. By default the pool has a slot for each row."""
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def normal(*shape, dtype=dtype):
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
+    normal = Normals(device, dtype, seed)
     (batch,) = rows
     tensors = {
         "q": normal(batch, tokens, heads, key_size),

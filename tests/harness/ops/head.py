@@ -7,7 +7,7 @@ import torch
 import arcweld
 from arcweld._head import keeping
 from arcweld.bench._suites.head_fp32 import matmul_precision
-from harness.calls import Call, Op, changed, relative_error
+from harness.calls import Call, Op, changed, relative_error, with_options
 from harness.tokens import STATS, Draw, with_temperatures
 
 
@@ -120,7 +120,7 @@ OPS = [
     ),
     head_op(
         "linear_logp_kept",
-        changed(head_call, Call.with_options, recompute=False),
+        with_options(head_call, recompute=False),
         tile_edges={"rows": (64, 128, 149, 299), "vocab": (8, 64, 128, 192, 384)},
     ),
     head_op(
@@ -144,7 +144,7 @@ OPS = [
     ),
     head_op(
         "linear_cross_entropy_kept",
-        changed(head_loss_call, Call.with_options, label_smoothing=0.1, z_loss=0.01, recompute=False),
+        with_options(head_loss_call, label_smoothing=0.1, z_loss=0.01, recompute=False),
         tile_edges={"rows": (128, 1024), "vocab": (8, 128, 192)},
         huge=HUGE | {"reduction": "sum"},
     ),

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 import arcweld
-from harness.calls import Call, Op, assert_accurate, changed
-from harness.ops.head import HUGE, head_stats_call
+from harness.calls import assert_accurate, changed, with_options
+from harness.ops.head import head_op, head_stats_call
 from harness.tokens import Draw, with_temperatures
 
 DIFFERENTIABLE = ("logp", "lse", "entropy", "ids_logp", "top_logp")
@@ -85,18 +85,7 @@ def judge(call, results):
     assert_fp32_statistics(results, assert_accurate(call, results))
 
 
-_op = partial(
-    Op,
-    row_arguments=("hidden", "target", "temperature", "ids", "support"),
-    is_for_training=True,
-    parameters=("weight", "bias"),
-    size_steps={"width": (1, 8)},
-    results_not_by_row=("weight", "bias"),
-    huge=HUGE,
-    any_leading_dimensions=True,
-    layout_picks_kernel=("weight",),
-    judge=judge,
-)
+_op = partial(head_op, row_arguments=("hidden", "target", "temperature", "ids", "support"), judge=judge)
 OPS = [
     _op(
         "linear_token_stats_lists",
@@ -106,7 +95,7 @@ OPS = [
     ),
     _op(
         "linear_token_stats_support",
-        changed(support_call, Call.with_options, temperature=0.7),
+        with_options(support_call, temperature=0.7),
         tile_edges={"rows": (37,), "width": (8, 256, 1024), "support": (1, 32, 128, 1536)},
     ),
 ]

@@ -5,14 +5,10 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op, assert_accurate
+from harness.normals import Normals
 
 BY_TOKEN = ("q", "k", "v", "a", "b", "log_decay", "beta", "x")
 FUSED_HEADS = {"heads": 1, "value_heads": 2, "key_size": 128, "value_size": 128}
-
-
-def _maker(device, dtype, seed):
-    generator = torch.Generator(device).manual_seed(seed)
-    return lambda *shape, dtype=dtype: torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
 
 def _batch(rows, bounds):
@@ -51,7 +47,7 @@ def rule_call(
     seed=0,
 ):
     """The heads' `exp(A_log)` span `rates`. With a `layout` of None, no state goes in or out."""
-    normal, (rows, count, bounds) = _maker(device, dtype, seed), _batch(rows, bounds)
+    normal, (rows, count, bounds) = Normals(device, dtype, seed), _batch(rows, bounds)
     tensors = {name: normal(*rows, heads, key_size) for name in "qk"} | {"v": normal(*rows, value_heads, value_size)}
     a, b = normal(*rows, value_heads), normal(*rows, value_heads)
     log_rates = torch.linspace(*torch.tensor(rates).log().tolist(), value_heads, device=device)
@@ -67,7 +63,7 @@ def rule_call(
 def conv_call(
     device, dtype=torch.bfloat16, *, rows=(2, 9), bounds=None, channels=24, width=4, states=True, seed=0, **options
 ):
-    normal, (rows, count, bounds) = _maker(device, dtype, seed), _batch(rows, bounds)
+    normal, (rows, count, bounds) = Normals(device, dtype, seed), _batch(rows, bounds)
     tensors = {"x": normal(*rows, channels), "weight": normal(channels, width), "bias": normal(channels)}
     state = partial(normal, count, width - 1, channels, dtype=torch.float32) if states else None
     return _call("causal_conv1d", tensors, normal(*rows, channels), bounds, state, **options)

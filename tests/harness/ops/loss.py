@@ -3,7 +3,7 @@ from functools import partial
 import torch
 
 import arcweld
-from harness.calls import Call, Op, changed
+from harness.calls import Call, Op, changed, with_options
 from harness.tokens import IGNORED, STATS, Draw, with_temperatures
 
 KINDS = ("cross_entropy", "forward_kl", "reverse_kl", "jsd")
@@ -89,7 +89,7 @@ def near_call(*args, distance=1e-2, **sizes):
 
 LOSSES = {
     "cross_entropy": cross_entropy_call,
-    "smoothed_cross_entropy": changed(cross_entropy_call, Call.with_options, label_smoothing=0.1, z_loss=1e-3),
+    "smoothed_cross_entropy": with_options(cross_entropy_call, label_smoothing=0.1, z_loss=1e-3),
     "weighted_cross_entropy": weighted_call,
     "z_loss": z_loss_call,
     **{f"distill_{kind}": partial(distill_call, kind=kind) for kind in KINDS},
@@ -134,7 +134,7 @@ OPS = [
     ),
     _op(
         "distill_jsd",
-        changed(partial(distill_call, kind="jsd"), Call.with_options, beta=0.3),
+        with_options(partial(distill_call, kind="jsd"), beta=0.3),
         row_arguments=("logits", "teacher", "mask"),
     ),
     _op("grpo_loss", grpo_call, row_arguments=("logits", "target", "advantages", "old_logp", "ref_logp", "weights")),

@@ -4,6 +4,7 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op
+from harness.normals import Normals
 
 
 def _named(function):
@@ -14,12 +15,8 @@ def norm_call(
     name, device, dtype=torch.bfloat16, *, rows=(3, 5), width=200, seed=0, dtypes=None, gated=False, **options
 ):
     """Rows with means and scales of their own. `dtypes` has, by name, those of the tensors that differ from `dtype`."""
-    generator = torch.Generator(device).manual_seed(seed)
+    normal = Normals(device, dtype, seed)
     dtypes = dtypes or {}
-
-    def normal(*shape, dtype=dtype):
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
     x = normal(*rows, width).add_(normal(*rows, 1)).mul_(normal(*rows, 1).abs_().add_(0.5))
     tensors = {"x": x, "weight": normal(width, dtype=dtypes.get("weight", dtype))}
     upstream = normal(*rows, width, dtype=options.get("out_dtype") or dtype)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import arcweld
 from arcweld import reference
-from harness.calls import Call, Op, assert_same_bits
+from harness.calls import Call, Op, assert_exact
 
 
 def by_name(function):
@@ -44,10 +44,6 @@ def dequantize_call(device, dtype=torch.bfloat16, *, rows=(3, 50), cols=208, see
         "global_scale": torch.tensor(3.7 + seed, device=device),
     }
     return Call(arcweld.nvfp4_dequantize, reference.nvfp4_dequantize, tensors, options={"dtype": dtype})
-
-
-def assert_exact(call, results):
-    assert_same_bits(results, call.run(call.reference))
 
 
 def assert_exact_given_the_product(call, results):

@@ -4,8 +4,10 @@ import torch
 
 import arcweld
 from arcweld import reference
-from harness.calls import Call, Op, assert_same_bits
+from harness.calls import Call, Op, assert_exact
+from harness.normals import Normals
 
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity")
 # With limits that many of the tests' values reach.
 SWIGLUS = {
     "gpt-oss": arcweld.Swiglu(alpha=1.702, gate_limit=1.0, up_limit=1.5, up_offset=1.0),
@@ -14,15 +16,11 @@ SWIGLUS = {
 }
 
 
-def drawer(device, dtype, seed):
-    return partial(torch.randn, generator=torch.Generator(device).manual_seed(seed), device=device, dtype=dtype)
-
-
 def activation_call(name, parts, device, dtype=torch.bfloat16, *, rows=(3, 11), cols=104, seed=0, **options):
-    draw = drawer(device, dtype, seed)
-    tensors = {key: draw((*rows, count * cols)).mul_(2) for key, count in parts.items()}
+    normal = Normals(device, dtype, seed)
+    tensors = {key: normal(*rows, count * cols).mul_(2) for key, count in parts.items()}
     functions = (getattr(module, name) for module in (arcweld, reference))
-    return Call(*functions, tensors, tuple(parts), draw((*rows, cols)), options)
+    return Call(*functions, tensors, tuple(parts), normal(*rows, cols), options)
 
 
 plain_call = partial(activation_call, "activation", {"x": 1})
@@ -32,14 +30,10 @@ merged_call = partial(activation_call, "gated_activation", {"gate": 2})
 
 def writing_call(name, keys, device, dtype=torch.bfloat16, *, rows=(3, 11), cols=104, seed=0, wide=None, **options):
     """The tensor that `wide` names is float32."""
-    draw = drawer(device, dtype, seed)
-    tensors = {key: draw((*rows, cols), dtype=torch.float32 if key == wide else dtype) for key in keys}
+    normal = Normals(device, dtype, seed)
+    tensors = {key: normal(*rows, cols, dtype=torch.float32 if key == wide else dtype) for key in keys}
     functions = (getattr(module, name) for module in (arcweld, reference))
     return Call(*functions, tensors, options=options, written=("out",) if "out" in keys else ())
-
-
-def assert_exact(call, results):
-    assert_same_bits(results, call.run(call.reference))
 
 
 pointwise_op = partial(

@@ -5,6 +5,7 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op, changed
+from harness.normals import Normals
 
 NO_CLIP = {"eps_low": 1.0, "eps_high": torch.inf}
 
@@ -24,11 +25,7 @@ def policy_call(device, dtype=torch.bfloat16, *, rows=(3, 5), length=37, seed=0,
 
     A lean call leaves out the optional tensors that are as large as the log-probs.
     """
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def normal(*shape, dtype=dtype):
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
+    normal = Normals(device, dtype, seed)
     logp = normal(*rows, length).abs_().neg_()
     tensors = {
         "logp": logp,

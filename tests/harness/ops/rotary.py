@@ -4,6 +4,7 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op
+from harness.normals import Normals
 
 
 def rotary_call(
@@ -21,16 +22,12 @@ def rotary_call(
     seed=0,
 ):
     """Every token has angles of its own, or with `table_rows` a position. The tables don't have unit norm."""
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def normal(*shape, dtype=dtype):
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
+    normal = Normals(device, dtype, seed)
     tensors = {"x": normal(*rows, heads, 2 * pairs + rest)}
     table_shape = (*rows, pairs) if table_rows is None else (table_rows, pairs)
-    tensors |= {table: normal(*table_shape, dtype=table_dtype or dtype) for table in ("cos", "sin")}
+    tensors |= {table: normal(*table_shape, dtype=table_dtype) for table in ("cos", "sin")}
     if table_rows is not None:
-        tensors["positions"] = torch.randint(table_rows, rows, generator=generator, device=device)
+        tensors["positions"] = torch.randint(table_rows, rows, generator=normal.generator, device=device)
     roles = {"written": ("x",)} if name == "rotary_" else {"differentiable": ("x",)}
     upstream = None if name == "rotary_" else normal(*tensors["x"].shape)
     functions = getattr(arcweld, name), getattr(arcweld.reference, name)

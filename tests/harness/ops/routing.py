@@ -6,6 +6,7 @@ import torch
 
 import arcweld
 from harness.calls import Call, Op
+from harness.normals import Normals
 
 
 def random_ids(shape, experts, generator, *, skipped=0.2, dtype=torch.int64):
@@ -27,18 +28,15 @@ def _combine(library, y, weights, expert_ids, num_experts):
 
 
 def _call(function, device, dtype=torch.bfloat16, *, rows=(3, 5), k=3, width=72, experts=5, skipped=0.2, seed=0):
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def normal(*shape):
-        return torch.randn((*rows, *shape), generator=generator, device=device, dtype=dtype)
-
+    normals = Normals(device, dtype, seed)
+    normal = partial(normals, *rows)
     if function is _dispatch:
         floats, upstream, id_dtype = {"x": normal(width)}, normal(k, width), torch.int64
     else:
         floats, upstream, id_dtype = {"y": normal(k, width), "weights": normal(k)}, normal(width), torch.int32
-    tensors = floats | {"expert_ids": random_ids((*rows, k), experts, generator, skipped=skipped, dtype=id_dtype)}
+    ids = random_ids((*rows, k), experts, normals.generator, skipped=skipped, dtype=id_dtype)
     functions = partial(function, arcweld), partial(function, arcweld.reference)
-    return Call(*functions, tensors, tuple(floats), upstream, {"num_experts": experts})
+    return Call(*functions, floats | {"expert_ids": ids}, tuple(floats), upstream, {"num_experts": experts})
 
 
 dispatch_call = partial(_call, _dispatch)

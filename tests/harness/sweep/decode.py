@@ -3,6 +3,7 @@ from functools import partial
 
 import torch
 
+from harness.calls import assert_exact
 from harness.ops import nvfp4
 from harness.ops.gated_delta import BY_TOKEN, delta_call
 from harness.ops.topk import pages_call, topk_call
@@ -68,7 +69,7 @@ def _topk(maker, dice):
         score = score.div(dice.choice((2, 20))).round()
     if dice.one_in(3):
         score = score.masked_fill(dice.share(score.shape), dice.choice((torch.nan, torch.inf, -torch.inf)))
-    return Case(call.with_tensors(score=score, seq_lens=call.tensors["seq_lens"].long()), nvfp4.assert_exact)
+    return Case(call.with_tensors(score=score, seq_lens=call.tensors["seq_lens"].long()), assert_exact)
 
 
 def _nvfp4_sizes(dice):
@@ -82,11 +83,11 @@ def _quantize(makers, dice):
     maker, rounding = dice.choice(makers), dice.choice(("nearest", "nearest", "flashrt"))
     call = dice.drop(dice.make(maker, rounding=rounding, **_nvfp4_sizes(dice)), "global_scale")
     is_exact = maker is nvfp4.plain_call or rounding == "flashrt"
-    return Case(call, nvfp4.assert_exact if is_exact else nvfp4.assert_exact_given_the_product)
+    return Case(call, assert_exact if is_exact else nvfp4.assert_exact_given_the_product)
 
 
 def _dequantize(dice):
-    return Case(dice.drop(dice.make(nvfp4.dequantize_call, **_nvfp4_sizes(dice)), "global_scale"), nvfp4.assert_exact)
+    return Case(dice.drop(dice.make(nvfp4.dequantize_call, **_nvfp4_sizes(dice)), "global_scale"), assert_exact)
 
 
 DRAWS = {

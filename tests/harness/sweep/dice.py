@@ -4,7 +4,7 @@ import random
 
 import torch
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from harness.normals import FLOATS
 
 
 class Dice(random.Random):

@@ -2,12 +2,11 @@ from dataclasses import replace
 from functools import partial
 
 import arcweld
+from harness.calls import assert_exact
 from harness.ops.norm import norm_call
-from harness.ops.pointwise import assert_exact, merged_call, plain_call, split_call, writing_call
+from harness.ops.pointwise import ACTIVATIONS, merged_call, plain_call, split_call, writing_call
 from harness.ops.rotary import rotary_call
 from harness.sweep.case import Case
-
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "identity")
 
 
 def _norm(name, dice):
