@@ -23,7 +23,7 @@ demo: $(VENV)/transformers.installed build
 	$(BIN)/arcweld info
 	$(BIN)/arcweld demo
 
-test test-newest-ffi test-gpu tidy: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
+test test-newest-ffi test-gpu sanitize tidy: CMAKE_OPTIONS = -Ccmake.define.ARCWELD_TESTS=ON
 
 test: $(TEST_PACKAGES) build
 	$(BUILD)/tests/cpp/arcweld_tests --gtest_brief=1
@@ -35,7 +35,9 @@ test-newest-ffi: $(TEST_PACKAGES) build
 	$(BIN)/pip install --target build/newest-ffi "$$($(BIN)/python tools/requirements.py run | grep tvm-ffi)"
 	PYTHONPATH=$(CURDIR)/build/newest-ffi $(PYTEST) -m "not huge" tests/test_info.py tests/*/test_*_arguments.py
 
-test-gpu: $(TEST_PACKAGES) build
+sanitize: export SANITIZE_SUITE = 1
+sanitize: STAGES = $(SANITIZER_TOOL)
+test-gpu sanitize: $(TEST_PACKAGES) build
 	PYTHON=$(BIN)/python CPP_TESTS=$(BUILD)/tests/cpp/arcweld_tests tools/test_gpu.sh $(STAGES)
 
 test-asan: $(VENV)/base.installed $(VENV)/test.installed
@@ -58,11 +60,6 @@ format: $(VENV)/lint.installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
-
-# Without PyTorch's caching allocator, every tensor has bounds of its own. Graph capture needs that allocator.
-sanitize: $(TEST_PACKAGES) build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(SANITIZER_TOOL) --error-exitcode 1 \
-		--kernel-name kns=arcweld $(BIN)/python -m pytest -m "gpu and not huge and not unsanitized" --ignore tests/bench
 
 performance-page: build
 	$(BIN)/python -m tools.performance_page $(RESULTS)

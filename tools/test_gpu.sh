@@ -4,6 +4,7 @@
 #   tools/test_gpu.sh [suite] [huge] [sweep] [repeats] [memcheck] [racecheck] [initcheck] [synccheck]
 #
 # It builds and installs nothing. PYTHON must import arcweld, pytest, pytest-xdist and hypothesis.
+# With SANITIZE_SUITE=1, a sanitizer watches most of the suite instead of a call for each kernel.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,7 +14,8 @@ cores=$(env -u OMP_NUM_THREADS nproc)
 stages=(suite huge sweep repeats memcheck racecheck initcheck synccheck)
 sweep=tests/soundness/test_sweep.py
 repeats=tests/soundness/test_repeats.py
-every_kernel=tests/soundness/test_every_kernel.py
+watched=(-m gpu tests/soundness/test_every_kernel.py)
+[[ ${SANITIZE_SUITE-} ]] && watched=(-m "gpu and not huge and not unsanitized" --ignore tests/bench)
 pytest=("$PYTHON" -m pytest -q)
 export OMP_NUM_THREADS=1
 
@@ -28,13 +30,13 @@ repeats() { "${pytest[@]}" -m gpu $repeats --repeats "$REPEATS"; }
 # Without PyTorch's caching allocator, every tensor has bounds of its own and starts uninitialised.
 sanitize() {
   local sanitizer=(compute-sanitizer --error-exitcode "${error_exitcode-1}" --tool "$@")
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -m gpu -k "${chosen-}" $every_kernel
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" "${pytest[@]}" -k "${chosen-}" "${watched[@]}"
   local status=$?
   # A sanitizer runs one kernel at a time, and those tests need two at once.
   "${sanitizer[@]}" "$CPP_TESTS" --gtest_brief=1 --gtest_filter='-*ClusterLaunch*' && return $status
 }
 # A test asks for a GPU that isn't there, and the library checks every call's status itself.
-memcheck() { sanitize memcheck --padding 256 --report-api-errors no; }
+memcheck() { sanitize memcheck --padding 256 --report-api-errors no ${SANITIZE_SUITE:+--kernel-name kns=arcweld}; }
 # It reports races in cuBLAS's split-K kernels, and a filter on kernels' names crashes it. So its report is filtered.
 racecheck() {
   local report status
@@ -49,7 +51,7 @@ racecheck() {
 initcheck() {
   chosen="not (reads_cublas_stores or (hopper and reads_tma_stores))" sanitize initcheck --check-api-memory-access no
 }
-synccheck() { sanitize synccheck; }
+synccheck() { sanitize synccheck ${SANITIZE_SUITE:+--kernel-name kns=arcweld}; }
 
 for stage in "$@"; do
   [[ " ${stages[*]} " == *" $stage "* ]] || { echo "There is no stage '$stage'. Choose from: ${stages[*]}" >&2; exit 2; }

@@ -158,6 +158,7 @@ def test_chunks_compile_for_any_number_of_tokens(device):
             assert_same_bits(call.run(compiled), call.run())
 
 
+@pytest.mark.unsanitized
 def test_chunks_run_in_a_cuda_graph(gpu):
     call = in_chunks(loss_call(gpu, seed=1))
     expected, graph = call.run(), torch.cuda.CUDAGraph()

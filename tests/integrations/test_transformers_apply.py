@@ -121,6 +121,7 @@ def test_labels_by_position_and_the_other_outputs():
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_without_recomputation_the_logits_are_held():
     model, inputs, held = tiny_model("llama", "cuda", vocab_size=65536).bfloat16(), batch("cuda"), {}
     for recompute in (True, False):
