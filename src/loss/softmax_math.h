@@ -15,23 +15,36 @@ ARCWELD_INLINE float coarse_cap(float raw, const ScoreMap& map) {
   return raw == -kInfinity ? raw : capped;
 }
 
+// The same to within the same error, but -1 for a banned token, and with no reciprocal. That would share a pipe with
+// the exponentials, and at three to a logit the pipe is slower than memory.
+ARCWELD_INLINE float polynomial_cap(float raw, const ScoreMap& map) {
+  // tanh = (1 - e) / (1 + e) = 1 - (e + v) * 2 / (2 + v), where v = e * (1 - e) is at most 1/4.
+  const float e = fast_exp2(-2 * kLog2E * map.cap_slope * fabsf(raw));
+  const float v = fmaf(-e, e, e);
+  const float tail = fmaf(v, fmaf(v, 0.0467881672F, -0.121922359F), 0.249754727F);
+  const float quotient = fmaf(v, fmaf(v, tail, -0.499993861F), 1.0F);
+  return copysignf(fmaf(-(e + v), quotient, 1.0F), raw);
+}
+
 template <class Tile>
-ARCWELD_INLINE bool is_coarse(const Tile& tile, const ScoreMap& map) {
-  return Tile::kForm == Form::kCapped || (tile.had_16_bits && map.log2_factor <= kLargestCoarseFactor);
+ARCWELD_INLINE bool is_coarse([[maybe_unused]] const Tile& tile, [[maybe_unused]] const ScoreMap& map) {
+#ifdef __CUDA_ARCH__
+  return Tile::kForm == Form::kCapped ||
+         (map.is_capped() && tile.had_16_bits && map.log2_factor <= kLargestCoarseFactor);
+#else
+  return false;
+#endif
 }
 
 template <class Tile>
 ARCWELD_INLINE void make_scores(Tile& tile, const ScoreMap& map) {
-  if (Tile::kForm != Form::kCapped && !map.is_capped()) return;
-#ifdef __CUDA_ARCH__
   if (is_coarse(tile, map)) {
     ARCWELD_OVER_TILE()
     for (int i = 0; i < tile.size(); ++i) tile.logits[i] = coarse_cap(tile.logits[i], map);
-    return;
+  } else if (map.is_capped()) {
+    ARCWELD_OVER_TILE()
+    for (int i = 0; i < tile.size(); ++i) tile.logits[i] = map.cap(tile.logits[i]);
   }
-#endif
-  ARCWELD_OVER_TILE()
-  for (int i = 0; i < tile.size(); ++i) tile.logits[i] = map.cap(tile.logits[i]);
 }
 
 // The parts of a summary that only some results need. `max` and `sum` have the same bits with or without them.
@@ -186,14 +199,37 @@ struct alignas(16) SoftmaxGradient {
 
   template <class Tile>
   ARCWELD_INLINE void replace_logits(Tile& tile) const {
-    make_scores(tile, map);
+    const bool skips_scores = is_coarse(tile, map) && is_plain<Tile::kForm>();
+    if (!skips_scores) make_scores(tile, map);
     const bool has_target = tile.may_hold(target);
-    const float target_dz = has_target ? slopes.at_target(pick(tile, target), normalizer, map) : 0;
-    differentiate(tile);
+    float target_dz = 0;
+    if (has_target) {
+      const float picked = pick(tile, target);
+      target_dz = slopes.at_target(skips_scores ? coarse_cap(picked, map) : picked, normalizer, map);
+    }
+    if (skips_scores) {
+      ARCWELD_OVER_TILE()
+      for (int i = 0; i < tile.size(); ++i) tile.logits[i] = coarse_dz(tile.logits[i]);
+    } else {
+      differentiate(tile);
+    }
     if (has_target) put(tile, target, target_dz);
   }
 
+  // For a 16-bit gradient with neither `on_log` nor `on_allowed`, in any column but the target's. Its score needn't
+  // have forward's last bits. A banned token gets its 0 from the cap's derivative.
+  [[nodiscard]] ARCWELD_INLINE float coarse_dz(float raw) const {
+    const float score = polynomial_cap(raw, map);
+    const float probability = fast_exp2(fmaf(score, map.log2_factor, normalizer.log2_probability(0, map)));
+    return slopes.plain_dz(probability * fmaf(-score, score, 1.0F));
+  }
+
  private:
+  template <Form kForm>
+  [[nodiscard]] ARCWELD_INLINE bool is_plain() const {
+    return kForm != Form::kAny || (slopes.on_log == 0 && slopes.on_allowed == 0);
+  }
+
   template <class Tile>
   ARCWELD_INLINE void differentiate(Tile& tile) const {
     float* values = tile.logits;
@@ -201,10 +237,10 @@ struct alignas(16) SoftmaxGradient {
       return slopes.plain_dz(fast_exp2(normalizer.log2_probability(score, map)));
     };
     // The last two are short cuts, which give the bits that the first would.
-    if (Tile::kForm == Form::kAny && (slopes.on_log != 0 || slopes.on_allowed != 0)) {
+    if (!is_plain<Tile::kForm>()) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = slopes.at(values[i], normalizer, map);
-    } else if (Tile::kForm == Form::kCapped || map.is_capped()) {
+    } else if (map.is_capped()) {
       ARCWELD_OVER_TILE()
       for (int i = 0; i < tile.size(); ++i) values[i] = plain_dz(values[i]) * ScoreMap::cap_derivative(values[i]);
     } else {

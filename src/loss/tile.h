@@ -29,7 +29,7 @@ using softmax::weighed;
 enum class Form : std::uint8_t {
   kAny,
   kPlain,    // One softmax, with no cap and no `Extras`.
-  kCapped,   // The same under `coarse_cap`.
+  kCapped,   // The same under a cap that `is_coarse`.
   kForward,  // A teacher's logits, whose probabilities weigh the terms...
   kReverse,  // ...or the student's do.
   kJsd,

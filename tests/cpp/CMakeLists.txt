@@ -11,6 +11,7 @@ add_executable(arcweld_tests
   head_stats_test.cpp gated_delta_test.cpp head_test.cpp loss_test.cpp math_test.cpp nvfp4_test.cpp policy_test.cpp
   tensor_test.cpp norm_test.cpp pointwise_test.cpp rotary_test.cpp routing_test.cpp topk_test.cpp)
 target_link_libraries(arcweld_tests PRIVATE arcweld arcweld_internal GTest::gtest_main)
+set_property(SOURCE math_test.cpp PROPERTY COMPILE_OPTIONS -fopenmp-simd)
 if(ARCWELD_HAS_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(arcweld_tests PRIVATE

@@ -2,10 +2,13 @@
 #include "softmax/math.h"
 
 #include <cmath>
+#include <vector>
 
 #include <gtest/gtest.h>
 
+#include "core/half.h"
 #include "loss/policy_math.h"
+#include "loss/softmax_math.h"
 
 namespace arcweld::softmax {
 namespace {
@@ -119,6 +122,46 @@ TEST(Slopes, ALikelyTargetsScoreMayBeOffInItsLastBit) {
   const Slopes slopes = Slopes::of({.logp = 1}, row);
   EXPECT_EQ(slopes.at_target(std::nextafter(20.0F, 21.0F), row.normalizer, kPlain),
             slopes.at_target(20, row.normalizer, kPlain));
+}
+
+std::vector<float> finite_16_bit_values() {
+  std::vector<float> values;
+  for (uint32_t bits = 0; bits < 0x10000; ++bits) {
+    values.push_back(std::bit_cast<float>(bits << 16U));
+    values.push_back(static_cast<float>(std::bit_cast<cpu::Half>(static_cast<std::uint16_t>(bits))));
+  }
+  std::erase_if(values, [](float value) { return !std::isfinite(value); });
+  return values;
+}
+
+// Of a row whose largest score is 1.
+loss::SoftmaxGradient capped_gradient(float cap) {
+  return {.slopes = {.on_target = -1},
+          .normalizer = {.max = 1, .log2_sum = 3},
+          .map = {.cap_slope = 1 / cap, .log2_factor = cap * kLog2E}};
+}
+
+TEST(CoarseCap, HoldsForEvery16BitLogit) {
+  for (const float cap : {0.5F, 5.0F, 15.0F, 30.0F, 55.0F}) {
+    const auto gradient = capped_gradient(cap);
+    const ScoreMap& map = gradient.map;
+    for (const float raw : finite_16_bit_values()) {
+      const double score = std::tanh(double{raw} * map.cap_slope);
+      ASSERT_NEAR(loss::coarse_cap(raw, map), score, 2e-7) << raw << " under " << cap;
+      ASSERT_NEAR(loss::polynomial_cap(raw, map), score, 2e-7) << raw << " under " << cap;
+
+      const double probability = std::exp2((score - 1) * map.log2_factor - 3);
+      const double dz = probability * (1 - score * score);
+      ASSERT_NEAR(gradient.coarse_dz(raw), dz, 2e-5 * dz + 2e-7 * probability + 2e-38) << raw << " under " << cap;
+    }
+  }
+}
+
+TEST(CoarseCap, GivesAnInfiniteLogitNoGradient) {
+  const auto gradient = capped_gradient(5);
+  EXPECT_EQ(gradient.coarse_dz(-kInfinity), 0);
+  EXPECT_EQ(gradient.coarse_dz(kInfinity), 0);
+  EXPECT_TRUE(std::isnan(gradient.coarse_dz(kNaN)));
 }
 
 }  // namespace

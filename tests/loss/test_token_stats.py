@@ -144,6 +144,19 @@ def test_padding_is_not_a_capped_logit(device, dtype):
     assert loss.item() == pytest.approx(1.6094, abs=1e-4)
 
 
+@pytest.mark.parametrize("softcap", [2.0, 30.0, 55.0])
+@pytest.mark.parametrize("seed", [0, 1], ids=["upstream 1", "another upstream"])
+def test_a_cap_on_saturated_and_banned_logits(device, dtype, softcap, seed):
+    call = cross_entropy_call(device, dtype, vocab=2501, deviation=softcap, seed=seed).with_options(softcap=softcap)
+    logits = call.tensors["logits"]
+    call.tensors["target"].clamp_(max=2000)
+    logits[..., 2001::3] = -math.inf
+    logits[0, :, 2003] = math.inf
+    results = call.run()
+    assert_accurate(call, results)
+    assert not results["logits"][logits.isinf()].any()
+
+
 @with_or_without_cap
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.25])
 @pytest.mark.parametrize("target", [0, 70_001, 99_999])
