@@ -166,6 +166,12 @@ ARCWELD_DEVICE void with_elements(WideSums& state, const States<T>& states, cons
   }
 }
 
+// Every lane has loaded from the stage, and only the first ones arrive.
+ARCWELD_DEVICE void release(Ring& ring, int stage) {
+  __syncwarp();
+  ring.release(stage);
+}
+
 template <Job kJob>
 ARCWELD_DEVICE void consume(Shared& shared, const Work& work, const Scan& scan, const Track& track) {
   WideSums state{};
@@ -179,13 +185,13 @@ ARCWELD_DEVICE void consume(Shared& shared, const Work& work, const Scan& scan, 
     shared.ring.await_full(cursor);
     if constexpr (kJob == Job::kStates) {
       step_keeping_state(state, stage, decays, work.records.states[record].slices[track.slice], shared.state_staging);
-      shared.ring.release(cursor.stage);
+      release(shared.ring, cursor.stage);
     } else {
       const SquareRegisters results =
           kJob == Job::kOutputs ? step_with_outputs(state, stage, decays)
                                 : step_back(state, stage, decays, work.records.grad_states[record].slices[track.slice],
                                             shared.state_staging);
-      shared.ring.release(cursor.stage);
+      release(shared.ring, cursor.stage);
       Square& staging = shared.token_staging[step % 2];
       results.store_transposed(staging);
       gpu::named_sync<gpu::kWarpgroupSize>(kConsumersBarrier);
