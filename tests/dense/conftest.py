@@ -48,6 +48,10 @@ def only_differentiating(call, outputs):
     return replace(call, upstream={name: call.upstream[name] for name in outputs}, differentiable=("x", "norm"))
 
 
+def freezing(call, names):
+    return replace(call, differentiable=tuple(name for name in call.differentiable if name not in names))
+
+
 LINEAR = {
     "bare": linear_call,
     "bias": partial(linear_call, bias=True),
@@ -78,6 +82,7 @@ MLP = {
     "views_of_one_weight": changed(mlp_call, as_views_of_one_weight, names=("up_weight", "gate_weight")),
     "everything": full_mlp_call,
     "frozen": changed(partial(full_mlp_call, ranks=dict.fromkeys(MLP_LAYERS, 16), dtypes=IN_FP32), frozen),
+    "frozen_gate": changed(full_mlp_call, freezing, names=("gate_weight", "up_bias")),
     "frozen_without_adapters": changed(partial(full_mlp_call, ranks=None), frozen),
 }
 ATTENTION = {
@@ -114,6 +119,7 @@ ATTENTION = {
     "every_other_angle": with_tables_as(lambda table: table[..., ::2], pairs=64, interleaved=True),
     "misaligned_tables": with_tables_as(lambda table: table[..., 1:], pairs=33),
     "views_of_one_weight": changed(attention_call, as_views_of_one_weight, names=("q_weight", "k_weight", "v_weight")),
+    "frozen_keys": changed(full_attention_call, freezing, names=("k_weight", "q_bias")),
     "x_returned": partial(attention_call, returns_x=True),
     "x_returned_beside_a_norm": partial(full_attention_call, returns_x=True),
     **{

@@ -94,10 +94,22 @@ def test_autocast_keeps_no_copy_of_a_weight(device):
     assert (by_row, others) == (Counter(["x", DEPTH, 2 * INNER]), 0)
 
 
-@pytest.mark.parametrize(("make", "layers"), [(dense.linear_call, 1), (dense.mlp_call, 3), (dense.attention_call, 3)])
-def test_a_frozen_weight_costs_no_product(count_products, make, layers):
+@pytest.mark.parametrize(
+    ("make", "inputs", "layers"), [(dense.linear_call, 1, 1), (dense.mlp_call, 2, 3), (dense.attention_call, 1, 3)]
+)
+def test_the_weights_of_an_input_cost_one_product_unless_they_are_frozen(count_products, make, inputs, layers):
     call = make("cpu")
-    assert (count_products(call.run), count_products(dense.frozen(call).run)) == (3 * layers, 2 * layers)
+    assert (count_products(call.run), count_products(dense.frozen(call).run)) == (2 * layers + inputs, 2 * layers)
+
+
+def test_autograd_takes_the_weights_gradients_without_a_copy(device):
+    call = dense.attention_call(device)
+    leaves = call.leaves()
+    torch.autograd.backward([*call.function(**leaves, **call.options).values()], [*call.upstream.values()])
+    gradients = [leaves[f"{name}_weight"].grad for name in "qkv"]
+    assert len({gradient.untyped_storage().data_ptr() for gradient in gradients}) == 1
+    # Optimisers call `detach_`, which a view refuses.
+    assert all(gradient.detach_().is_contiguous() for gradient in gradients)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,17 @@ def test_linear_takes_an_empty_weight(device, size):
     check(dense.full_linear_call(device, **{size: 0}))
 
 
+def test_weights_of_several_dtypes_get_their_own_under_autocast(device):
+    call = dense.full_attention_call(device)
+    mixed = call.with_tensors(k_weight=call.tensors["k_weight"].float(), v_bias=call.tensors["v_bias"].float())
+    with torch.autocast(device.type, torch.bfloat16):
+        results, expected = mixed.run(), call.run()
+    for name in ("q_weight", "k_weight", "v_weight", "q_bias", "k_bias", "v_bias"):
+        assert results[name].dtype == mixed.tensors[name].dtype
+        assert relative_error(results[name], expected[name]) < torch.finfo(torch.bfloat16).eps
+    assert not torch.equal(results["k_weight"], results["k_weight"].bfloat16().float())
+
+
 def test_a_nan_stays_in_its_row(full_call, device):
     call = replace(full_call(device, rows=(70,)), differentiable=())
     expected = call.run()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from arcweld._arguments import BOOL, INTEGER, needs_gradient, require
-from arcweld._dense.gradients import backward_schema
+from arcweld._dense.backward import declare_backward
 from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
@@ -138,9 +138,13 @@ _UNNORMED = "Tensor? q_unnormed, Tensor? k_unnormed"
 def _declare(precision: Precision) -> Op:
     name = f"attention_inputs{precision.suffix}"
     arguments = f"Tensor grad_q, Tensor grad_k, Tensor grad_v{precision.schema}, {HEADS_SCHEMA}, {_UNNORMED}"
-    backward = Op(
-        backward_schema(name, 3, arguments, "q_weight", "k_weight"),
-        results={"grad_x": _allocate_grad_x},
+    backward = declare_backward(
+        name,
+        3,
+        arguments,
+        "q_weight",
+        "k_weight",
+        grad_x=_allocate_grad_x,
         run=lambda args: precision.differentiate(Heads(args).backward(), args),
     )
     results = "q", "k", "v", "q_unnormed", "k_unnormed"

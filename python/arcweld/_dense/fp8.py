@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from arcweld._dense.adapters import with_adapters
+from arcweld._dense.backward import WEIGHTS
 from arcweld._dense.gradients import Upstream
 from arcweld._dense.layers import Layers, Norm
 from arcweld._dense.products import Product, cast_biases
@@ -25,8 +26,8 @@ from arcweld._dense.quantize import (
     quantize_normed,
     transpose,
 )
-from arcweld._dense.slots import GRAD_WEIGHTS, NO_WEIGHTS, SLOTS, weights_of, widths
-from arcweld._dense.tiers import is_fused, optional_rows, split
+from arcweld._dense.slots import NO_WEIGHTS, SLOTS, weights_of, widths
+from arcweld._dense.tiers import as_rows, is_fused, optional_rows, split
 from arcweld._layer.norm import rms_backward
 from arcweld._library import Allocator, Args, Op, call_native, is_transformed
 
@@ -148,7 +149,7 @@ class Fp8Upstream(Upstream):
         if args["grad_x"] is not None:
             self._joined = quantize_columns(weights_of(args), width)
             self._upright = upright = Fp8.empty(count, width, device)
-        if count and self._wanted(GRAD_WEIGHTS) is not None:
+        if count and args["grad_weights"] is not None:
             # The tokens' scales of x move to this operand, since they differ along the sum.
             self._transposed = quantize_columns([self._rows], padded(count), args["x_scales"], upright)
         elif upright is not None:
@@ -169,14 +170,14 @@ class Fp8Upstream(Upstream):
             self.run_fused("linear_backward", {"grad_x": out})
         else:
             lora_a = None if self._grad_xa is None else self._args["lora_a"].T
-            out.copy_(_sum_terms(self._upright, self._joined, self._grad_xa, lora_a))
+            as_rows(out).copy_(_sum_terms(self._upright, self._joined, self._grad_xa, lora_a))
 
-    def _weight_gradients(self, x: Tensor | None, outs: list[Tensor | None]) -> None:
+    def _weight_gradients(self, x: Tensor | None, joined: Tensor) -> None:
         args = self._args
-        if self._rows.shape[0]:
-            transposed = transpose(args["x8"] if x is None else x, args["x_scales"], self._transposed.values.shape[1])
-            multiply_columns(self._transposed, transposed, widths(args), outs)
+        if not self._rows.shape[0]:
+            joined.zero_()
             return
-        for out in outs:
-            if out is not None:
-                out.zero_()
+        right = transpose(args["x8"] if x is None else x, args["x_scales"], self._transposed.values.shape[1])
+        by_values, by_scales = (WEIGHTS.pairs(each, joined, args) for each in self._transposed)
+        for (values, out), (scales, _) in zip(by_values, by_scales, strict=True):
+            multiply_columns(Fp8(values, scales), right, out)

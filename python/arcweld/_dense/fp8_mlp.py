@@ -9,13 +9,14 @@ from torch import Tensor
 
 from arcweld._dense.fp8 import Fp8Product
 from arcweld._dense.gates import gating_of
+from arcweld._dense.joints import Joint, JointBackward
 from arcweld._dense.layers import Linear
 from arcweld._dense.linear import declare_layer
 from arcweld._dense.precisions import PRECISIONS
 from arcweld._dense.quantize import Fp8, multiply_columns, padded, quantize_columns, quantize_gate_gradients, transpose
 from arcweld._dense.tiers import as_rows, cast
 from arcweld._layer.activation import GATE_SCHEMA
-from arcweld._library import Args, Op
+from arcweld._library import Args
 
 _FP8 = PRECISIONS["fp8"]
 
@@ -50,27 +51,27 @@ def _through_down(args: Args) -> tuple[Fp8, Fp8]:
     _input_gradient(upright, [args["weight0"]], grad_activated)
     factors = args["normed_scales"]
     by_columns, by_rows, activated = quantize_gate_gradients(grad_activated, gate_up, gating_of(args), factors, scales)
-    multiply_columns(columns, activated, [width], [args["grad_weight0"]])
+    multiply_columns(columns, activated, args["grad_weight0"])
     return by_columns, by_rows
 
 
 def _run_backward(args: Args) -> None:
     columns, upright = _through_down(args)
-    names = [name for name in ("gate", "up") if args[name] is not None]
     if args["grad_normed"] is not None:
-        _input_gradient(upright, [args[name] for name in names], args["grad_normed"])
+        _input_gradient(upright, [args[name] for name in _FIRST_LAYERS if args[name] is not None], args["grad_normed"])
     transposed = transpose(args["normed8"], args["normed_scales"], columns.values.shape[1])
-    sizes = [args[name].shape[0] for name in names]
-    multiply_columns(columns, transposed, sizes, [args[f"grad_{name}"] for name in names])
+    multiply_columns(columns, transposed, args["grad_weights"])
 
 
+_FIRST_LAYERS = ("gate", "up")
 _FIRST_PRODUCT = {"normed": "x", "normed8": "x8", "normed_scales": "x_scales", "gate": "weight0", "up": "weight1"}
 _SHARED = f"Tensor normed8, Tensor normed_scales, Tensor gate, Tensor? up, Tensor gate_up, {GATE_SCHEMA}"
 _INPUTS = ("normed", "gate", "up", "weight0", "residual")
-_backward = Op(
+_backward = JointBackward(
     f"mlp_fp8_backward(Tensor grad_out, {_SHARED}, Tensor x_scales, Tensor weight0, "
     f"{', '.join(f'bool wants_grad_{name}' for name in _INPUTS)}) -> "
-    f"({', '.join(f'Tensor? grad_{name}' for name in _INPUTS)})",
+    "(Tensor? grad_normed, Tensor? grad_weights, Tensor? grad_weight0, Tensor? grad_residual)",
+    {"grad_weights": Joint(*_FIRST_LAYERS)},
     results={
         "grad_normed": lambda args: args["gate_up"].new_empty(*args["gate_up"].shape[:-1], args["normed8"].shape[1])
     },

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from arcweld._dense.gradients import allocate_grad_x, backward_schema
+from arcweld._dense.backward import allocate_grad_x, declare_backward
 from arcweld._dense.layers import Checks, Linear, Lora
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema
@@ -84,16 +84,19 @@ def declare_layer(
     )
 
 
-def declare_backward(name: str, count: int, precision: Precision, *others: str) -> Op:
+def declare_plain_backward(name: str, count: int, precision: Precision, *others: str) -> Op:
     """Of an op whose result is that of its `count` layers."""
-    return Op(
-        backward_schema(name + precision.suffix, count, f"Tensor grad_out{precision.schema}", *others),
-        results={"grad_x": allocate_grad_x},
+    return declare_backward(
+        name + precision.suffix,
+        count,
+        f"Tensor grad_out{precision.schema}",
+        *others,
+        grad_x=allocate_grad_x,
         run=lambda args: precision.differentiate(args["grad_out"], args),
     )
 
 
 _linear = {
-    name: declare_layer("linear", each, "x", declare_backward("linear", 1, each, "residual"), each.keep)
+    name: declare_layer("linear", each, "x", declare_plain_backward("linear", 1, each, "residual"), each.keep)
     for name, each in PRECISIONS.items()
 }

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from arcweld._arguments import STRING, needs_gradient, require
+from arcweld._dense.backward import declare_backward
 from arcweld._dense.fp8_mlp import are_bare_and_trained, finish_bare_mlp
 from arcweld._dense.gates import activate, differentiate_gate, gating_of
-from arcweld._dense.gradients import backward_schema
 from arcweld._dense.layers import Checks, Linear, Norm
-from arcweld._dense.linear import apply_layer, declare_backward, declare_layer
+from arcweld._dense.linear import apply_layer, declare_layer, declare_plain_backward
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, total_width
 from arcweld._dense.spent import is_spent
-from arcweld._dense.tiers import aligned, as_rows, optional_rows
+from arcweld._dense.tiers import aligned_rows, as_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
 from arcweld._library import Args, Op, like
 
@@ -103,19 +103,19 @@ def _run_gated(precision: Precision, args: Args) -> None:
 
 def _run_down_backward(precision: Precision, args: Args) -> None:
     upstream = precision.upstream(args["grad_out"], args)
-    gate_up, grad_gate_up = as_rows(args["x"]), optional_rows(args["grad_x"])
-    shape = gate_up.shape[0], gate_up.shape[1] // 2
-    needs_activated = args["grad_weight0"] is not None or args["grad_a0"] is not None
+    gate_up, grad_gate_up = args["x"], args["grad_x"]
+    shape = gate_up.shape[:-1].numel(), gate_up.shape[-1] // 2
+    needs_activated = args["grad_weights"] is not None or args["grad_a0"] is not None
     is_fused = grad_gate_up is not None and upstream.is_fused()
     activated = None if is_fused and not needs_activated else gate_up.new_empty(*shape)
     if is_fused:
         results = {"grad_gate_up": grad_gate_up, "activated": activated}
-        upstream.run_fused("gated_linear_backward", {"gate_up": aligned(gate_up), **gating_of(args), **results})
+        upstream.run_fused("gated_linear_backward", {"gate_up": aligned_rows(gate_up), **gating_of(args), **results})
     elif grad_gate_up is not None:
         upstream.input_gradient(grad_activated := gate_up.new_empty(*shape))
-        differentiate_gate(gate_up, gating_of(args), grad_activated, grad_gate_up, activated)
+        differentiate_gate(as_rows(gate_up), gating_of(args), grad_activated, as_rows(grad_gate_up), activated)
     elif needs_activated and activated is not None:
-        activate(gate_up, gating_of(args), activated)
+        activate(as_rows(gate_up), gating_of(args), activated)
     upstream.parameter_gradients(activated)
 
 
@@ -128,16 +128,20 @@ def _declare_gated(precision: Precision) -> Op:
             "activated": lambda args: args["x"].new_empty(*args["x"].shape[:-1], total_width(args) // 2),
         },
         run=partial(_run_gated, precision),
-        backward=declare_backward("gated_linear", 2, precision),
+        backward=declare_plain_backward("gated_linear", 2, precision),
         keep=precision.keep,
     )
 
 
 def _declare_down(precision: Precision) -> Op:
-    arguments = f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}, bool overwrites_x"
-    schema = backward_schema(f"gated_down{precision.suffix}", 1, arguments, "residual")
-    results = {"grad_x": lambda args: args["x"].detach() if args["overwrites_x"] else like("x")(args)}
-    backward = Op(schema, results=results, run=partial(_run_down_backward, precision))
+    backward = declare_backward(
+        f"gated_down{precision.suffix}",
+        1,
+        f"Tensor grad_out{precision.schema}, {GATE_SCHEMA}, bool overwrites_x",
+        "residual",
+        grad_x=lambda args: args["x"].detach() if args["overwrites_x"] else like("x")(args),
+        run=partial(_run_down_backward, precision),
+    )
     return declare_layer(
         "gated_down",
         precision,

@@ -8,21 +8,24 @@ from torch import Tensor
 
 from arcweld._arguments import needs_gradient
 from arcweld._dense.layers import Layers, Norm
-from arcweld._layer.norm import differentiate_sum, rms_norm
+from arcweld._layer.norm import differentiate_sum, rms_forward
 from arcweld._library import is_transformed
+from arcweld._library.derivative import plain_apply
 
 Normalizer = Callable[[Tensor, Norm], tuple[Tensor, ...]]
 """Gives the normed input, and then any other forms of it, which have no gradient."""
 
 
 def normalize_only(dtype: torch.dtype, layers: Layers, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
-    return (rms_norm(x, norm.weight, norm.eps, zero_centered=norm.zero_centered, out_dtype=dtype),)
+    weight, eps, zero_centered = norm
+    args = {"x": x, "weight": weight, "eps": eps, "zero_centered": zero_centered, "out_dtype": dtype}
+    return (rms_forward.by_name(args)["out"],)
 
 
 def normalize(x: Tensor, norm: Norm, run: Normalizer, *, passes_on: bool) -> tuple[Tensor, ...]:
     """`x`, and the results of `run`. If it `passes_on`, the norm's backward adds what arrives for the former."""
     if passes_on and needs_gradient(x) and not is_transformed():
-        forked: tuple[Tensor, ...] = _Fork.apply(x, *norm, run)
+        forked: tuple[Tensor, ...] = _fork(x, *norm, run)
         return forked
     return x, *run(x, norm)
 
@@ -48,3 +51,6 @@ class _Fork(torch.autograd.Function):
         arrived = {"grad_out": grad_out, "grad_summed": grad_summed}
         gradients = differentiate_sum({"x": x, "weight": weight, **ctx.settings, **wants, **arrived})
         return gradients["grad_x"], gradients["grad_weight"], None, None, None
+
+
+_fork = plain_apply(_Fork)

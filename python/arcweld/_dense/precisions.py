@@ -9,13 +9,14 @@ from torch import Tensor
 
 from arcweld._arguments import STRING, optional, require
 from arcweld._dense.adapters import with_adapters
+from arcweld._dense.backward import keep_input
 from arcweld._dense.fp8 import Fp8Product, Fp8Upstream, keep_quantized, normalize_and_quantize, with_quantized_input
-from arcweld._dense.gradients import Upstream, keep_input
+from arcweld._dense.gradients import Upstream
 from arcweld._dense.layers import Layers, Linear, Norm
 from arcweld._dense.normalize import normalize, normalize_only
 from arcweld._dense.products import Product
 from arcweld._dense.quantize import GRANULE
-from arcweld._dense.tiers import as_rows, cast, optional_rows
+from arcweld._dense.tiers import cast, optional_rows
 from arcweld._library import Args
 
 
@@ -45,7 +46,7 @@ class Precision(NamedTuple):
     def differentiate(self, grad_out: Tensor, args: Args) -> None:
         upstream = self.upstream(grad_out, args)
         if args["grad_x"] is not None:
-            upstream.input_gradient(as_rows(args["grad_x"]))
+            upstream.input_gradient(args["grad_x"])
         upstream.parameter_gradients(optional_rows(args["x"]))
 
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from arcweld._cublas import endangered_terms
 from arcweld._dense.gates import differentiate_gate
-from arcweld._dense.tiers import aligned, aligned_rows, as_rows, has_kernels, is_fused, split
+from arcweld._dense.tiers import aligned, aligned_rows, as_rows, has_kernels, is_fused
 from arcweld._library import CONSTANTS, Args, call_native
 
 GRANULE = 16  # Of every width.
@@ -127,21 +127,17 @@ def multiply(left: Fp8, right: Fp8) -> Tensor:
     return _sum_products(a.view(_E4M3), b.view(_E4M3).T).mul_(left.scales[:, None]).mul_(right.scales)
 
 
-def multiply_columns(left: Fp8, right: Tensor, sizes: Sequence[int], outs: Sequence[Tensor | None]) -> None:
-    """`left @ right.T`, cut into blocks of so many rows. Each is rounded once, unless it is None and not wanted.
+def multiply_columns(left: Fp8, right: Tensor, out: Tensor) -> None:
+    """`left @ right.T`, rounded once. Both are `padded` transposes, so cuBLAS endangers no term.
 
-    Both are `padded` transposes, so cuBLAS endangers no term. `right` has no scales.
+    `right` has no scales.
     """
-    values, scales, b = left.values.view(_E4M3), left.scales.unsqueeze(1), right.view(_E4M3).t()
-    is_fast, ones = b.shape[0] <= _MOST_FAST_TERMS, None
-    for a, by_row, out in zip(split(values, sizes), split(scales, sizes), outs, strict=True):
-        if out is None:
-            continue
-        if out.dtype == torch.bfloat16 and has_kernels(a):  # The only result that every release has for scales by row.
-            ones = scales.new_ones(1, b.shape[1]) if ones is None else ones
-            torch._scaled_mm(a, b, by_row, ones, out_dtype=out.dtype, use_fast_accum=is_fast, out=out)
-        else:
-            torch.mul(_sum_products(a, b), by_row, out=out)
+    a, by_row, b = left.values.view(_E4M3), left.scales.unsqueeze(1), right.view(_E4M3).t()
+    if out.dtype == torch.bfloat16 and has_kernels(a):  # The only result that every release has for scales by row.
+        ones, is_fast = by_row.new_ones(1, b.shape[1]), b.shape[0] <= _MOST_FAST_TERMS
+        torch._scaled_mm(a, b, by_row, ones, out_dtype=out.dtype, use_fast_accum=is_fast, out=out)
+    else:
+        torch.mul(_sum_products(a, b), by_row, out=out)
 
 
 def _sum_products(a: Tensor, b: Tensor) -> Tensor:

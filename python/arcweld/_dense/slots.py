@@ -24,8 +24,6 @@ class Slot(NamedTuple):
 SLOTS = tuple(Slot(*(f"{field}{index}" for field in Slot._fields)) for index in range(3))
 PACKED_SCHEMA = "Tensor? xa, Tensor? lora_a, Tensor? lora_b"
 NO_ADAPTERS: Args = {"xa": None, "lora_a": None, "lora_b": None}
-GRAD_WEIGHTS = tuple(f"grad_{slot.weight}" for slot in SLOTS)
-GRAD_BIASES = tuple(f"grad_{slot.bias}" for slot in SLOTS)
 # C++ reads every slot's weight, and the rest of those that have one.
 NO_WEIGHTS: Args = {slot.weight: None for slot in SLOTS}
 

@@ -31,7 +31,7 @@ def rms_norm(
             x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype, gate=gate, op="rms_norm"
         )
         return gated
-    out: Tensor = _rms_norm(x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype)
+    out: Tensor = rms_forward(x=x, weight=weight, eps=eps, zero_centered=zero_centered, out_dtype=out_dtype)
     return out
 
 
@@ -116,7 +116,7 @@ _NORM = "Tensor x, Tensor? weight, float eps, bool zero_centered"
 _BACKWARD = f"{_NORM}, Tensor grad_out, bool wants_grad_x, bool wants_grad_weight"
 _GRADIENTS = "Tensor? grad_x, Tensor? grad_weight"
 rms_backward = Op(f"rms_norm_backward({_BACKWARD}) -> ({_GRADIENTS})")
-_rms_norm = Op(
+rms_forward = Op(
     f"rms_norm({_NORM}, ScalarType? out_dtype) -> Tensor out", results={"out": _allocate_out}, backward=rms_backward
 )
 _gated_rms_norm = Op(

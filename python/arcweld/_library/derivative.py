@@ -18,17 +18,18 @@ class Derivative:
     - `wants_grad_<argument>`, whether that argument needs a gradient.
     - Any other name: forward's argument or result, which is saved. It is None if forward has no such name.
 
-    Its results are `grad_<argument>`. An argument that has none there gets no gradient.
+    `gradients` are its results, each `grad_<argument>`. An argument that has none there gets no gradient.
     """
 
     def __init__(
         self,
         results: Sequence[str],
         backward: Declaration,
+        gradients: Sequence[str],
         differentiate: Callable[[Args], Args],
         keep: Callable[[Args], Args] | None = None,
     ) -> None:
-        self.inputs = tuple(name.removeprefix("grad_") for name in backward.results)
+        self.inputs = tuple(name.removeprefix("grad_") for name in gradients)
         upstream = {index: f"grad_{name}" for index, name in enumerate(results)}
         self._upstream = {name: index for index, name in upstream.items() if name in backward.arguments}
         self._constants = tuple(index for index, name in upstream.items() if name not in backward.arguments)
@@ -36,7 +37,7 @@ class Derivative:
         self._tensors = [name for name in kept if name in backward.tensors]
         self._others = [name for name in kept if name not in backward.tensors]
         self._detached = [name for name in self._tensors if name not in self.inputs]
-        self._gradients, self._wants = backward.results, tuple(f"wants_{name}" for name in backward.results)
+        self._gradients, self._wants = gradients, tuple(f"wants_{name}" for name in gradients)
         self._differentiate, self._keep = differentiate, keep
 
     def save(self, ctx: Any, args: Args, results: Sequence[Tensor | None]) -> None:

@@ -76,6 +76,8 @@ class Op:
     ) -> None:
         self.declared: Declaration = Declaration(schema)
         name, names = self.declared.name, self.declared.results
+        self.names = names
+        """Of what `by_name` returns."""
         self._allocators = [
             (each, f"wants_{each}", results.get(each) or like(each.removeprefix("grad_"))) for each in names
         ]
@@ -86,7 +88,7 @@ class Op:
         self._derivative, inputs = None, () if is_constant else self.declared.tensors
         if backward is not None:
             differentiate = differentiate or backward.by_name
-            self._derivative = Derivative(names, backward.declared, differentiate, keep)
+            self._derivative = Derivative(names, backward.declared, backward.names, differentiate, keep)
             inputs = self._derivative.inputs
         self._read_inputs = reader(inputs)
         function = define_function(name, self._forward, self._backward)

@@ -57,7 +57,7 @@ def define_writing_op(
 
 def _define_autograd(declared: Declaration, backward: Op | None) -> AutogradKernel:
     """Dynamo can't trace `mark_dirty`, and doesn't look in here."""
-    derivative = Derivative(["out"], backward.declared, backward.by_name) if backward else None
+    derivative = Derivative(["out"], backward.declared, backward.names, backward.by_name) if backward else None
 
     def mark_written(ctx: Any, tensor: Tensor, args: Args) -> Tensor:
         assert derivative is not None
