@@ -73,10 +73,12 @@ def test_agrees_with_verls_pytorch_head(device, module, rows, reduction):
     assert_agree(results_of(patched_function(), *inputs, reduction), results_of(verls_function, *inputs, reduction))
 
 
-def test_the_op_chooses_whether_to_recompute(module):
+@pytest.mark.parametrize("options", [{}, {"recompute": True}], ids=["by default", "if asked"])
+def test_passes_recompute_on(module, options):
+    integrations.verl.apply(**options)
     with mock.patch.object(integrations.verl, "linear_token_stats", wraps=integrations.verl.linear_token_stats) as op:
-        patched_function()(*make_inputs("cpu"))
-    assert op.call_args.kwargs["recompute"] is None
+        module.linear_cross_entropy(*make_inputs("cpu"))
+    assert op.call_args.kwargs["recompute"] is options.get("recompute")
 
 
 def test_no_rows(device, module):

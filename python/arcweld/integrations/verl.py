@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from arcweld._arguments import BOOL, require
+from arcweld._arguments import BOOL, optional, require
 from arcweld._head.api import linear_token_stats
 from arcweld._softmax.shard import VocabShard
 from arcweld.integrations import transformers
@@ -32,21 +32,26 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"none": lambda logp: logp,
 
 # Each model class's `forward` from before verl replaced it, by name.
 _own_forwards: dict[tuple[str, str], Callable[..., Any]] = {}
+# The last `apply`'s. They aren't bound to the hook, since modules may hold it from an earlier one.
+_defaults: dict[str, Any] = {}
 # What the running model's head has beyond the weight that verl passes.
 _head_options: ContextVar[dict[str, Any] | None] = ContextVar("arcweld_head_options", default=None)
 
 
-def apply(*, models: bool = False) -> None:
+def apply(*, models: bool = False, recompute: bool | None = None) -> None:
     """Replaces verl's `linear_cross_entropy` in this process, so call it in every worker, before it builds a model.
 
     Args:
         models: Whether each transformers model that verl then builds also gets `transformers.apply`.
+        recompute: As for `arcweld.linear_token_stats`.
 
     Raises:
         ModuleNotFoundError: verl isn't installed.
         RuntimeError: This release of verl has another hook.
     """
     require("apply", BOOL, models=models)
+    require("apply", optional(BOOL), recompute=recompute)
+    _defaults["recompute"] = recompute
     require_function("verl", f"{_MODULE}:LinearCrossEntropy", _PARAMETERS)
     original = vars(sys.modules[_MODULE]).get(_HOOK)
     if original is None:
@@ -88,7 +93,7 @@ def _prepare(
     if is_fused and fused_kernels_backend == "triton":
         cls.forward = _with_head_options(cls.forward)
     if models:
-        transformers.apply(model)
+        transformers.apply(model, **_defaults)
 
 
 def _with_head_options(fused_forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +150,7 @@ def _linear_cross_entropy(
     is_whole = dist_process_group is None or dist_process_group.size() == 1
     shard = None if is_whole else _equal_shard(dist_process_group, len(weight))
     # Megatron's hidden states are [tokens, 1, H], and its labels [1, tokens].
-    options = {"temperature": temperature, "shard": shard, "recompute": None, **(_head_options.get() or {})}
+    options = {"temperature": temperature, "shard": shard, **_defaults, **(_head_options.get() or {})}
     stats = linear_token_stats(hidden.flatten(0, -2), weight, labels.flatten(), **options)
     return reduce(stats.logp), stats.entropy
 
