@@ -1,5 +1,6 @@
 """The programs in `examples/`, at small sizes."""
 
+import json
 import math
 import os
 import re
@@ -111,6 +112,16 @@ def test_decode_graph(run, device):
     assert list(decoded) == (["eager", "graph"] if device == "cuda" else ["eager"])
     assert len(set(decoded.values())) == 1
     assert len(set(decoded["eager"].split(", "))) > 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_train_graph(run, device):
+    output = run("train_graph.py", f"--device {device} --layers 1 --vocab 256 --tokens 8 --steps 3")
+    losses = {way: json.loads(values) for way, values in re.findall(r"(\w+): .* losses (.*)", output)}
+    assert list(losses) == (["eager", "graph"] if device == "cuda" else ["eager"])
+    for each in losses.values():
+        assert each[2] < each[1] > each[0], "the warm-up has learnt only the first batch"
+        assert each == pytest.approx(losses["eager"], abs=0.05)
 
 
 @pytest.mark.parametrize("device", DEVICES)
