@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 import arcweld
 from arcweld._library import Op, dispatch, like
 from harness.calls import Call, assert_same_bits, changed
+from harness.layouts import stored_transposed
 from harness.ops import OPS
 from harness.ops.distill import linear_distill_call
 from harness.ops.experts import linear_call, mlp_call
@@ -49,10 +50,6 @@ def keeping_logits(call):
     return call.with_options(recompute=call.tensors["hidden"].is_cpu, softcap=30.0)
 
 
-def with_transposed(call, names):
-    return call.with_tensors(**{name: call.tensors[name].mT.contiguous().mT for name in names})
-
-
 def for_inference(call):
     return replace(call, differentiable=())
 
@@ -70,8 +67,8 @@ MAKERS = {op.name: op.make for op in OPS} | {
     "a loss for each token": partial(cross_entropy_call, reduction="none"),
     "a loss for inference": changed(grpo_call, for_inference),
     "experts for inference": changed(mlp_call, for_inference),
-    "transposed weight": changed(linear_call, with_transposed, names=["weight"]),
-    "transposed experts": changed(mlp_call, with_transposed, names=["gate_up", "down"]),
+    "transposed weight": lambda device: stored_transposed(linear_call(device), "weight"),
+    "transposed experts": lambda device: stored_transposed(mlp_call(device), "gate_up", "down"),
     "from counts": partial(function_call, lambda x: arcweld.MoePlan.from_counts(x, 100).ends, dtype=torch.int64),
 }
 

@@ -127,7 +127,7 @@ def test_the_headline_names_a_lost_step_and_leaves_out_one_with_no_rival(publish
     publish(1, {"arcweld": 100, "plain": 900}, suite="qwen2_step")
     headline = " ".join(publish(1, {"arcweld": 100, "liger": 50}, suite="llama_step").texts["README.md"].split())
     assert "In 1 of 2 training steps, it is **1.50 times" in headline
-    assert "slower on Llama 3.2 3B, 8 × 3000 (0.50×)" in headline
+    assert "slower on Llama 3.2 3B, 8 × 3000 (0.50 times that peer's speed)" in headline
 
 
 def test_the_runners_note_on_a_step_is_shown(publish):

@@ -64,7 +64,7 @@ def headline(cases: Sequence[Case]) -> str:
         count = f"{len(wins)} of {len(found)}" if losses else f"all {len(wins)}"
         sentences.append(f"In {count} training steps, it is **{gains} times as fast as the fastest peer** measured.")
     if losses:
-        named = "; ".join(f"{title(each.case)} ({each.speed_up:.2f}×)" for each in losses)
+        named = "; ".join(f"{title(each.case)} ({each.speed_up:.2f} times that peer's speed)" for each in losses)
         sentences.append(f"It is slower on {named}.")
     return " ".join(sentences)
 
