@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import arcweld
-from arcweld._dense import mlp
+from arcweld._dense import direct, mlp
 from harness.calls import assert_same_bits
 from harness.ops import dense, fp8
 
@@ -210,7 +210,8 @@ def test_a_parameter_that_changes_between_the_passes_raises(device, name):
 def overwrites(monkeypatch):
     """For each backward of an MLP, whether it wrote over the gate and up."""
     seen, decide = [], mlp.is_spent
-    monkeypatch.setattr(mlp, "is_spent", lambda *args: seen.append(decide(*args)) or seen[-1])
+    for module in (mlp, direct.mlp):
+        monkeypatch.setattr(module, "is_spent", lambda tensor: seen.append(decide(tensor)) or seen[-1])
     return seen
 
 

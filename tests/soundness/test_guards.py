@@ -36,6 +36,7 @@ def plant(monkeypatch, fault):
         return call
 
     monkeypatch.setattr(binding, "bind", bind_faulty)
+    monkeypatch.setattr(binding, "_native_function", binding.NativeFunction)  # The cached ones are bound already.
 
 
 @pytest.mark.parametrize(

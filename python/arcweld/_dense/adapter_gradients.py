@@ -9,8 +9,8 @@ from arcweld._dense.tiers import PACK, aligned, as_rows, is_fused
 from arcweld._library import Args, call_native
 
 # Above it, the kernel's partial sums cost more than a second pass.
-_LARGEST_FUSED_RANK = 64
-_NAMES = [tuple(f"{field}{index}" for field in ("rows", "rank", "scale", "gradient")) for index in range(3)]
+LARGEST_FUSED_RANK = 64
+ADAPTER_NAMES = [tuple(f"{field}{index}" for field in ("rows", "rank", "scale", "gradient")) for index in range(3)]
 
 
 class AdapterGradients:
@@ -24,7 +24,7 @@ class AdapterGradients:
             and rows.numel() > 0
             and is_fused(rows, lora_b, args["lora_a"])
             and all(
-                outs.start % PACK == 0 < outs.stop - outs.start and ranks.stop - ranks.start <= _LARGEST_FUSED_RANK
+                outs.start % PACK == 0 < outs.stop - outs.start and ranks.stop - ranks.start <= LARGEST_FUSED_RANK
                 for _, outs, ranks in self._blocks
             )
         )
@@ -51,7 +51,7 @@ class AdapterGradients:
     def _run(self, side: str, call: Args) -> None:
         args = self._args
         call["grad_xa"], call["layers"] = self.grad_xa, len(self._blocks)
-        for (slot, outs, ranks), names in zip(self._blocks, _NAMES, strict=False):
+        for (slot, outs, ranks), names in zip(self._blocks, ADAPTER_NAMES, strict=False):
             gradient = args[f"grad_{getattr(slot, side)}"]
             call.update(
                 zip(names, (outs.stop - outs.start, ranks.stop - ranks.start, args[slot.scale], gradient), strict=True)

@@ -24,11 +24,13 @@ def with_adapters(x: Tensor, layers: Sequence[Linear | None]) -> Args:
     return args | NO_ADAPTERS
 
 
-def _packed_rank(args: Args) -> int:
-    x: Tensor = args["x"]
-    rank: int = sum([a.shape[0] for slot in SLOTS if (a := args.get(slot.a)) is not None])
+def padded_rank(x: Tensor, rank: int) -> int:
     granule = _RANK_GRANULE if x.is_cuda and x.itemsize == 2 else 1
     return max(1, (rank + granule - 1) // granule) * granule
+
+
+def _packed_rank(args: Args) -> int:
+    return padded_rank(args["x"], sum([a.shape[0] for slot in SLOTS if (a := args.get(slot.a)) is not None]))
 
 
 def _run(args: Args) -> None:

@@ -1,5 +1,6 @@
 """A block's work ahead of attention: the projections, the heads' norms and the rotation."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from arcweld._arguments import BOOL, INTEGER, needs_gradient, require
 from arcweld._dense.backward import declare_backward
-from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads
+from arcweld._dense.direct import direct_attention_inputs
+from arcweld._dense.heads import HEADS_SCHEMA, NORMED, Heads, Turning
 from arcweld._dense.layers import Checks, Linear, Norm
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema, parameter_names
@@ -59,8 +61,23 @@ def attention_inputs(
     check.norm("k_norm", k_norm, head_dim)
     if precision is not None:
         check_precision(op, precision, q=layers[0], k=layers[1], v=layers[2])
+    turning = Turning(head_dim, cos, sin, positions, interleaved, q_norm, k_norm)
+    call = x, layers, turning, norm, return_residual, check.dtype
+    results = direct_attention_inputs(_by_ops, *call) if precision is None else None
+    return _by_ops(*call, precision) if results is None else results
 
-    args, residual = PRECISIONS[precision].enter(x, norm, check.dtype, layers, passes_on=return_residual)
+
+def _by_ops(
+    x: Tensor,
+    layers: Sequence[Linear],
+    turning: Turning,
+    norm: Norm | None,
+    return_residual: bool,
+    dtype: torch.dtype,
+    precision: str | None = None,
+) -> tuple[Tensor, ...]:
+    head_dim, cos, sin, positions, interleaved, q_norm, k_norm = turning
+    args, residual = PRECISIONS[precision].enter(x, norm, dtype, layers, passes_on=return_residual)
     args |= {"head_dim": head_dim, "cos": cos, "sin": sin, "positions": positions, "interleaved": interleaved}
     for names, each in zip(NORMED, (q_norm, k_norm), strict=True):
         args[names.weight], args[names.eps], args[names.zero_centered] = (None, None, False) if each is None else each

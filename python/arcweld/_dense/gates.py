@@ -5,11 +5,11 @@ from torch import Tensor
 from arcweld._layer.activation import gate_arguments
 from arcweld._library import Args, call_native
 
-_GATE_NAMES = tuple(gate_arguments("silu"))
+GATE_NAMES = tuple(gate_arguments("silu"))
 
 
 def gating_of(args: Args) -> Args:
-    return {name: args[name] for name in _GATE_NAMES} | {"op": "mlp"}
+    return {name: args[name] for name in GATE_NAMES} | {"op": "mlp"}
 
 
 def activate(gate_up: Tensor, gating: Args, out: Tensor) -> None:

@@ -5,12 +5,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from arcweld._dense.layers import Norm
 from arcweld._dense.products import Product
 from arcweld._dense.tiers import ALIGNMENT, PACK, aligned, as_rows, is_fused
 from arcweld._layer.rotary import check_positions
 from arcweld._library import Args, call_native
 
 _FUSED_HEAD_DIMS = (64, 128, 256)
+
+
+class Turning(NamedTuple):
+    """The arguments of `attention_inputs` that say what happens to each head."""
+
+    head_dim: int
+    cos: Tensor
+    sin: Tensor
+    positions: Tensor | None
+    interleaved: bool
+    q_norm: Norm | None
+    k_norm: Norm | None
 
 
 class _Names(NamedTuple):
@@ -29,11 +42,22 @@ HEADS_SCHEMA = "int head_dim, Tensor cos, Tensor sin, Tensor? positions, bool in
 )
 
 
+def fits_epilogue(head_dim: int, cos: Tensor) -> bool:
+    return head_dim in _FUSED_HEAD_DIMS and cos.shape[-1] % PACK == 0
+
+
+def aligned_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    # The kernel needs equal strides, so `aligned` must copy both or neither.
+    if cos.stride() != sin.stride() or (cos.data_ptr() - sin.data_ptr()) % ALIGNMENT:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    return aligned(cos), aligned(sin)
+
+
 class Heads:
     def __init__(self, args: Args) -> None:
         self._args = args
         self._angles = {name: args[name] for name in ("cos", "sin", "positions", "interleaved")}
-        self._fits = args["head_dim"] in _FUSED_HEAD_DIMS and args["cos"].shape[-1] % PACK == 0
+        self._fits = fits_epilogue(args["head_dim"], args["cos"])
 
     def forward(self, product: Product) -> None:
         args = self._args
@@ -89,11 +113,8 @@ class Heads:
 
     def _fused_arguments(self) -> Args:
         args = self._args
-        cos, sin = args["cos"], args["sin"]
-        # The kernel needs equal strides, so `aligned` must copy both or neither.
-        if cos.stride() != sin.stride() or (cos.data_ptr() - sin.data_ptr()) % ALIGNMENT:
-            cos, sin = cos.contiguous(), sin.contiguous()
-        fused = self._angles | {"cos": aligned(cos), "sin": aligned(sin)}
+        cos, sin = aligned_tables(args["cos"], args["sin"])
+        fused = self._angles | {"cos": cos, "sin": sin}
         for names in NORMED:
             fused[names.weight], fused[names.unnormed] = aligned(args[names.weight]), aligned(args[names.unnormed])
             fused[names.eps], fused[names.zero_centered] = args[names.eps], args[names.zero_centered]

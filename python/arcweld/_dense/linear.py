@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from arcweld._dense.backward import allocate_grad_x, declare_backward
+from arcweld._dense.direct import direct_linear
 from arcweld._dense.layers import Checks, Linear, Lora
 from arcweld._dense.precisions import PRECISIONS, Precision, check_precision
 from arcweld._dense.slots import PACKED_SCHEMA, layers_schema
@@ -36,11 +37,13 @@ def linear(
     check.residual(residual, weight.shape[0])
     if precision is not None:
         check_precision("linear", precision, weight=layer)
-    return apply_layer(cast(x, check.dtype), layer, residual, precision)
+    x = cast(x, check.dtype)
+    out = direct_linear(apply_layer, x, layer, residual) if precision is None else None
+    return apply_layer(x, layer, residual, precision) if out is None else out
 
 
-def apply_layer(x: Tensor, layer: Linear, residual: Tensor | None, precision: str | None) -> Tensor:
-    """`linear`, on checked arguments."""
+def apply_layer(x: Tensor, layer: Linear, residual: Tensor | None, precision: str | None = None) -> Tensor:
+    """`linear` by its declared op, on checked arguments."""
     args = {"x": x, **PRECISIONS[precision].operands(x, [layer]), "residual": residual}
     return _linear[precision].by_name(args)["out"]  # type: ignore[no-any-return]
 

@@ -5,6 +5,7 @@ a function of the gate and up. So only those are kept, and its backward's epilog
 Where it can, it writes their gradient over them.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from arcweld._arguments import STRING, needs_gradient, require
 from arcweld._dense.backward import declare_backward
+from arcweld._dense.direct import direct_mlp
 from arcweld._dense.fp8_mlp import are_bare_and_trained, finish_bare_mlp
 from arcweld._dense.gates import activate, differentiate_gate, gating_of
 from arcweld._dense.layers import Checks, Linear, Norm
@@ -22,6 +24,7 @@ from arcweld._dense.spent import is_spent
 from arcweld._dense.tiers import aligned_rows, as_rows
 from arcweld._layer.activation import GATE_SCHEMA, Swiglu, gate_arguments
 from arcweld._library import Args, Op, like
+from arcweld._library.eager import is_plain_call, lacks_memory
 
 
 def mlp(
@@ -61,10 +64,24 @@ def mlp(
     check.residual(residual, down.weight.shape[0])
     if precision is not None:
         check_precision("mlp", precision, gate=gate, up=up, down=down)
+    call = x, [gate] if up is None else [gate, up], down, gate_arguments(kind), norm, residual, check.dtype
+    out = direct_mlp(_by_ops, *call) if precision is None else None
+    return _by_ops(*call, precision) if out is None else out
 
-    inputs, passed_on = PRECISIONS[precision].enter(x, norm, check.dtype, [gate, up], passes_on=residual is x)
-    residual = passed_on if residual is x else residual
-    gating, operands = gate_arguments(kind), PRECISIONS[precision].operands
+
+def _by_ops(
+    x: Tensor,
+    firsts: Sequence[Linear],
+    down: Linear,
+    gating: Args,
+    norm: Norm | None,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    precision: str | None = None,
+) -> Tensor:
+    gate, up = firsts[0], firsts[1] if len(firsts) > 1 else None
+    inputs, passed_on = PRECISIONS[precision].enter(x, norm, dtype, [gate, up], passes_on=residual is x)
+    residual, operands = passed_on if residual is x else residual, PRECISIONS[precision].operands
     is_recorded = needs_gradient(inputs["x"], *_parameters(gate), *_parameters(up), *_parameters(down))
     if precision == "fp8" and is_recorded and are_bare_and_trained(gate, up, down) and x.numel():
         with torch.no_grad():
@@ -119,6 +136,11 @@ def _run_down_backward(precision: Precision, args: Args) -> None:
     upstream.parameter_gradients(activated)
 
 
+def _may_overwrite(args: Args, backward: Op) -> bool:
+    """Only in a call that won't reach the dispatcher: no op there returns an input."""
+    return is_plain_call(args, backward.declared) and not lacks_memory(args["grad_out"]) and is_spent(args["x"])
+
+
 def _declare_gated(precision: Precision) -> Op:
     return Op(
         f"gated_linear{precision.suffix}(Tensor x{precision.schema}, {layers_schema(2)}, {PACKED_SCHEMA},"
@@ -149,7 +171,7 @@ def _declare_down(precision: Precision) -> Op:
         backward,
         keep=lambda args: {"dtype": args["x"].dtype, "x8": None},
         arguments=f"Tensor x, Tensor activated, {GATE_SCHEMA}",
-        decide=lambda args: {"overwrites_x": is_spent(args, "x", backward)},
+        decide=lambda args: {"overwrites_x": _may_overwrite(args, backward)},
     )
 
 

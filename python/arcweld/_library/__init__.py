@@ -1,6 +1,6 @@
 """From an op's one declaration to its type checks, its registration with PyTorch, its gradient and its C++ call."""
 
-from arcweld._library.binding import CONSTANTS, call_native, check_native
+from arcweld._library.binding import CONSTANTS, NativeFunction, call_native, check_native
 from arcweld._library.declaration import Args
 from arcweld._library.eager import is_transformed
 from arcweld._library.op import Allocator, Op, like
@@ -10,6 +10,7 @@ __all__ = [
     "CONSTANTS",
     "Allocator",
     "Args",
+    "NativeFunction",
     "Op",
     "call_native",
     "check_native",

@@ -11,8 +11,6 @@ from arcweld._modes import is_portable_forced
 from arcweld._native import native
 
 CONSTANTS: dict[str, int] = {str(name): value for name, value in native.constants().items()}
-# The last workspace's size, by bound function and its first argument's width. A right guess saves a call.
-_last_bytes: dict[Callable[..., int | None], dict[torch.Size, int | None]] = {}
 _MOST_GUESSED_BYTES = 2**23  # A wrong guess is allocated for a moment.
 
 
@@ -26,14 +24,30 @@ def bind(function: str, names: tuple[str, ...]) -> Callable[..., int | None]:
     return bound
 
 
+class NativeFunction:
+    """Takes a value for each name, and finds the workspace itself. That lies on the device of the first."""
+
+    def __init__(self, name: str, arguments: tuple[str, ...]) -> None:
+        self.name, self.arguments = name, arguments
+        self._bound = bind(name, arguments)
+        # The last workspace's size, by the first argument's width. A right guess saves a call.
+        self._last_bytes: dict[torch.Size, int | None] = {}
+
+    def __call__(self, *values: Any) -> None:
+        first, threads, is_portable = values[0], torch.get_num_threads(), is_portable_forced()
+        size = self._last_bytes.get(width := first.shape[-1:])
+        while True:
+            workspace = None if size is None else first.new_empty(size, dtype=torch.uint8)
+            if (size := self._bound(workspace, threads, is_portable, *values)) is None:
+                return
+            self._last_bytes[width], workspace = size if size <= _MOST_GUESSED_BYTES else None, None
+
+
+_native_function = cache(NativeFunction)
+
+
 def call_native(function: str, args: Args) -> None:
-    """A workspace lies on the device of the first argument."""
-    bound = bind(function, tuple(args))
-    values: tuple[Any, ...] = (torch.get_num_threads(), is_portable_forced(), *args.values())
-    first, guesses = values[2], _last_bytes.get(bound)
-    size = None if guesses is None else guesses.get(first.shape[-1:])
-    while (size := bound(None if size is None else first.new_empty(size, dtype=torch.uint8), *values)) is not None:
-        _last_bytes.setdefault(bound, {})[first.shape[-1:]] = size if size <= _MOST_GUESSED_BYTES else None
+    _native_function(function, tuple(args))(*args.values())
 
 
 def check_native(function: str, args: Args) -> None:

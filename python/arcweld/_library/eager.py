@@ -15,7 +15,7 @@ from arcweld._library.declaration import Args, Declaration
 from arcweld._modes import is_checked, is_portable_forced
 
 # A subclass may have no memory of its own, or a collective still on its way there.
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
 # What the binding raises before it launches anything. That is how a tensor that `lacks_memory` shows, at no cost.
 REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
@@ -35,7 +35,7 @@ def is_plain_call(args: Args, declared: Declaration) -> bool:
     if is_transformed() or _profiler_enabled():
         return False
     for tensor in declared.read_tensors(args):
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN or tensor.is_neg()):
             return False
     return True
 
@@ -75,7 +75,7 @@ def with_short_cut(
         by_name=", ".join(f"{x}={x}" for x in declared.arguments),
     )
     scope = {
-        "PLAIN": _PLAIN,
+        "PLAIN": PLAIN,
         "REFUSALS": REFUSALS,
         "function": bind(declared.name, declared.arguments),
         "get_num_threads": torch.get_num_threads,
