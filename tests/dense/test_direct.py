@@ -1,4 +1,4 @@
-"""Eager calls that skip the declared ops, beside the same calls through them. The CPU runs stand-ins for the kernels."""
+"""Eager calls that skip the declared ops, beside the same calls through them. The CPU has stand-in kernels."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -90,6 +90,19 @@ def test_inference_has_the_bits_of_training(block):
 
 def strided_copies():
     return saved_tensors_hooks(lambda tensor: torch.stack([tensor.detach()] * 2, -1), lambda pair: pair[..., 0])
+
+
+def test_the_gate_and_up_are_overwritten_unless_a_hook_holds_them(fused):
+    call, held = dense.full_mlp_call(fused), []
+    with saved_tensors_hooks(lambda x: held.append((x.detach(), x.clone())) or held[-1][0], lambda x: x):
+        results = call.run()
+    assert all(torch.equal(*pair) for pair in held)
+    leaves = call.leaves()
+    output = call.function(**leaves, **call.options)
+    shape = (*output.shape[:-1], 2 * len(leaves["gate_weight"]))
+    with mock.patch.object(torch, "empty_like", wraps=torch.empty_like) as allocate:
+        assert_same_bits(call.differentiate(output, leaves), results)
+    assert shape not in [each.args[0].shape for each in allocate.call_args_list]
 
 
 def assert_agree(results, expected):

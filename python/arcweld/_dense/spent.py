@@ -10,6 +10,7 @@ def is_spent(tensor: Tensor) -> bool:
     """Whether nothing will read it after this node.
 
     It is one that the caller never saw. A hook that packs saved tensors did, and may still hold its memory.
+    That shows only if it requires a gradient: otherwise autograd hands on the hook's very tensor.
     """
     if torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph():
         return False

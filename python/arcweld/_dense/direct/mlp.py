@@ -17,7 +17,7 @@ from arcweld._dense.layers import Linear, Norm
 from arcweld._dense.spent import is_spent
 from arcweld._library import Args, NativeFunction
 
-_gated = NativeFunction("gated_linear", (*OPERANDS, *GATE_NAMES, "gate_up", "activated"))
+_gated = NativeFunction("gated_linear", (*OPERANDS, *GATE_NAMES, "op", "gate_up", "activated"))
 _gated_backward = NativeFunction(
     "gated_linear_backward", (*UPSTREAM, *GATE_NAMES, "gate_up", "grad_gate_up", "activated")
 )
@@ -52,11 +52,12 @@ def direct_mlp(
     rows, width = x.shape[:-1], down.weight.shape[1]
     gate_up = entry.normed.new_empty(*rows, 2 * width) if is_recorded(*inputs) else None
     activated = entry.normed.new_empty(*rows, width)
-    _gated(*operands, *gating.values(), gate_up, activated)
+    _gated(*operands, *gating.values(), "mlp", gate_up, activated)
 
     operands, down_packed = operands_of(activated, [down])
     out = allocate_out(activated, down, residual)
     if gate_up is not None:
+        gate_up.requires_grad_()  # For `is_spent`.
         backward = _Backward(by_ops, dtype, entry.norm, scales_of([*firsts, down]), gating, adds_x)
         out = _node((backward, out, (*entry.kept(first), *first, *packed, gate_up, *last, *down_packed)), *inputs)
     run_linear(*operands, residual, out)  # Checkpointing stops at the last save, and so may skip this.

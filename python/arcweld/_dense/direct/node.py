@@ -51,6 +51,8 @@ def _forward(ctx: Any, call: tuple[Backward, Any, Tensors], *_: Tensor | None) -
 
 
 def _backward(ctx: Any, *upstream: Tensor | None) -> Gradients:
+    if torch.compiler.is_compiling():  # Compiled autograd has to call it as it is.
+        return torch.compiler.disable(_backward)(ctx, *upstream)  # type: ignore[no-any-return]
     settings, saved, needs = ctx.settings, ctx.saved_tensors, ctx.needs_input_grad[1:-1]
     if not torch.is_grad_enabled() and settings.takes(saved, upstream) and are_plain(upstream):
         gradients = settings.differentiate(saved, needs, upstream)
@@ -60,7 +62,7 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> Gradients:
 
 
 def _differentiate_by_ops(settings: Backward, inputs: Any, needs: Sequence[bool], upstream: Tensors) -> Tensors:
-    """For a backward that is unusual though its forward wasn't, such as a traced one or one that is itself recorded."""
+    """For a backward that is unusual though its forward wasn't, such as one that a mode watches or autograd records."""
     wanted = [index for index, is_needed in enumerate(needs) if is_needed]
     with torch.enable_grad():
         inputs = [_alias(each) if index in wanted else each for index, each in enumerate(inputs)]
