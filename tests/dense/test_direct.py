@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -103,6 +104,20 @@ def test_the_gate_and_up_are_overwritten_unless_a_hook_holds_them(fused):
     with mock.patch.object(torch, "empty_like", wraps=torch.empty_like) as allocate:
         assert_same_bits(call.differentiate(output, leaves), results)
     assert shape not in [each.args[0].shape for each in allocate.call_args_list]
+
+
+@pytest.mark.parametrize("how", ["checkpointed", "offloaded"])
+def test_nothing_but_the_results_outlives_a_forward_whose_saves_are_hooked(block, how):
+    made, leaves, allocate = [], block.leaves(), torch.Tensor.new_empty
+
+    def new_empty(*args, **kwargs):
+        made.append(StorageWeakRef((tensor := allocate(*args, **kwargs)).untyped_storage()))
+        return tensor
+
+    function = partial(checkpoint, block.function, use_reentrant=False) if how == "checkpointed" else block.function
+    with mock.patch.object(torch.Tensor, "new_empty", new_empty), strided_copies():
+        outputs = function(**leaves, **block.options)
+    assert sum(not each.expired() for each in made) == (3 if isinstance(outputs, dict) and "q" in outputs else 1)
 
 
 def assert_agree(results, expected):

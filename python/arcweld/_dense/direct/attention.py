@@ -10,7 +10,7 @@ from torch import Tensor
 from arcweld._dense.direct.admission import Tensors, admits, are_plain, is_recorded, may_go_direct, parameters_of
 from arcweld._dense.direct.entry import NormSettings, as_norm, differentiate_entry, enter
 from arcweld._dense.direct.node import Backward, define_node
-from arcweld._dense.direct.products import OPERANDS, Upstream, layers_of, operands_of, scales_of
+from arcweld._dense.direct.products import OPERANDS, PACKED, Differentiation, layers_of, operands_of, scales_of
 from arcweld._dense.heads import NORMED, Turning, aligned_tables, fits_epilogue
 from arcweld._dense.layers import Linear, Norm
 from arcweld._dense.tiers import aligned
@@ -93,12 +93,12 @@ class _Backward(Backward):
         projected = grad_q.new_empty(grad_q.shape[:-2].numel(), width)
         weights = torch.empty_like(q_weight) if needs[-2] else None, torch.empty_like(k_weight) if needs[-1] else None
         _backward(aligned(grad_q), aligned(grad_k), aligned(grad_v), *heads, *norms, projected, *weights)
-        layers = Upstream(projected, self.dtype, kept, self.scales, needs[2:-2])
+        layers = Differentiation(projected, self.dtype, kept, self.scales, needs[2:-2])
         passed_on = upstream[3] if self.passes_on else None
         return *differentiate_entry(layers, (x, weight, kept[0]), self.norm, needs, passed_on), *weights
 
     def inputs(self, saved: Sequence[Any]) -> Tensors:
-        x, weight, cos, sin, q_weight, k_weight, _, _, normed, *parameters, _, _, _ = saved
+        x, weight, cos, sin, q_weight, k_weight, _, _, normed, *parameters = saved[:-PACKED]
         return normed if x is None else x, weight, *parameters, q_weight, k_weight, cos, sin
 
     def repeat(self, *inputs: Any) -> Sequence[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from arcweld._dense.direct.admission import Tensors, is_recorded, keeps_input
-from arcweld._dense.direct.products import Upstream
+from arcweld._dense.direct.products import Differentiation
 from arcweld._dense.layers import Norm
 from arcweld._dense.tiers import cast
 from arcweld._library import NativeFunction
@@ -49,13 +49,13 @@ def as_norm(weight: Tensor | None, settings: NormSettings) -> Norm | None:
 
 
 def differentiate_entry(
-    upstream: Upstream, kept: Sequence[Any], norm: NormSettings, needs: Sequence[bool], passed_on: Tensor | None
+    layers: Differentiation, kept: Sequence[Any], norm: NormSettings, needs: Sequence[bool], passed_on: Tensor | None
 ) -> Tensors:
     """The gradients of `x`, the norm's weight and the layers' parameters. That of `x` includes `passed_on`."""
     x, weight, normed = kept
     if norm is None:
-        return upstream.input_gradient(normed.shape) if needs[0] else None, None, *upstream.parameter_gradients(normed)
-    grad_normed, gradients = upstream.input_gradient(x.shape), upstream.parameter_gradients(normed)
+        return layers.input_gradient(normed.shape) if needs[0] else None, None, *layers.parameter_gradients(normed)
+    grad_normed, gradients = layers.input_gradient(x.shape), layers.parameter_gradients(normed)
     grad_x, grad_weight = torch.empty_like(x) if needs[0] else None, torch.empty_like(weight) if needs[1] else None
     _rms_norm_backward(x, weight, *norm, grad_normed, passed_on, grad_x, grad_weight, None)
     return grad_x, grad_weight, *gradients

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arcweld._dense.direct.admission import Tensors, admits, is_recorded, may_go_direct, parameters_of
 from arcweld._dense.direct.node import Backward, define_node
-from arcweld._dense.direct.products import OPERANDS, Upstream, layers_of, operands_of, scales_of
+from arcweld._dense.direct.products import OPERANDS, PACKED, Differentiation, layers_of, operands_of, scales_of
 from arcweld._dense.layers import Linear
 from arcweld._library import NativeFunction
 
@@ -43,11 +43,11 @@ class _Backward(Backward):
     scales: Sequence[float]
 
     def differentiate(self, saved: Sequence[Any], needs: Sequence[bool], upstream: Sequence[Any]) -> Tensors:
-        layer, x = Upstream(upstream[0], self.dtype, saved, self.scales, needs[1:]), saved[0]
+        layer, x = Differentiation(upstream[0], self.dtype, saved, self.scales, needs[1:]), saved[0]
         return layer.input_gradient(x.shape) if needs[0] else None, *layer.parameter_gradients(x)
 
     def inputs(self, saved: Sequence[Any]) -> Tensors:
-        return saved[:-3]
+        return saved[:-PACKED]
 
     def repeat(self, *inputs: Any) -> Sequence[Tensor]:
         x, *parameters = inputs

@@ -11,7 +11,16 @@ from arcweld._dense.direct.admission import Tensors, admits, is_recorded, may_go
 from arcweld._dense.direct.entry import NormSettings, as_norm, differentiate_entry, enter
 from arcweld._dense.direct.linear import allocate_out, run_linear
 from arcweld._dense.direct.node import Backward, define_node
-from arcweld._dense.direct.products import OPERANDS, UPSTREAM, Upstream, layers_of, operands_of, scales_of
+from arcweld._dense.direct.products import (
+    OPERANDS,
+    PACKED,
+    PER_LAYER,
+    UPSTREAM,
+    Differentiation,
+    layers_of,
+    operands_of,
+    scales_of,
+)
 from arcweld._dense.gates import GATE_NAMES
 from arcweld._dense.layers import Linear, Norm
 from arcweld._dense.spent import is_spent
@@ -22,8 +31,10 @@ _gated_backward = NativeFunction(
     "gated_linear_backward", (*UPSTREAM, *GATE_NAMES, "gate_up", "grad_gate_up", "activated")
 )
 _node = define_node("direct_mlp")
+# `is_spent` needs a tensor that requires a gradient, and autograd would keep a leaf alive. This node never runs.
+_with_history = define_node("gate_up")
 # Where the down layer's parameters start among the inputs, and the gate and up among what is saved.
-_DOWN, _GATE_UP = -4, -8
+_DOWN, _GATE_UP = -PER_LAYER, -(1 + PER_LAYER + PACKED)
 
 
 def direct_mlp(
@@ -57,7 +68,7 @@ def direct_mlp(
     operands, down_packed = operands_of(activated, [down])
     out = allocate_out(activated, down, residual)
     if gate_up is not None:
-        gate_up.requires_grad_()  # For `is_spent`.
+        gate_up = _with_history((None, gate_up, ()), *inputs)
         backward = _Backward(by_ops, dtype, entry.norm, scales_of([*firsts, down]), gating, adds_x)
         out = _node((backward, out, (*entry.kept(first), *first, *packed, gate_up, *last, *down_packed)), *inputs)
     run_linear(*operands, residual, out)  # Checkpointing stops at the last save, and so may skip this.
@@ -82,18 +93,18 @@ class _Backward(Backward):
     def differentiate(self, saved: Sequence[Any], needs: Sequence[bool], upstream: Sequence[Any]) -> Tensors:
         (grad_out,), gate_up = upstream, saved[_GATE_UP]
         grad_gate_up = gate_up if is_spent(gate_up) else torch.empty_like(gate_up)
-        down = Upstream(grad_out, self.dtype, saved[_GATE_UP:], self.scales[-1:], needs[_DOWN:])
+        down = Differentiation(grad_out, self.dtype, saved[_GATE_UP:], self.scales[-1:], needs[_DOWN:])
         shape = gate_up.shape
         activated = gate_up.new_empty(shape[:-1].numel(), shape[-1] // 2) if down.needs_input() else None
         _gated_backward(*down.operands(), *self.gating.values(), gate_up, grad_gate_up, activated)
         last = down.parameter_gradients(activated)
         del down, activated
-        firsts = Upstream(grad_gate_up, self.dtype, saved[2:_GATE_UP], self.scales[:-1], needs[2:_DOWN])
+        firsts = Differentiation(grad_gate_up, self.dtype, saved[2:_GATE_UP], self.scales[:-1], needs[2:_DOWN])
         return *differentiate_entry(firsts, saved[:3], self.norm, needs, grad_out if self.adds_x else None), *last
 
     def inputs(self, saved: Sequence[Any]) -> Tensors:
-        x, weight, normed, *first, _, _, _ = saved[:_GATE_UP]
-        return normed if x is None else x, weight, *first, *saved[_GATE_UP + 1 : -3]
+        x, weight, normed, *first = saved[: _GATE_UP - PACKED]
+        return normed if x is None else x, weight, *first, *saved[_GATE_UP + 1 : -PACKED]
 
     def repeat(self, *inputs: Any) -> Sequence[Tensor]:
         x, weight, *parameters = inputs

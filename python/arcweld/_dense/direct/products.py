@@ -20,12 +20,11 @@ from arcweld._library import NativeFunction
 OPERANDS = ("x", "xa", "lora_b", *(name for slot in SLOTS for name in (slot.weight, slot.bias)))
 UPSTREAM = ("grad_out", "grad_xa", "lora_a", *(slot.weight for slot in SLOTS))
 # Where a layer's parameters stand among its own.
-_WEIGHT, _BIAS, _A, _B, _PER_LAYER = range(5)
-_NOT_PACKED = (None, None, None)
-_NO_LAYER = (None,) * _PER_LAYER
+_WEIGHT, _BIAS, _A, _B, PER_LAYER = range(5)
+PACKED = 3  # The tensors of the packed adapters.
 
 _ADAPTERS = ("layers", *(name for names in ADAPTER_NAMES for name in names))
-_UNPACKED = (name for slot in SLOTS for name in (slot.weight, slot.a, slot.b, slot.scale))
+_UNPACKED = tuple(name for slot in SLOTS for name in (slot.weight, slot.a, slot.b, slot.scale))
 _pack = NativeFunction("pack_adapters", ("x", "xa", "lora_a", "lora_b", *_UNPACKED))
 _adapters_backward_b = NativeFunction("adapters_backward_b", ("grad_out", "xa", "lora_b", "grad_xa", *_ADAPTERS))
 _adapters_backward_a = NativeFunction("adapters_backward_a", ("x", "grad_xa", *_ADAPTERS))
@@ -39,18 +38,18 @@ def operands_of(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Any], tuple[T
     for weight, bias, lora in layers:
         operands += _cast(weight, dtype), None if bias is None else _cast(bias, dtype)
         rank += 0 if lora is None else lora.a.shape[0]
-    operands += (None, None) * (len(SLOTS) - len(layers))
+    operands += [None] * (len(OPERANDS) - len(operands))
     if not rank:
-        return operands, _NOT_PACKED
+        return operands, (None,) * PACKED
 
     width, rank = 0, padded_rank(x, rank)
     unpacked: list[Any] = []
     for weight, _, lora in layers:
         width += weight.shape[0]
-        unpacked += weight, *(_NOT_PACKED if lora is None else lora)
+        unpacked += weight, *(lora or (None, None, None))
     *rows, depth = x.shape
     packed = x.new_empty(*rows, rank), x.new_empty(rank, depth), x.new_empty(width, rank)
-    _pack(x, *packed, *unpacked, *_NO_LAYER * (len(SLOTS) - len(layers)))
+    _pack(x, *packed, *unpacked, *[None] * (len(_UNPACKED) - len(unpacked)))
     operands[1:3] = packed[::2]
     return operands, packed
 
@@ -64,22 +63,22 @@ def scales_of(layers: Sequence[Linear]) -> list[float]:
 
 
 def layers_of(parameters: Sequence[Any], scales: Sequence[float]) -> list[Linear]:
-    fields = (parameters[place::_PER_LAYER] for place in range(_PER_LAYER))
+    fields = (parameters[place::PER_LAYER] for place in range(PER_LAYER))
     return [
         Linear(weight, bias, None if a is None else Lora(a, b, scale))
         for weight, bias, a, b, scale in zip(*fields, scales, strict=True)
     ]
 
 
-class Upstream:
-    """The gradient of the layers' results, side by side. `needs` has a flag for each of their parameters."""
+class Differentiation:
+    """From the gradient of the layers' results, side by side. `needs` has a flag for each of their parameters."""
 
     def __init__(
         self, grad_out: Tensor, dtype: torch.dtype, kept: Sequence[Any], scales: Sequence[float], needs: Sequence[bool]
     ) -> None:
         _, *self._parameters, xa, self._lora_a, lora_b = kept
         self._rows: Any = aligned(cast(as_rows(grad_out), dtype))
-        self._scales, self._needs, self._weights = scales, needs, self._parameters[::_PER_LAYER]
+        self._scales, self._needs, self._weights = scales, needs, self._parameters[::PER_LAYER]
         self._gradients: list[Tensor | None] = [None] * len(needs)
         self._grad_xa = None
         if xa is not None:
@@ -111,11 +110,11 @@ class Upstream:
             columns, widths = rows.t(), [weight.shape[0] for weight in self._weights]
             if needs[_WEIGHT]:
                 joined = self._weights[0].new_empty(rows.shape[1], x.shape[1])
-                gradients[_WEIGHT::_PER_LAYER] = split(multiply(columns, x, joined), widths)
+                gradients[_WEIGHT::PER_LAYER] = split(multiply(columns, x, joined), widths)
             if needs[_BIAS]:
                 joined = self._parameters[_BIAS].new_empty(rows.shape[1])
-                gradients[_BIAS::_PER_LAYER] = split(torch.sum(columns, 1, dtype=joined.dtype, out=joined), widths)
-        if any(needs[_A::_PER_LAYER]):
+                gradients[_BIAS::PER_LAYER] = split(torch.sum(columns, 1, dtype=joined.dtype, out=joined), widths)
+        if any(needs[_A::PER_LAYER]):
             _adapters_backward_a(x, self._grad_xa, *self._allocate_adapters(_A))
         return gradients
 
@@ -123,9 +122,9 @@ class Upstream:
         """The values of `_ADAPTERS`, with the gradient of each `a` or each `b`."""
         values: list[Any] = [len(self._scales)]
         for layer, scale in enumerate(self._scales):
-            start = layer * _PER_LAYER
+            start = layer * PER_LAYER
             weight, a, index = self._parameters[start + _WEIGHT], self._parameters[start + _A], start + place
             if self._needs[index]:
                 self._gradients[index] = torch.empty_like(self._parameters[index])
             values += weight.shape[0], 0 if a is None else a.shape[0], scale, self._gradients[index]
-        return [*values, *_NO_LAYER * (len(SLOTS) - len(self._scales))]
+        return values + [None] * (len(_ADAPTERS) - len(values))
