@@ -35,12 +35,13 @@ class NativeFunction:
 
     def __call__(self, *values: Any) -> None:
         first, threads, is_portable = values[0], torch.get_num_threads(), is_portable_forced()
-        size = self._last_bytes.get(width := first.shape[-1:])
+        # A function that takes no workspace may have None first.
+        size = self._last_bytes.get(first.shape[-1:]) if self._last_bytes else None
         while True:
             workspace = None if size is None else first.new_empty(size, dtype=torch.uint8)
             if (size := self._bound(workspace, threads, is_portable, *values)) is None:
                 return
-            self._last_bytes[width], workspace = size if size <= _MOST_GUESSED_BYTES else None, None
+            self._last_bytes[first.shape[-1:]], workspace = size if size <= _MOST_GUESSED_BYTES else None, None
 
 
 _native_function = cache(NativeFunction)
