@@ -15,6 +15,10 @@ constexpr int kThreads = gpu::kWarpgroupSize + gpu::kWarpSize;
 constexpr int kConsumersBarrier = 1;
 
 using Ring = gemm::sm90::Ring<kStages, kSlices>;
+// The decays are read by ordinary loads, so every thread releases them for itself, in its own block.
+struct DecaysRing : gemm::sm90::Ring<kStages, 1> {
+  ARCWELD_DEVICE void release(int stage) { empty_[stage].arrive(); }
+};
 
 struct Stage {
   Wide k;
@@ -30,6 +34,7 @@ struct Shared {
   Square token_staging[2];  // By turns, so that one barrier for each chunk is enough.
   Decays decays[kStages];
   Ring ring;
+  DecaysRing decays_ring;
 };
 
 enum class Job : std::uint8_t { kOutputs, kStates, kGradients };
@@ -69,7 +74,7 @@ ARCWELD_DEVICE void multicast_half(SharedMatrix<kCols>& shared, const SharedMatr
 template <Job kJob>
 ARCWELD_DEVICE void produce(Shared& shared, const Work& work, const Scan& scan, const Track& track, int key_head) {
   constexpr bool kHasQueries = kJob != Job::kStates;
-  constexpr int kBytes = (kHasQueries ? sizeof(Stage) : offsetof(Stage, q)) + sizeof(Decays);
+  constexpr int kBytes = kHasQueries ? sizeof(Stage) : offsetof(Stage, q);
   const int slice = track.slice;
   auto cursor = Ring::Cursor::of_producer();
   for (int step = 0; step < track.span.chunk_count(); ++step, cursor.advance()) {
@@ -82,7 +87,7 @@ ARCWELD_DEVICE void produce(Shared& shared, const Work& work, const Scan& scan, 
     gpu::tma_multicast<kSlices>(&stage.k.panel(slice), work.k.box(chunk, key_head, slice), landed);
     multicast_half(stage.writers, transition.writers, slice, landed);
     gpu::tma_load(&stage.values, scan.values.box(chunk, track.head, slice), landed);
-    load_record(shared.decays[cursor.stage], transition.decays, landed);
+    load_record(shared.decays[cursor.stage], transition.decays, shared.decays_ring.acquire(cursor, sizeof(Decays)));
     if constexpr (kHasQueries) {
       gpu::tma_multicast<kSlices>(&stage.q.panel(slice), work.q.box(chunk, key_head, slice), landed);
       multicast_half(stage.attention, transition.attention, slice, landed);
@@ -166,10 +171,12 @@ ARCWELD_DEVICE void with_elements(WideSums& state, const States<T>& states, cons
   }
 }
 
-// Every lane has loaded from the stage, and only the first ones arrive.
-ARCWELD_DEVICE void release(Ring& ring, int stage) {
+// The fence orders these loads before the next copy. In `ring` a few lanes arrive for their whole warp.
+ARCWELD_DEVICE void release(Shared& shared, int stage) {
+  gpu::publish_shared_to_tma();
   __syncwarp();
-  ring.release(stage);
+  shared.decays_ring.release(stage);
+  shared.ring.release(stage);
 }
 
 template <Job kJob>
@@ -183,15 +190,16 @@ ARCWELD_DEVICE void consume(Shared& shared, const Work& work, const Scan& scan, 
     Stage& stage = shared.stages[cursor.stage];
     const Decays& decays = shared.decays[cursor.stage];
     shared.ring.await_full(cursor);
+    shared.decays_ring.await_full(cursor);
     if constexpr (kJob == Job::kStates) {
       step_keeping_state(state, stage, decays, work.records.states[record].slices[track.slice], shared.state_staging);
-      release(shared.ring, cursor.stage);
+      release(shared, cursor.stage);
     } else {
       const SquareRegisters results =
           kJob == Job::kOutputs ? step_with_outputs(state, stage, decays)
                                 : step_back(state, stage, decays, work.records.grad_states[record].slices[track.slice],
                                             shared.state_staging);
-      release(shared.ring, cursor.stage);
+      release(shared, cursor.stage);
       Square& staging = shared.token_staging[step % 2];
       results.store_transposed(staging);
       gpu::named_sync<gpu::kWarpgroupSize>(kConsumersBarrier);
@@ -209,7 +217,10 @@ ARCWELD_DEVICE void consume(Shared& shared, const Work& work, const Scan& scan, 
 template <Job kJob>
 ARCWELD_DEVICE void run_block(const Work& work, const Scan& scan, int cluster, int group_size) {
   auto& shared = gpu::dynamic_shared<Shared>();
-  if (gpu::thread_index() == 0) shared.ring.init_barriers(kConsumerWarps);
+  if (gpu::thread_index() == 0) {
+    shared.ring.init_barriers(kConsumerWarps);
+    shared.decays_ring.init_barriers(gpu::kWarpgroupSize);
+  }
   gpu::publish_barriers_to_cluster();
   gpu::await_previous_kernel();
   const int sequence = cluster / work.records.value_heads;
