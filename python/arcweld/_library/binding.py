@@ -41,7 +41,8 @@ class NativeFunction:
             workspace = None if size is None else first.new_empty(size, dtype=torch.uint8)
             if (size := self._bound(workspace, threads, is_portable, *values)) is None:
                 return
-            self._last_bytes[first.shape[-1:]], workspace = size if size <= _MOST_GUESSED_BYTES else None, None
+            del workspace  # Before the right one is allocated.
+            self._last_bytes[first.shape[-1:]] = size if size <= _MOST_GUESSED_BYTES else None
 
 
 _native_function = cache(NativeFunction)

@@ -51,7 +51,7 @@ def _forward(ctx: Any, call: tuple[Backward, Any, Tensors], *_: Tensor | None) -
 
 
 def _backward(ctx: Any, *upstream: Tensor | None) -> Gradients:
-    if torch.compiler.is_compiling():  # Compiled autograd has to call it as it is.
+    if torch.compiler.is_dynamo_compiling():  # Compiled autograd has to call it as it is.
         return torch.compiler.disable(_backward)(ctx, *upstream)  # type: ignore[no-any-return]
     settings, saved, needs = ctx.settings, ctx.saved_tensors, ctx.needs_input_grad[1:-1]
     if not torch.is_grad_enabled() and settings.takes(saved, upstream) and are_plain(upstream):
