@@ -36,11 +36,16 @@ def make(request):
     return AHEAD_OF_TIME[request.param]
 
 
-def recomputes(call):
+def rows_kept(call):
+    """By each call of backward's kernels."""
     with mock.patch.object(ops, "call_native", wraps=ops.call_native) as native:
         results = call.run()
     assert_accurate(call, results)
-    return any(args["kept_logits"] is None for (_, args), _ in native.call_args_list)
+    return [0 if args["kept_logits"] is None else len(args["kept_logits"]) for (_, args), _ in native.call_args_list]
+
+
+def recomputes(call):
+    return 0 in rows_kept(call)
 
 
 def test_a_reduced_loss_or_a_frozen_weight_never_recomputes(device, dtype, make):
@@ -57,6 +62,26 @@ def test_a_frozen_weight_recomputes_only_for_a_further_gradient_whose_logits_do_
     assert not recomputes(frozen(head_stats_call(device)))
     assert not recomputes(in_chunks(frozen(with_temperatures(head_stats_call(device, through=("logp",))))))
     assert recomputes(in_chunks(frozen(head_stats_call(device))))
+
+
+@pytest.mark.parametrize("recompute", [None, False])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_no_more_logits_are_held_than_asked(device, is_frozen, recompute):
+    call = loss_call(device).with_options(recompute=recompute)
+    call = frozen(call) if is_frozen else call
+    assert rows_kept(call.with_options(max_kept_tokens=150)) == [150]
+    assert rows_kept(call.with_options(max_kept_tokens=64)) == [50, 50, 50]
+
+
+def test_a_loss_for_each_token_recomputes_beyond_the_tokens_that_it_may_keep(device):
+    assert recomputes(loss_call(device).with_options(reduction="none", max_kept_tokens=149))
+
+
+def test_a_bad_number_of_kept_tokens():
+    with pytest.raises(ValueError, match="max_kept_tokens must be positive, but is 0"):
+        loss_call("cpu").with_options(max_kept_tokens=0).run()
+    with pytest.raises(TypeError, match="max_kept_tokens must be an integer or None, but is float"):
+        loss_call("cpu").with_options(max_kept_tokens=64.0).run()
 
 
 def test_a_float32_bias_keeps_its_accuracy_on_flat_logits(device):

@@ -5,11 +5,13 @@ import inspect
 import pickle
 import pickletools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
+from arcweld._head import ops
 from arcweld.integrations.transformers import apply, remove
 from harness.models import VOCAB, OpCounter, assert_same, batch, relative_error, tiny_model, train_once
 
@@ -132,6 +134,18 @@ def test_without_recomputation_the_logits_are_held():
         held[recompute] = torch.cuda.memory_allocated() - before
         del output
     assert held[True] < 2 * 36 * 65536 <= held[False]
+
+
+@pytest.mark.parametrize(("length", "chunks"), [(85, [255]), (86, [256, 2]), (200, [512, 88])])
+def test_a_frozen_head_holds_about_half_of_the_logits(length, chunks, device):
+    model = tiny_model("llama", device)
+    model.lm_head.requires_grad_(False)
+    tokens = torch.randint(VOCAB, (3, length), device=device)
+    expected = train_once(model, {"input_ids": tokens, "labels": tokens})
+    apply(model)
+    with mock.patch.object(ops, "call_native", wraps=ops.call_native) as native:
+        assert_same(train_once(model, {"input_ids": tokens, "labels": tokens}), expected)
+    assert [len(args["kept_logits"]) for (_, args), _ in native.call_args_list] == chunks
 
 
 def test_a_model_without_an_lm_head():

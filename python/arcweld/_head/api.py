@@ -147,6 +147,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     ignore_index: int = -100,
     recompute: bool | None = None,
+    max_kept_tokens: int | None = None,
     shard: VocabShard | None = None,
 ) -> Tensor:
     """The cross-entropy of a linear head, in float32. The arguments that aren't listed are `linear_logp`'s.
@@ -158,12 +159,12 @@ def linear_cross_entropy(
         label_smoothing: In `[0, 1]`. It spreads over the tokens that aren't banned.
         z_loss: Adds this times the square of each token's log-sum-exp.
         class_weight: `[V]`, as in `cross_entropy`.
+        max_kept_tokens: The most tokens whose logits are held at once, if that is fewer than `recompute` would hold.
     """
     op = "linear_cross_entropy"
+    upstream = "token" if reduction == "none" else "scalar"
     loss: Tensor = cross_entropy_op(
-        **_head_arguments(
-            op, hidden, weight, target, bias, recompute, shard, "token" if reduction == "none" else "scalar"
-        ),
+        **_head_arguments(op, hidden, weight, target, bias, recompute, shard, upstream, max_kept_tokens),
         **temperature_arguments(op, 1.0, target),
         logit_scale=logit_scale,
         softcap=softcap,
@@ -185,9 +186,10 @@ def _head_arguments(
     recompute: bool | None,
     shard: VocabShard | None,
     upstream: str,
+    max_kept_tokens: int | None = None,
 ) -> Args:
     require(op, TENSOR, target=target)
     head = head_operands(op, hidden, weight, bias, shard)
     sharding, vocab = sharding_arguments(op, head["weight"], shard)
-    keeping = keeping_arguments(op, recompute, **head, vocab=vocab, upstream=upstream)
+    keeping = keeping_arguments(op, recompute, **head, vocab=vocab, upstream=upstream, max_kept_tokens=max_kept_tokens)
     return {**head, "target": target, "allow_tf32": allows_tf32(), **sharding, **keeping}

@@ -13,7 +13,7 @@ from arcweld._library import Allocator, Args, call_native
 
 # What `recompute=None` may spend on logits, beside the weight's gradient in float32.
 BUDGET = 3 << 29
-_ROW_TILE = 256
+ROW_TILE = 256
 
 _NAMES = ("hidden", "weight", "bias")
 UNIT_SCHEMA = ", ".join(f"Tensor? unit_{name}" for name in _NAMES)
@@ -64,7 +64,7 @@ def _by_token(tensor: Tensor, live: Tensor) -> Tensor:
 
 
 def _even_size(tokens: int, most: int) -> int:
-    step = _ROW_TILE if most >= _ROW_TILE else 1
+    step = ROW_TILE if most >= ROW_TILE else 1
     chunks = -(-tokens // (most // step * step))
     return -(-tokens // (chunks * step)) * step
 

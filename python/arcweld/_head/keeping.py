@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from arcweld._arguments import BOOL, needs_gradient, optional, require
+from arcweld._arguments import BOOL, INTEGER, needs_gradient, optional, require
 from arcweld._head.chunks import BUDGET, NO_CHUNKS, chunk_arguments
 from arcweld._library import CONSTANTS, Allocator, Args
 
@@ -24,6 +24,7 @@ def keeping_arguments(
     *,
     vocab: int,
     upstream: str,
+    max_kept_tokens: int | None = None,
     teacher_hidden: Tensor | None = None,
     keeps_float32: bool = False,
 ) -> Args:
@@ -36,6 +37,9 @@ def keeping_arguments(
         keeps_float32: Says that they aren't rounded, whatever the inputs are.
     """
     require(op, optional(BOOL), recompute=recompute)
+    require(op, optional(INTEGER), max_kept_tokens=max_kept_tokens)
+    if max_kept_tokens is not None and max_kept_tokens < 1:
+        raise ValueError(f"{op}: max_kept_tokens must be positive, but is {max_kept_tokens}")
     nothing = NO_CHUNKS | {"keeps": False, "foresees": False}
     if recompute or not needs_gradient(hidden, weight, bias) or hidden.ndim == 0:
         return nothing
@@ -45,9 +49,10 @@ def keeping_arguments(
     if recompute is None and is_rounded and bias is not None and trains_bias and bias.dtype == torch.float32:
         return nothing  # Its gradient would show the kept logits' rounding.
 
-    width = hidden.shape[-1]
+    tokens, width = math.prod(hidden.shape[:-1]), hidden.shape[-1]
     token_bytes = _groups(vocab, teacher_hidden) * (_GROUP * dtype.itemsize + 4) + 4 * _EXTRA_NOTES
-    may_keep = (recompute is False and is_rounded) or fits(math.prod(hidden.shape[:-1]) * token_bytes, vocab, width)
+    may_keep = (recompute is False and is_rounded) or fits(tokens * token_bytes, vocab, width)
+    may_keep = may_keep and (max_kept_tokens is None or tokens <= max_kept_tokens)
     if weight.requires_grad or trains_bias:
         in_chunks = upstream == "scalar" and not may_keep
     else:
@@ -62,7 +67,8 @@ def keeping_arguments(
         token_bytes += 2 * teacher_hidden.element_size() * math.prod(teacher_hidden.shape[-1:])
         # These chunks are half as long, and each adds to the totals. So they borrow the room of the rounded gradient.
         budget += weight.element_size() * vocab * width if weight.requires_grad else 0
-    return nothing | chunk_arguments(budget // token_bytes, hidden, weight, bias) | {"foresees": not trains_bias}
+    most_tokens = budget // token_bytes if max_kept_tokens is None else min(budget // token_bytes, max_kept_tokens)
+    return nothing | chunk_arguments(most_tokens, hidden, weight, bias) | {"foresees": not trains_bias}
 
 
 def fits(kept_bytes: int, vocab: int, width: int) -> bool:

@@ -110,8 +110,9 @@ def linear_cross_entropy(
     softcap: float | None = None,
     ignore_index: int = -100,
     recompute: bool | None = None,
+    max_kept_tokens: int | None = None,
 ) -> Tensor:
-    """`arcweld.linear_cross_entropy` through whole logits, whatever `recompute` is."""
+    """`arcweld.linear_cross_entropy` through whole logits, whatever `recompute` and `max_kept_tokens` are."""
     return cross_entropy(
         _logits(hidden, weight, bias, target == ignore_index),
         target,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import arcweld
+from arcweld._head.chunks import ROW_TILE
 from arcweld.integrations._hosts import stop_at_bad_labels
 from arcweld.integrations._transformers.guards import warn_of_fallback
 from arcweld.integrations._transformers.head import Operands, Results, run_in_head, shadowed
@@ -116,6 +117,9 @@ class DeferredLogits:
         def op(head: Operands) -> Results:
             labels = target.to(head.hidden.device).reshape(head.hidden.shape[:-1])
             settings: dict[str, Any] = used | self.options() | {"recompute": self.recompute}
+            if self.recompute is None and not head.weight.requires_grad:
+                # The logits are a checkpointed step's peak, and a frozen head's chunks have no total to add to.
+                settings["max_kept_tokens"] = max(-(-labels.numel() // (2 * ROW_TILE)), 1) * ROW_TILE
             return (arcweld.linear_cross_entropy(head.hidden, head.weight, labels, head.bias, **settings),)
 
         if self.head is None:
