@@ -9,6 +9,7 @@ namespace arcweld::gpu {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
+inline constexpr int kWarpsPerWarpgroup = kWarpgroupSize / kWarpSize;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 
 ARCWELD_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }

@@ -30,8 +30,9 @@ ARCWELD_DEVICE void wgmma_await() {
 // The compiler doesn't know that wgmma's results arrive late. This keeps it from moving their uses above a wait.
 template <int kCount>
 ARCWELD_DEVICE void pin_registers(float (&acc)[kCount]) {
+  // By index: after much inlining, the compiler no longer unrolls a range-for.
 #pragma unroll
-  for (float& sum : acc) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
 // Inline assembly wants every register spelled out, and numbers its inputs after them.

@@ -17,7 +17,7 @@ using gemm::sm90::kMatrixRows;
 using gemm::sm90::kPanelCols;
 using Panel = gemm::sm90::SharedMatrix<kPanelCols>;
 
-constexpr int kConsumerWarps = gpu::kWarpgroupSize / gpu::kWarpSize;
+constexpr int kConsumerWarps = gpu::kWarpsPerWarpgroup;
 constexpr int kStagePanels = 2;
 constexpr int kStageCols = kStagePanels * kPanelCols;
 constexpr int kWideStages = 8;

@@ -53,13 +53,6 @@ ARCWELD_DEVICE RegisterMatrix<kCols> operand(RegisterMatrix<kCols> matrix) {
   return matrix;
 }
 
-// By index: after this much inlining, the compiler no longer unrolls the range-for of `pin_registers`.
-template <int kCols>
-ARCWELD_DEVICE void pin(Accumulator<1, kCols>& acc) {
-#pragma unroll
-  for (int i = 0; i < kCols / 2; ++i) asm volatile("" : "+f"(acc.strips[0][i])::"memory");
-}
-
 template <int kCols, int kStoredCols, bool kTransposed, class B>
 ARCWELD_DEVICE void issue(Accumulator<1, kCols>& acc, const SharedOperand<kStoredCols, kTransposed>& a, const B& b,
                           bool accumulate) {
@@ -85,7 +78,7 @@ ARCWELD_DEVICE void issue(Accumulator<1, kCols>& acc, const RegisterMatrix<kDept
 template <bool kAccumulate, class Acc, class A, class B>
 ARCWELD_DEVICE void start(Acc& acc, const A& a, const B& b) {
   const auto left = operand(a);
-  if constexpr (kAccumulate) pin(acc);
+  if constexpr (kAccumulate) gpu::pin_registers(acc.strips[0]);
   gpu::wgmma_begin();
   issue(acc, left, operand(b), kAccumulate);
   gpu::wgmma_commit();
@@ -109,7 +102,7 @@ ARCWELD_DEVICE void mma_add(Accumulator<1, kCols>& acc, const A& a, const B& b) 
 template <int kLater = 0, int... kCols>
 ARCWELD_DEVICE void await(Accumulator<1, kCols>&... done) {
   gpu::wgmma_await<kLater>();
-  (detail::pin(done), ...);
+  (gpu::pin_registers(done.strips[0]), ...);
 }
 
 }  // namespace arcweld::gemm::sm90

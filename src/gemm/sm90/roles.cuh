@@ -7,7 +7,8 @@
 
 namespace arcweld::gemm::sm90 {
 
-inline constexpr int kWarpsPerWarpgroup = gpu::kWarpgroupSize / gpu::kWarpSize;
+using gpu::kWarpsPerWarpgroup;
+
 
 // A persistent kernel's worker is a cluster of such blocks.
 inline constexpr int kWorkerClusterSize = 2;

@@ -9,7 +9,7 @@
 namespace arcweld::chunked {
 
 inline constexpr int kSides = 2;
-inline constexpr int kGradientWarps = kSides * gpu::kWarpgroupSize / gpu::kWarpSize;
+inline constexpr int kGradientWarps = kSides * gpu::kWarpsPerWarpgroup;
 
 struct GateTerms {
   // For one warp. Gives the chunk's shares of the gradients of A_log and dt_bias.

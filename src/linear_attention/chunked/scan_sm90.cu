@@ -10,7 +10,7 @@ namespace arcweld::chunked {
 namespace {
 
 constexpr int kStages = 3;
-constexpr int kConsumerWarps = gpu::kWarpgroupSize / gpu::kWarpSize;
+constexpr int kConsumerWarps = gpu::kWarpsPerWarpgroup;
 constexpr int kThreads = gpu::kWarpgroupSize + gpu::kWarpSize;
 constexpr int kConsumersBarrier = 1;
 
