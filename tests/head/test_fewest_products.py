@@ -74,7 +74,7 @@ def test_no_more_logits_are_held_than_asked(device, is_frozen, recompute):
 
 
 def test_a_loss_for_each_token_recomputes_beyond_the_tokens_that_it_may_keep(device):
-    assert recomputes(loss_call(device).with_options(reduction="none", max_kept_tokens=149))
+    assert recomputes(loss_call(device, reduction="none").with_options(max_kept_tokens=149))
 
 
 def test_a_bad_number_of_kept_tokens():
