@@ -13,16 +13,15 @@ gemm::RowView<T> view_of(const Matrix<void>& matrix) {
   return {static_cast<T*>(matrix.data), matrix.row_stride};
 }
 
-constexpr size_t tile_count(gemm::Major major_b) {
-  return major_b == gemm::Major::kK ? gemm::kTiles.size() : gemm::kTilesForAnyMajor;
+constexpr std::span<const gemm::TileShape> tiles_for(gemm::Major major_b) {
+  return std::span(gemm::kTiles).first(major_b == gemm::Major::kK ? gemm::kTiles.size() : gemm::kTilesForAnyMajor);
 }
 
 template <gemm::Major kMajorB>
 gemm::TileShape tile_for(const gemm::DenseOperands& operands, Device device) {
   gemm::Parts parts = operands.parts;
   parts.is_paired = false;
-  return gemm::choose_tile(std::span(gemm::kTiles).first(tile_count(kMajorB)), operands.rows(), parts,
-                           gpu::multiprocessor_count(device));
+  return gemm::choose_tile(tiles_for(kMajorB), operands.rows(), parts, gpu::multiprocessor_count(device));
 }
 
 void launch_plain(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims);

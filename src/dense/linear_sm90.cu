@@ -36,14 +36,21 @@ struct AddResidual {
     }
 
     gemm::ColumnView<std::byte> out;
-    gemm::ColumnView<const std::byte> residual;
+    gemm::ColumnView<std::byte> residual;
     bool is_float32;
   };
 
-  explicit AddResidual(const Plain& problem)
+  // Its row 0 is the problem's `first_row`.
+  AddResidual(const Plain& problem, int first_row)
       : element_bytes(problem.is_float32 ? sizeof(float) : sizeof(T)),
-        out(static_cast<std::byte*>(problem.out.data), problem.out.row_stride * element_bytes),
-        residual(static_cast<std::byte*>(problem.residual.data), problem.residual.row_stride * element_bytes) {}
+        out(bytes_of(problem.out, first_row)),
+        residual(bytes_of(problem.residual, first_row)) {}
+
+  [[nodiscard]] gemm::RowView<std::byte> bytes_of(const Matrix<void>& matrix, int first_row) const {
+    if (matrix.data == nullptr) return {};
+    const int64_t row_bytes = matrix.row_stride * element_bytes;
+    return {static_cast<std::byte*>(matrix.data) + first_row * row_bytes, row_bytes};
+  }
 
   [[nodiscard]] ARCWELD_DEVICE Lane open(const gemm::Column& column, int /*first_row*/) const {
     const int64_t offset = int64_t{column.joined} * element_bytes;
@@ -52,13 +59,13 @@ struct AddResidual {
 
   int element_bytes;  // Of both.
   gemm::RowView<std::byte> out;
-  gemm::RowView<const std::byte> residual;
+  gemm::RowView<std::byte> residual;
 };
 
 template <Major kMajorB, size_t kIndex = 0, class Epilogue>
 void launch_with_tile(gemm::TileShape tile, const gpu::Stream& stream, const gemm::DenseOperands& operands,
                       const Epilogue& epilogue, unsigned* job_claims) {
-  if constexpr (kIndex + 1 < tile_count(kMajorB)) {
+  if constexpr (kIndex + 1 < tiles_for(kMajorB).size()) {
     if (tile != gemm::kTiles[kIndex])
       return launch_with_tile<kMajorB, kIndex + 1>(tile, stream, operands, epilogue, job_claims);
   }
@@ -67,11 +74,20 @@ void launch_with_tile(gemm::TileShape tile, const gpu::Stream& stream, const gem
 
 template <Major kMajorB>
 void launch_major(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims) {
-  gpu::with_16_bit_type(problem.operands.dtype, [&]<class T>(T) {
-    const AddResidual<T> epilogue(problem);
-    if (problem.operands.is_fp8()) return gemm::sm90::launch_fp8_gemm(stream, problem.operands, epilogue, job_claims);
-    launch_with_tile<kMajorB>(tile_for<kMajorB>(problem.operands, stream.device()), stream, problem.operands, epilogue,
-                              job_claims);
+  const gemm::DenseOperands& operands = problem.operands;
+  gpu::with_16_bit_type(operands.dtype, [&]<class T>(T) {
+    if (operands.is_fp8()) return gemm::sm90::launch_fp8_gemm(stream, operands, AddResidual<T>(problem, 0), job_claims);
+    const auto launch_rows = [&](int first, int count) {
+      const gemm::DenseOperands part = operands.row_range(first, count);
+      launch_with_tile<kMajorB>(tile_for<kMajorB>(part, stream.device()), stream, part, AddResidual<T>(problem, first),
+                                job_claims);
+    };
+    const int rows = operands.rows();
+    const int ahead = gemm::rows_before_tail(tiles_for(kMajorB), rows, operands.parts,
+                                             operands.k_size() / gemm::sm90::KStep<sizeof(T)>::kK,
+                                             gpu::multiprocessor_count(stream.device()));
+    launch_rows(0, ahead);
+    if (ahead < rows) launch_rows(ahead, rows - ahead);
   });
 }
 

@@ -87,6 +87,19 @@ struct DenseOperands {
   [[nodiscard]] int rows() const { return terms[0].a.rows; }
   [[nodiscard]] bool is_fp8() const { return scales.cols != nullptr; }
 
+  [[nodiscard]] int64_t k_size() const {
+    int64_t size = 0;
+    for (int term = 0; term < term_count; ++term) size += terms[term].a.cols;
+    return size;
+  }
+
+  // Of 16-bit operands.
+  [[nodiscard]] DenseOperands row_range(int first, int count) const {
+    DenseOperands part = *this;
+    for (int term = 0; term < term_count; ++term) part.terms[term].a = terms[term].a.row_range(first, count);
+    return part;
+  }
+
   DType dtype;
   Parts parts{};
   std::array<Term, kMostTerms> terms{};

@@ -45,4 +45,22 @@ inline TileShape choose_tile(std::span<const TileShape> tiles, int rows, const P
   return std::ranges::min(tiles, {}, [&](TileShape tile) { return step_cycles(tile, rows, parts, multiprocessors); });
 }
 
+// A last wave that would leave most multiprocessors idle is quicker as a GEMM of its own, on smaller tiles. Gives the
+// rows ahead of that tail, or all of them.
+inline int rows_before_tail(std::span<const TileShape> tiles, int rows, const Parts& parts, int64_t k_steps,
+                            int multiprocessors) {
+  constexpr int kLaunchCycles = 6000;  // A kernel's ramps, which nothing hides.
+  constexpr int kJobRows = kLargeTile.m * kLargeTile.cluster;
+  const int64_t workers = multiprocessors / kLargeTile.cluster;
+  const int64_t across = parts.tiles(kLargeTile.n);
+  const int64_t ahead = ceil_div(rows, kJobRows) * across / workers * workers / across * kJobRows;
+  if (ahead == 0 || ahead >= rows) return rows;
+  const auto cycles = [&](int64_t count) {
+    const auto own = static_cast<int>(count);
+    return static_cast<double>(k_steps) *
+           step_cycles(choose_tile(tiles, own, parts, multiprocessors), own, parts, multiprocessors);
+  };
+  return cycles(ahead) + cycles(rows - ahead) + kLaunchCycles < cycles(rows) ? static_cast<int>(ahead) : rows;
+}
+
 }  // namespace arcweld::gemm

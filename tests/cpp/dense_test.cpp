@@ -130,6 +130,23 @@ TEST(DenseTiles, TheTestsShapesReachEveryTile) {
   }
 }
 
+int rows_before_tail_on_an_h100(int rows, int width, int depth) {
+  gemm::Parts parts;
+  parts.add(width);
+  return gemm::rows_before_tail(gemm::kTiles, rows, parts, depth / 64, 132);
+}
+
+TEST(DenseTiles, OnlyANearlyEmptyLastWaveIsATail) {
+  EXPECT_EQ(rows_before_tail_on_an_h100(12'000, 1536, 8960), 11'264);
+  EXPECT_EQ(rows_before_tail_on_an_h100(12'000, 1536, 256), 12'000);
+  EXPECT_EQ(rows_before_tail_on_an_h100(9000, 3072, 3072), 9000);
+  EXPECT_EQ(rows_before_tail_on_an_h100(16'384, 2048, 6144), 16'384);
+  EXPECT_EQ(rows_before_tail_on_an_h100(512, 2048, 6144), 512);
+  // The Python tests count on these.
+  EXPECT_EQ(rows_before_tail_on_an_h100(4099, 4232, 4168), 3840);
+  EXPECT_EQ(rows_before_tail_on_an_h100(2051, 2048, 1736), 2048);
+}
+
 TEST(DenseTiles, EveryColumnIsInOneTile) {
   constexpr int kTile = gemm::kLargeTile.n;
   for (const auto& widths : {std::vector{8}, {256, 264, 8}, {896, 896}, {136, 136}}) {

@@ -2,6 +2,7 @@
 
 The sizes follow `choose_tile` in src/gemm/dense_tiles.h, on 132 multiprocessors. Only the largest tile is persistent
 and has its epilogue inside. Its jobs are 256 × 256, of which 66 run at once, and from 133 up they come from a counter.
+With the plain epilogue and a deep K, a nearly empty last wave is a second launch.
 """
 
 from dataclasses import replace
@@ -48,6 +49,12 @@ def test_every_option_in_the_persistent_kernel(gpu, feature, dtype):
     op, make = feature
     sizes = {"linear": {"width": 904}, "mlp": {"inner": 904}, "attention": {"heads": 7, "kv_heads": 4}}
     check(make(gpu, dtype, rows=TALL, depth=392, **sizes[op]))
+
+
+@pytest.mark.parametrize("residual", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+@pytest.mark.parametrize(("depth", "width"), [(4168, 2048), (2048, 4168)], ids=["forward", "backward"])
+def test_a_tail_of_three_rows(gpu, depth, width, residual):
+    check(dense.full_linear_call(gpu, rows=(2051,), depth=depth, width=width, dtypes={"residual": residual}))
 
 
 def sized(op, has_extras, depth, width):

@@ -195,6 +195,7 @@ DENSE_TILES = {
     "128x64 and 128x128 backward": partial(dense.mlp_call, rows=(129,), depth=8, inner=4232),
     # The persistent tile with each epilogue. There are so many that a block runs one's during the next one's products.
     "residual": partial(dense.full_linear_call, rows=(129,), depth=8, width=25_608),
+    "tail": partial(dense.full_linear_call, rows=(2051,), depth=1736, width=2048),
     "backward": partial(dense.linear_call, rows=(129,), depth=25_608, width=8, rank=8),
     "gate": partial(dense.mlp_call, rows=(129,), depth=8, inner=29_704, biases=dense.MLP_LAYERS),
     "heads": partial(dense.full_attention_call, rows=(129,), depth=8, heads=100, head_dim=256, ranks=None),

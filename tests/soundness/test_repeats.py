@@ -80,6 +80,7 @@ MAKERS = {
 _LINEAR = changed(dense.full_linear_call, dense.with_constant_residual)
 DENSE_MAKERS = {
     "linear": partial(_LINEAR, rows=(8195,), depth=392, width=1416),
+    "linear with a tail": partial(_LINEAR, rows=(2051,), depth=4168, width=2048),
     "linear with few rows": partial(_LINEAR, rows=(65,), depth=1096, width=1032),
     "mlp": partial(dense.full_mlp_call, rows=(8195,), depth=392, inner=904),
     "attention_inputs": partial(dense.full_attention_call, rows=(8195,), depth=392, heads=7, kv_heads=4),

@@ -45,6 +45,7 @@ class DeferredRows {
     const Column column = parts_.locate<kTileN>(tile_col, pack_of_lane<kTileN>(parts_) * kPackSize);
     lane_ = epilogue_.open(column, min(first_row, rows_ - 1));
     first_row_ = first_row;
+    prefetch(0, kPrefetchPasses);
   }
 
   // Takes over that tile's accumulators.
@@ -64,6 +65,7 @@ class DeferredRows {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = row_of(pass);
       const auto inputs = lane_.load(min(row, rows_ - 1));
+      if (pass + kPrefetchPasses < kPasses) prefetch(pass + kPrefetchPasses, 1);
       __syncwarp();
       meanwhile(pass);
       if (row >= rows_) continue;
@@ -75,10 +77,7 @@ class DeferredRows {
 
   // For the last tile, whose loads have nothing to hide behind.
   ARCWELD_DEVICE void finish() {
-    if constexpr (Prefetches<typename Epilogue::Lane>) {
-#pragma unroll 1
-      for (int pass = 1; pass < kPasses; ++pass) lane_.prefetch(min(row_of(pass), rows_ - 1));
-    }
+    prefetch(kPrefetchPasses, kPasses - kPrefetchPasses);
     run([](int /*pass*/) {});
   }
 
@@ -86,6 +85,8 @@ class DeferredRows {
   using Element = Epilogue::Element;
   static constexpr bool kHoldsLowerHalf = Staging::kRows < kWarpRows;
   static constexpr int kPacksPerStore = 4;
+  // Below a K of about 2048, one pass's k-steps are shorter than memory's latency.
+  static constexpr int kPrefetchPasses = 2;
   // Across a warp, each word is eight rows of one pack.
   using Half = uint32_t[Staging::kPacks / kPacksPerStore][kPacksPerStore];
 
@@ -105,6 +106,13 @@ class DeferredRows {
       gpu::store_matrices<false>(&line, words[pack / kPacksPerStore]);
     }
     __syncwarp();
+  }
+
+  ARCWELD_DEVICE void prefetch(int first_pass, int count) const {
+    if constexpr (Prefetches<typename Epilogue::Lane>) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) lane_.prefetch(min(row_of(first_pass + i), rows_ - 1));
+    }
   }
 
   [[nodiscard]] ARCWELD_DEVICE int row_of(int pass) const {

@@ -9,7 +9,6 @@ namespace arcweld::gemm::sm90 {
 
 using gpu::kWarpsPerWarpgroup;
 
-
 // A persistent kernel's worker is a cluster of such blocks.
 inline constexpr int kWorkerClusterSize = 2;
 inline constexpr int kConsumers = 2;
