@@ -2,7 +2,7 @@
 
 from arcweld._library.binding import CONSTANTS, NativeFunction, call_native, check_native
 from arcweld._library.declaration import Args
-from arcweld._library.eager import is_transformed
+from arcweld._library.eager import is_recorded, is_transformed
 from arcweld._library.op import Allocator, Op, like
 from arcweld._library.writing import define_writing_op
 
@@ -15,6 +15,7 @@ __all__ = [
     "call_native",
     "check_native",
     "define_writing_op",
+    "is_recorded",
     "is_transformed",
     "like",
 ]

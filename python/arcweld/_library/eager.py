@@ -5,7 +5,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -28,6 +28,11 @@ def is_transformed() -> bool:
         or forward_ad._current_level >= 0
         or _is_tracing()
     )
+
+
+def is_recorded(*inputs: Tensor | None) -> bool:
+    """Whether autograd records an eager call that is differentiable in these."""
+    return torch.is_grad_enabled() and _any_requires_grad(*inputs) and not torch.is_inference_mode_enabled()
 
 
 def is_plain_call(args: Args, declared: Declaration) -> bool:

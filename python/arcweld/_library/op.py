@@ -13,7 +13,7 @@ from arcweld._library.binding import call_native
 from arcweld._library.declaration import Args, Declaration, reader
 from arcweld._library.derivative import Derivative, Gradients, define_function, plain_apply
 from arcweld._library.dispatch import Dispatcher
-from arcweld._library.eager import REFUSALS, is_plain_call, lacks_memory
+from arcweld._library.eager import REFUSALS, is_plain_call, is_recorded, lacks_memory
 from arcweld._modes import is_checked
 
 Allocator = Callable[[Args], Tensor | None]
@@ -178,10 +178,8 @@ class Op:
 
     def _recorded_inputs(self, args: Args) -> tuple[Tensor | None, ...] | None:
         """None unless autograd records the call."""
-        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            return None
         inputs = self._read_inputs(args)
-        return inputs if torch._C._any_requires_grad(*inputs) else None
+        return inputs if is_recorded(*inputs) else None
 
     def _forward(self, ctx: Any, call: tuple[Args, Callable[[], Any]], *_: Tensor | None) -> Any:
         args, below_autograd = call

@@ -9,7 +9,7 @@ from torch._C import _any_requires_grad, _has_storage
 from arcweld._dense.adapter_gradients import LARGEST_FUSED_RANK
 from arcweld._dense.layers import Linear, Norm
 from arcweld._dense.tiers import ALIGNMENT, PACK, has_kernels
-from arcweld._library.eager import PLAIN, is_transformed, lacks_memory
+from arcweld._library.eager import PLAIN, is_recorded, is_transformed, lacks_memory
 
 Tensors = Sequence[Tensor | None]
 
@@ -54,10 +54,6 @@ def parameters_of(layers: Sequence[Linear], dtype: torch.dtype) -> list[Tensor |
             return None
         kinds.add((weight.dtype, weight.requires_grad, None if bias is None else (bias.dtype, bias.requires_grad)))
     return parameters if len(kinds) == 1 else None
-
-
-def is_recorded(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and _any_requires_grad(*tensors) and not torch.is_inference_mode_enabled()
 
 
 def keeps_input(parameters: Tensors) -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._dense.direct.admission import Tensors, admits, are_plain, is_recorded, may_go_direct, parameters_of
+from arcweld._dense.direct.admission import Tensors, admits, are_plain, may_go_direct, parameters_of
 from arcweld._dense.direct.entry import NormSettings, as_norm, differentiate_entry, enter
 from arcweld._dense.direct.node import Backward, define_node
 from arcweld._dense.direct.products import OPERANDS, PACKED, Differentiation, layers_of, operands_of, scales_of
 from arcweld._dense.heads import NORMED, Turning, aligned_tables, fits_epilogue
 from arcweld._dense.layers import Linear, Norm
 from arcweld._dense.tiers import aligned
-from arcweld._library import NativeFunction
+from arcweld._library import NativeFunction, is_recorded
 
 _HEADS = ("cos", "sin", "positions", "interleaved", *(name for names in NORMED for name in names[1:]))
 _forward = NativeFunction("attention_inputs", (*OPERANDS, *_HEADS, "q", "k", "v"))

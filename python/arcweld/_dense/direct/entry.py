@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from arcweld._dense.direct.admission import Tensors, is_recorded, keeps_input
+from arcweld._dense.direct.admission import Tensors, keeps_input
 from arcweld._dense.direct.products import Differentiation
 from arcweld._dense.layers import Norm
 from arcweld._dense.tiers import cast
-from arcweld._library import NativeFunction
+from arcweld._library import NativeFunction, is_recorded
 
 _rms_norm = NativeFunction("rms_norm", ("x", *Norm._fields, "out"))
 _rms_norm_backward = NativeFunction(

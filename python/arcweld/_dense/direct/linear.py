@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._dense.direct.admission import Tensors, admits, is_recorded, may_go_direct, parameters_of
+from arcweld._dense.direct.admission import Tensors, admits, may_go_direct, parameters_of
 from arcweld._dense.direct.node import Backward, define_node
 from arcweld._dense.direct.products import OPERANDS, PACKED, Differentiation, layers_of, operands_of, scales_of
 from arcweld._dense.layers import Linear
-from arcweld._library import NativeFunction
+from arcweld._library import NativeFunction, is_recorded
 
 run_linear = NativeFunction("linear", (*OPERANDS, "residual", "out"))
 _node = define_node("direct_linear")

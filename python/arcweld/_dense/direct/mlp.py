@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arcweld._dense.direct.admission import Tensors, admits, is_recorded, may_go_direct, parameters_of
+from arcweld._dense.direct.admission import Tensors, admits, may_go_direct, parameters_of
 from arcweld._dense.direct.entry import NormSettings, as_norm, differentiate_entry, enter
 from arcweld._dense.direct.linear import allocate_out, run_linear
 from arcweld._dense.direct.node import Backward, define_node
@@ -24,7 +24,7 @@ from arcweld._dense.direct.products import (
 from arcweld._dense.gates import GATE_NAMES
 from arcweld._dense.layers import Linear, Norm
 from arcweld._dense.spent import is_spent
-from arcweld._library import Args, NativeFunction
+from arcweld._library import Args, NativeFunction, is_recorded
 
 _gated = NativeFunction("gated_linear", (*OPERANDS, *GATE_NAMES, "op", "gate_up", "activated"))
 _gated_backward = NativeFunction(
