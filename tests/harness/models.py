@@ -1,16 +1,10 @@
-"""Tiny random transformers models, and how a patched one is compared with its unpatched twin."""
+"""Tiny random transformers models, and a batch for them."""
 
 import copy
-from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
-
-import arcweld
-from arcweld.integrations.transformers import apply, token_logps
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 131
@@ -167,118 +161,3 @@ def batch(device="cpu", seed=0):
     labels[1, :4] = labels[2, :7] = -100
     tensors = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
     return {name: tensor.to(device) for name, tensor in tensors.items()}
-
-
-def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-
-
-def train_once(model, inputs):
-    """The loss, and each parameter's gradient."""
-    model.zero_grad()
-    loss = model(**inputs).loss
-    loss.backward()
-    return {"loss": loss.detach(), **gradients(model)}
-
-
-def own_loss(model, inputs):
-    return model(**inputs).loss
-
-
-def loss_from_logps(model, inputs):
-    return -token_logps(model, **inputs).logp.sum() / (inputs["labels"][:, 1:] != -100).sum()
-
-
-def mean_gradients(model, rank, loss_of=own_loss):
-    """Over every rank's batch."""
-    for index in range(rank.count):
-        (loss_of(model, batch(rank.device, index)) / rank.count).backward()
-    return gradients(model)
-
-
-def relative_error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()
-
-
-def assert_same(actual, expected, tolerance=1e-4):
-    """Tensors by name, in fp32. A name may have a wrapper's prefix, so they pair by their order."""
-    assert len(actual) == len(expected) > 0
-    errors = {
-        name: relative_error(*pair) for name, *pair in zip(expected, actual.values(), expected.values(), strict=True)
-    }
-    assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
-
-
-def assert_bf16_is_as_close_to_fp32(model, inputs, autocast):
-    """With `apply` as without."""
-
-    def flat_gradient():
-        return torch.cat([each.flatten() for name, each in train_once(model, inputs).items() if name != "loss"])
-
-    model.bfloat16().float()
-    truth = flat_gradient()
-    model.to(torch.float32 if autocast else torch.bfloat16)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
-        plain = flat_gradient()
-        apply(model)
-        patched = flat_gradient()
-    assert patched.dtype == plain.dtype
-    assert relative_error(patched, truth) < 1.5 * relative_error(plain, truth)
-
-
-def spy_on(op):
-    return mock.patch.object(arcweld, op, wraps=getattr(arcweld, op))
-
-
-_PARTS = {
-    "linear_cross_entropy": ["loss"],
-    "rms_norm": ["norm"],
-    "gated_rms_norm": ["norm"],
-    "chunked_delta_rule": ["delta_rule"],
-    "gdn_chunked": ["delta_rule"],
-    "gdn_chunked_merged": ["delta_rule"],
-    "layer_norm": ["norm"],
-    "add_rms_norm": ["norm", "residual"],
-    "gated_activation": ["activation"],
-    "gated_activation_swiglu": ["activation"],
-    "gated_linear": ["activation"],
-    "rotary": ["rotary"],
-    "moe_mlp": ["experts"],
-    "moe_combine": ["experts"],
-}
-_DENSE_PARTS = {"weight0": "linear", "weight1": "linear", "weight2": "linear", "q_eps": "norm", "k_eps": "norm"}
-
-
-def _parts(op, args):
-    """Those of a report that this call runs. Queries and keys are a rotation each."""
-    yield from _PARTS.get(op, ())
-    if op in ("linear", "gated_linear", "gated_down", "attention_inputs"):
-        yield from (part for name, part in _DENSE_PARTS.items() if args.get(name) is not None)
-    if op == "linear" and args["residual"] is not None:
-        yield "residual"
-    if op == "attention_inputs" and args["cos"].numel():
-        yield from ("rotary", "rotary")
-
-
-class OpCounter(TorchDispatchMode):
-    """Counts the calls of Arcweld's ops by name and the parts that they run, and notes the shape of every result."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.parts, self.shapes = Counter(), Counter(), set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "arcweld":
-            self.calls[name := op.overloadpacket.__name__] += 1
-            self.parts.update(_parts(name, dict(zip((each.name for each in op._schema.arguments), args, strict=False))))
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.shapes.add(tuple(result.shape))
-        return result
-
-
-def assert_report_is_true(report, counter):
-    """`counter` has watched a training step."""
-    for part in report.replaced:
-        assert counter.parts[part] >= len(report.replaced[part]), part
-    assert "loss" not in report.replaced or not {(3, 12, VOCAB), (36, VOCAB)} & counter.shapes

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from arcweld.integrations.transformers import apply
-from harness.models import assert_same, batch, tiny_model, train_once
+from harness.models import batch, tiny_model
 from harness.releases import edited
+from harness.steps import assert_same, train_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:Arcweld leaves")
 

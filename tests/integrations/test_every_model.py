@@ -14,19 +14,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_LMS
 
 from arcweld.integrations.transformers import apply
-from harness.models import (
-    FAMILIES,
-    VOCAB,
-    WITH_VISION,
-    OpCounter,
-    assert_bf16_is_as_close_to_fp32,
-    assert_report_is_true,
-    batch,
-    random_model,
-    relative_error,
-    tiny_model,
-    train_once,
-)
+from harness.models import FAMILIES, VOCAB, WITH_VISION, batch, random_model, tiny_model
+from harness.op_counts import OpCounter, assert_report_is_true
+from harness.steps import assert_bf16_is_as_close_to_fp32, relative_error, train_once
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 

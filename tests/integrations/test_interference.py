@@ -20,7 +20,9 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 from arcweld.integrations.transformers import apply, remove
-from harness.models import OpCounter, assert_same, batch, relative_error, tiny_model, train_once, with_lora
+from harness.models import batch, tiny_model, with_lora
+from harness.op_counts import OpCounter
+from harness.steps import assert_same, relative_error, train_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:Arcweld leaves", "ignore:Full backward hook", "ignore:For backward")
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from packaging.version import Version
 
-from harness.models import OpCounter
+from harness.op_counts import OpCounter
 
 STORED = Path(__file__).parents[1] / "stored" / "822eb80" / "patched_model.pt"
 

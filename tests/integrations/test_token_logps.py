@@ -8,17 +8,9 @@ from accelerate.utils import convert_outputs_to_fp32
 
 import arcweld
 from arcweld.integrations.transformers import apply, token_logps
-from harness.models import (
-    VOCAB,
-    OpCounter,
-    assert_same,
-    batch,
-    gradients,
-    relative_error,
-    spy_on,
-    tiny_model,
-    with_lora,
-)
+from harness.models import VOCAB, batch, tiny_model, with_lora
+from harness.op_counts import OpCounter, spy_on
+from harness.steps import assert_same, gradients, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 

@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_map
 
 from arcweld._head import ops
 from arcweld.integrations.transformers import apply, remove
-from harness.models import VOCAB, OpCounter, assert_same, batch, relative_error, tiny_model, train_once
+from harness.models import VOCAB, batch, tiny_model
+from harness.op_counts import OpCounter
+from harness.steps import assert_same, relative_error, train_once
 
 
 def ops_run_by(model):

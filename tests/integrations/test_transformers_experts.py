@@ -11,8 +11,10 @@ from torch import nn
 from arcweld.integrations._transformers.guards import Skip
 from arcweld.integrations._transformers.select import patch_module
 from arcweld.integrations.transformers import apply
-from harness.models import OpCounter, assert_same, batch, gradients, relative_error, tiny_model, train_once
+from harness.models import batch, tiny_model
+from harness.op_counts import OpCounter
 from harness.releases import edited, modeling
+from harness.steps import assert_same, gradients, relative_error, train_once
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 

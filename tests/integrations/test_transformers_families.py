@@ -4,19 +4,9 @@ import pytest
 import torch
 
 from arcweld.integrations.transformers import apply
-from harness.models import (
-    FAMILIES,
-    VOCAB,
-    WITH_VISION,
-    OpCounter,
-    assert_bf16_is_as_close_to_fp32,
-    assert_report_is_true,
-    assert_same,
-    batch,
-    relative_error,
-    tiny_model,
-    train_once,
-)
+from harness.models import FAMILIES, VOCAB, WITH_VISION, batch, tiny_model
+from harness.op_counts import OpCounter, assert_report_is_true
+from harness.steps import assert_bf16_is_as_close_to_fp32, assert_same, relative_error, train_once
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 every_family = pytest.mark.parametrize("family", [*FAMILIES, *WITH_VISION])

@@ -9,7 +9,8 @@ import torch
 from arcweld._dense import fp8
 from arcweld.integrations.transformers import apply, remove
 from harness.calls import assert_same_bits
-from harness.models import FUSED_SIZES, assert_same, batch, relative_error, tiny_model, train_once, with_lora
+from harness.models import FUSED_SIZES, batch, tiny_model, with_lora
+from harness.steps import assert_same, relative_error, train_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:apply. FP8 needs a Hopper GPU")
 

@@ -20,17 +20,9 @@ from arcweld.integrations._transformers.delta_gates import put_off_gates
 from arcweld.integrations._transformers.formula import unwrap_kernel
 from arcweld.integrations._transformers.source import Source
 from arcweld.integrations.transformers import apply
-from harness.models import (
-    VOCAB,
-    OpCounter,
-    assert_bf16_is_as_close_to_fp32,
-    assert_same,
-    batch,
-    relative_error,
-    spy_on,
-    tiny_model,
-    train_once,
-)
+from harness.models import VOCAB, batch, tiny_model
+from harness.op_counts import OpCounter, spy_on
+from harness.steps import assert_bf16_is_as_close_to_fp32, assert_same, relative_error, train_once
 
 both_families = pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text"])
 # With their names in the packages that transformers looks for.

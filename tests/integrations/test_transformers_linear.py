@@ -15,16 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import arcweld
 from arcweld.integrations.transformers import apply
-from harness.models import (
-    FUSED_SIZES,
-    assert_bf16_is_as_close_to_fp32,
-    assert_same,
-    batch,
-    relative_error,
-    tiny_model,
-    train_once,
-    with_lora,
-)
+from harness.models import FUSED_SIZES, batch, tiny_model, with_lora
+from harness.steps import assert_bf16_is_as_close_to_fp32, assert_same, relative_error, train_once
 
 pytestmark = pytest.mark.filterwarnings("error:Arcweld leaves")
 

@@ -10,18 +10,9 @@ import torch
 import transformers
 
 from arcweld.integrations.transformers import apply, remove
-from harness.models import (
-    FUSED_SIZES,
-    PRETRAINED,
-    VOCAB,
-    OpCounter,
-    assert_same,
-    batch,
-    relative_error,
-    tiny_model,
-    train_once,
-    with_lora,
-)
+from harness.models import FUSED_SIZES, PRETRAINED, VOCAB, batch, tiny_model, with_lora
+from harness.op_counts import OpCounter
+from harness.steps import assert_same, relative_error, train_once
 
 
 def test_trainer_with_gradient_accumulation(tmp_path, device):
@@ -126,7 +117,9 @@ def test_a_label_outside_the_vocabulary_stops_the_run():
     """In a process of its own, since a device assertion ends the CUDA context."""
     script = """
 import torch, arcweld
-from harness.models import VOCAB, batch, tiny_model
+from harness.models import VOCAB
+from harness.models import batch
+from harness.models import tiny_model
 model, tokens = tiny_model("llama", "cuda"), batch("cuda")["input_ids"]
 arcweld.integrations.transformers.apply(model)
 hidden = model.model(tokens)

@@ -13,7 +13,9 @@ import torch
 
 from arcweld import integrations
 from harness.calls import relative_error
-from harness.models import VOCAB, assert_same, spy_on, tiny_model
+from harness.models import VOCAB, tiny_model
+from harness.op_counts import spy_on
+from harness.steps import assert_same
 from harness.trl import restoring_hooks
 
 # Their heads have a bias, a logit scale and a soft cap.

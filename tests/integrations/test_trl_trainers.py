@@ -14,7 +14,9 @@ import torch
 import transformers
 
 from arcweld import integrations
-from harness.models import PRETRAINED, VOCAB, OpCounter, gradients, spy_on, tiny_model
+from harness.models import PRETRAINED, VOCAB, tiny_model
+from harness.op_counts import OpCounter, spy_on
+from harness.steps import gradients
 from harness.trl import ascii_tokenizer, restoring_hooks
 
 pytestmark = [

@@ -13,7 +13,9 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from arcweld import integrations
 from arcweld.integrations.transformers import apply
-from harness.models import OpCounter, assert_same, batch, loss_from_logps, mean_gradients, own_loss, tiny_model
+from harness.models import batch, tiny_model
+from harness.op_counts import OpCounter
+from harness.steps import assert_same, loss_from_logps, mean_gradients, own_loss
 from harness.trl import restoring_hooks
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]

@@ -10,18 +10,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.distributed import DistributedConfig
 
 from arcweld.integrations.transformers import apply, remove, token_logps
-from harness.models import (
-    FUSED_SIZES,
-    OpCounter,
-    assert_same,
-    batch,
-    gradients,
-    loss_from_logps,
-    mean_gradients,
-    spy_on,
-    tiny_model,
-    with_lora,
-)
+from harness.models import FUSED_SIZES, batch, tiny_model, with_lora
+from harness.op_counts import OpCounter, spy_on
+from harness.steps import assert_same, gradients, loss_from_logps, mean_gradients
 
 pytestmark = pytest.mark.ranks(1, 2)
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from arcweld import integrations
 from harness.calls import relative_error
-from harness.models import OpCounter, tiny_model
+from harness.models import tiny_model
+from harness.op_counts import OpCounter
 from harness.shards import collectives_so_far
 
 MODULE = "verl.utils.kernel.linear_cross_entropy"
