@@ -17,7 +17,8 @@ repeats=tests/soundness/test_repeats.py
 watched=(-m gpu tests/soundness/test_every_kernel.py)
 [[ ${SANITIZE_SUITE-} ]] && watched=(-m "gpu and not huge and not unsanitized" --ignore tests/bench)
 pytest=("$PYTHON" -m pytest -q)
-export OMP_NUM_THREADS=1
+# The tests' processes already fill the cores.
+export OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1
 
 suite() {
   "$CPP_TESTS" --gtest_brief=1 &&

@@ -5,7 +5,7 @@ import pytest
 from harness.ops import OPS
 from harness.tokens import peak_extra_bytes
 
-pytestmark = pytest.mark.unsanitized
+pytestmark = pytest.mark.huge
 
 _HEAD = {"width": 1024, "vocab": 32_000}
 _EXPERTS = {"experts": 32, "width": 1024}
