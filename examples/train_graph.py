@@ -30,7 +30,8 @@ def train(model: Any, batches: list[torch.Tensor], *, in_graph: bool) -> tuple[l
     tokens, last_loss = batches[0].clone(), torch.zeros((), device=model.device)
 
     def step() -> None:
-        loss = model(input_ids=tokens, labels=tokens).loss
+        # No padding and no packing. A capture can't look, and transformers would build a dense mask.
+        loss = model(input_ids=tokens, labels=tokens, attention_mask={"full_attention": None}).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -101,6 +101,7 @@ def bench(
     device: Device = None,
     lora: Annotated[int | None, typer.Option(metavar="RANK", min=1, help="A step trains LoRA adapters.")] = None,
     checkpointing: Annotated[bool, typer.Option("--checkpointing", help="A step checkpoints its layers.")] = False,
+    cuda_graph: Annotated[bool, typer.Option("--cuda-graph", help="A step is replayed as one CUDA graph.")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="The first shape only, and short timings.")] = False,
     warm: Annotated[bool, typer.Option("--warm", help="Leave the inputs in the cache.")] = False,
     max_autotune: Annotated[bool, typer.Option("--max-autotune", help="Let torch.compile autotune.")] = False,
@@ -120,7 +121,7 @@ def bench(
     """Time and check kernels beside their floor and their peers."""
     chosen_device = _hardware.choose_device(device)
     chosen_dtype = _selection.choose_dtype(dtype, chosen_device)
-    training = Training(lora_rank=lora, checkpointing=checkpointing)
+    training = Training(lora_rank=lora, checkpointing=checkpointing, cuda_graph=cuda_graph)
     found = _selection.with_training(_selection.find_suites(suites or []), training)
     printer = Printer(markdown=markdown)
     if list_suites:

@@ -18,7 +18,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from arcweld.bench import Variant, _peers, _results, _selection
 from arcweld.bench._clock import Clock, KernelTime
-from arcweld.bench._step import delta_nets, kernels, variants
+from arcweld.bench._step import delta_nets, graphs, kernels, variants
 from arcweld.bench._step.census import Attention, Product, take_census
 from arcweld.bench._step.floor import floor_step
 from arcweld.bench._step.suite import Training
@@ -84,6 +84,51 @@ def test_a_step_is_timed_checked_and_reported(run, arcweld, tmp_path, name, devi
     assert arcweld("report", tmp_path / "out.json").out == outcome.out
     assert arcweld("compare", tmp_path / "out.json", tmp_path / "out.json").code == 0
     assert (tmp_path / f"{name}.png").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("name", ["qwen3_step", "qwen3_step_lora16_checkpointed"])
+def test_a_step_in_a_graph_leaves_the_host_out_and_refuses_one_that_waits(run, name):
+    calls = Counter()
+
+    @contextmanager
+    def counted(model):
+        model.register_forward_hook(lambda *_: calls.update(["forward"]))
+        with variants.with_arcweld(model) as loss:
+            yield loss
+
+    @contextmanager
+    def waiting(model):
+        yield lambda tokens, labels: variants.loss_of(model)(tokens, labels) + 0 * tokens.max().item()
+
+    extra = [Variant("waiting", waiting, peer=True), Variant("counted", counted)]
+    options = "--device=cuda", "--cuda-graph", "--min-reps=20"
+    outcome, case, rows = run(name, *options, *only("waiting", "counted", "compile", "plain"), extra=extra)
+    assert [row.status for row in rows.values()] == ["error", "ok", "ok", "ok"], outcome.out
+    assert "synchroniz" in rows["waiting"].reason
+    assert (case.suite, case.passes[0].floor_failure) == (f"{name}_graphed", None)
+    assert calls["forward"] < 20 <= rows["counted"].timing.seconds.samples
+    assert "optimiser" in rows["counted"].kernel_seconds
+
+
+def test_a_graph_needs_a_gpu(arcweld):
+    outcome = arcweld("bench", "qwen3_step", "--cuda-graph", "--device=cpu")
+    assert outcome.code == 2
+    assert "needs a GPU for its CUDA graph" in outcome.err
+
+
+def test_a_capture_adds_no_mask(monkeypatch):
+    model, masks = narrow(step.qwen3_step).make_model((1, 8, 1, 256), torch.float32, CPU), []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    tokens = torch.arange(8)[None]
+    with graphs.fixed_masks(model):
+        model(tokens)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        model(tokens)
+    assert masks == [None, None]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -289,10 +334,11 @@ def test_ligers_patches_end_with_its_variant():
         (step.qwen3_8b_step, (1, 1, 36, step.VOCAB), 8_190_735_360),
         (step.qwen3_moe_step, (1, 1, 48, step.VOCAB, 128), 30_532_122_624),
         (step.qwen2_step, (1, 1, 28, 151_936), 1_543_714_304),
+        (step.qwen2_small_step, (1, 1, 24, 151_936), 494_032_768),
         (step.llama_step, (1, 1, 28, 128_256), 3_212_749_824),
         (step.gpt_oss_step, (1, 1, 24, 201_088, 32), 20_914_757_184),
     ],
-    ids=["1.7B", "8B", "30B", "Qwen2.5", "Llama", "gpt-oss"],
+    ids=["1.7B", "8B", "30B", "Qwen2.5", "0.5B", "Llama", "gpt-oss"],
 )
 def test_the_models_are_the_published_ones(suite, shape, parameters):
     assert suite.make_model(shape, torch.bfloat16, torch.device("meta")).num_parameters() == parameters

@@ -15,12 +15,13 @@ _MODELS = {
     "qwen3": ("Qwen3-1.7B", 28),
     "qwen3_8b": ("Qwen3-8B", 36),
     "qwen2": ("Qwen2.5-1.5B", 28),
+    "qwen2_small": ("Qwen2.5-0.5B", 24),
     "llama": ("Llama 3.2 3B", 28),
     "qwen3_moe": ("Qwen3-30B-A3B", 48),
     "gpt_oss": ("gpt-oss-20b", 24),
     "qwen3_5": ("Qwen3.5-4B", 32),
 }
-_TRAINING = {"fp8": "FP8", "lora16": "LoRA"}
+_TRAINING = {"fp8": "FP8", "lora16": "LoRA", "graphed": "in a CUDA graph"}
 # Two cards of one model differ by a few percent.
 _UNLIKE_FLOORS = 1.1
 

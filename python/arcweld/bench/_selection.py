@@ -94,7 +94,7 @@ def with_training(suites: Sequence[AnySuite], training: Training) -> list[AnySui
     joined: dict[str, StepSuite] = {}
     for suite in suites:
         if not isinstance(suite, StepSuite):
-            raise UsageError(f"--lora and --checkpointing are for training steps, and {suite.name} isn't one")
+            raise UsageError(f"--lora, --checkpointing and --cuda-graph are for steps, and {suite.name} isn't one")
         changed = replace(suite, training=suite.training | training)
         first = joined.get(changed.name, changed)
         joined[changed.name] = replace(first, shapes=list(dict.fromkeys([*first.shapes, *changed.shapes])))
@@ -134,6 +134,8 @@ def default_shapes(suite: AnySuite, device: torch.device) -> list[tuple[int, ...
 def _obstacle(suite: AnySuite, variant: Variant, device: torch.device, *, in_a_hurry: bool) -> str | None:
     if device.type not in variant.devices:
         return f"runs only on {', '.join(variant.devices)}"
+    if isinstance(suite, StepSuite) and suite.training.cuda_graph and device.type != "cuda":
+        return "needs a GPU for its CUDA graph"
     if variant.compile and in_a_hurry and device.type == "cpu":
         return "is slow to build on the CPU; drop --quick or name it with --variant"
     for requirement in requirements(suite, variant):

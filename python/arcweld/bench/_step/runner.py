@@ -14,7 +14,7 @@ from arcweld.bench._clock import Action, Clock
 from arcweld.bench._errors import one_line
 from arcweld.bench._measure import SEED, compile_mode, failed_row, timed_row
 from arcweld.bench._results import CaseResult, Estimate, PassResult, Row, Settings, Timing
-from arcweld.bench._step import floor, fp8
+from arcweld.bench._step import floor, fp8, graphs
 from arcweld.bench._step.census import Product, take_census
 from arcweld.bench._step.delta_nets import with_packages, without_packages
 from arcweld.bench._step.kernels import seconds_by_kind
@@ -32,10 +32,6 @@ def _checked_parameters(model: Any) -> dict[str, Tensor]:
     trained = [each for module in modules for each in module.parameters(recurse=False) if each.requires_grad]
     # A delta net starts with one number for each head, whose error is too noisy to compare.
     return {"grad_first": next(each for each in trained if each.ndim > 1), "grad_last": trained[-1]}
-
-
-def _optimizer(model: Any) -> torch.optim.Optimizer:
-    return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-5, fused=True)
 
 
 def _release_memory() -> None:
@@ -123,26 +119,29 @@ class StepRunner:
         self._result.work = Work(flops=sum(part.flops for part in parts))
         in_fp8 = {part for part in parts if training.fp8 and isinstance(part, Product) and not part.is_head}
         training.prepare(model)
-        step = floor.floor_step(parts, _optimizer(model), self._dtype, self._clock.device, in_fp8)
+        step = floor.floor_step(parts, training.optimizer(model), self._dtype, self._clock.device, in_fp8)
         step()
-        self._floor_seconds = self._time(step)
+        timed = self._as_timed(step)
+        self._floor_seconds = self._time(timed)
         self._result.floor = floor.NAME
-        self._result.floor_kernel_seconds = seconds_by_kind(self._clock.kernel_times(step))
+        self._result.floor_kernel_seconds = seconds_by_kind(self._clock.kernel_times(timed))
 
     def _row(self, variant: Variant, judge: Judge | None) -> Row:
         model, tokens = self._model_and_tokens()
-        optimizer, checked = _optimizer(model), _checked_parameters(model)
+        training = self._suite.training
+        optimizer, checked = training.optimizer(model), _checked_parameters(model)
         # The model is causal, so with these labels the whole batch has the short one's gradients. The check thus
         # runs the kernels that are timed, and nothing compiles or tunes itself for a second shape.
         few_labels = torch.full_like(tokens, _IGNORED)
         few_labels[0, :_CHECKED_TOKENS] = tokens[0, :_CHECKED_TOKENS]
         options = {"mode": compile_mode(variant, self._settings)} if variant.compile else {}
         packages = with_packages(model) if variant.peer else without_packages(model)
+        masks = graphs.fixed_masks(model) if training.cuda_graph else nullcontext()
 
-        with packages as note, variant.forward(model, **options) as compute_loss:
+        with packages as note, masks, variant.forward(model, **options) as compute_loss:
 
             def differentiate(labels: Tensor) -> None:
-                with self._suite.training.precision(self._dtype, self._clock.device):
+                with training.precision(self._dtype, self._clock.device):
                     loss = compute_loss(tokens, labels)
                 loss.backward()
 
@@ -161,10 +160,15 @@ class StepRunner:
             update()  # It makes the optimiser's state, so the next step is the first to hold all of the memory.
             held = sum(map(len, storage_bytes([*model.parameters(), *optimizer.state.values()])))
             peak = held + self._clock.peak_bytes(step)
-            row = timed_row(variant, self._timing(step), peak, accuracy)
+            timed = self._as_timed(step)
+            row = timed_row(variant, self._timing(timed), peak, accuracy)
             row.reason = "; ".join(filter(None, (row.reason, note))) or None
-            row.kernel_seconds = seconds_by_kind(self._clock.kernel_times(step))
+            row.kernel_seconds = seconds_by_kind(self._clock.kernel_times(timed))
             return row
+
+    def _as_timed(self, step: Action) -> Action:
+        """The caller keeps `step`, whose tensors a graph reads."""
+        return graphs.captured(step, self._clock) if self._suite.training.cuda_graph else step
 
     def _time(self, step: Action) -> Estimate:
         seconds: list[float] = []

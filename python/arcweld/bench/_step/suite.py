@@ -24,6 +24,7 @@ class Training:
 
     lora_rank: int | None = None
     checkpointing: bool = False
+    cuda_graph: bool = False
     fp8: bool = False
     """For the floor and the tolerance. Each variant brings its own FP8."""
 
@@ -31,22 +32,33 @@ class Training:
         return Training(
             lora_rank=other.lora_rank or self.lora_rank,
             checkpointing=other.checkpointing or self.checkpointing,
+            cuda_graph=other.cuda_graph or self.cuda_graph,
             fp8=other.fp8 or self.fp8,
         )
 
     @property
     def suffix(self) -> str:
-        parts = {"_fp8": self.fp8, f"_lora{self.lora_rank}": self.lora_rank, "_checkpointed": self.checkpointing}
+        parts = {
+            "_fp8": self.fp8,
+            f"_lora{self.lora_rank}": self.lora_rank,
+            "_checkpointed": self.checkpointing,
+            "_graphed": self.cuda_graph,
+        }
         return "".join(part for part, is_on in parts.items() if is_on)
 
     def prepare(self, model: Any) -> None:
         if self.checkpointing:
-            model.gradient_checkpointing_enable()
+            # A graph can't restore the generator's state, and these steps draw nothing.
+            model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": not self.cuda_graph})
         if self.lora_rank:
             from peft import LoraConfig, get_peft_model
 
             # The usual zeros in B would hide the adapters from the check. PEFT adds its layers in place.
             get_peft_model(model, LoraConfig(r=self.lora_rank, target_modules="all-linear", init_lora_weights=False))
+
+    def optimizer(self, model: Any) -> torch.optim.Optimizer:
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return torch.optim.AdamW(trained, lr=1e-5, fused=True, capturable=self.cuda_graph)
 
     def precision(self, dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
         """PEFT's adapters are in fp32, and autocast runs their products in the model's dtype."""

@@ -37,6 +37,7 @@ QWEN2_5_1_5B = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
+QWEN2_5_0_5B = QWEN2_5_1_5B | {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14}
 LLAMA_3_2_3B = {
     "model_type": "llama",
     "hidden_size": 3072,
@@ -62,6 +63,7 @@ GPT_OSS_20B = {"model_type": "gpt_oss"}  # The default config has its widths.
 VOCAB = 151_936
 LORA = Training(lora_rank=16)
 CHECKPOINTING = Training(checkpointing=True)
+GRAPH = Training(cuda_graph=True)
 
 qwen3_step = StepSuite(
     "qwen3",
@@ -95,3 +97,7 @@ gpt_oss_step = StepSuite(
 qwen3_step_checkpointed = replace(qwen3_step, training=CHECKPOINTING, shapes=qwen3_step.shapes[1:])
 # So few tokens that the host's time decides.
 qwen3_step_lora16_checkpointed = replace(qwen3_step, training=LORA | CHECKPOINTING, shapes=[(1, 512, 28, VOCAB)])
+qwen2_small_step = replace(qwen3_step, model_name="qwen2_small", config=QWEN2_5_0_5B, shapes=[(1, 1024, 24, VOCAB)])
+qwen3_step_lora16_checkpointed_graphed, qwen2_small_step_graphed = (
+    replace(suite, training=suite.training | GRAPH) for suite in (qwen3_step_lora16_checkpointed, qwen2_small_step)
+)
