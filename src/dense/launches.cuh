@@ -17,11 +17,8 @@ constexpr std::span<const gemm::TileShape> tiles_for(gemm::Major major_b) {
   return std::span(gemm::kTiles).first(major_b == gemm::Major::kK ? gemm::kTiles.size() : gemm::kTilesForAnyMajor);
 }
 
-template <gemm::Major kMajorB>
-gemm::TileShape tile_for(const gemm::DenseOperands& operands, Device device) {
-  gemm::Parts parts = operands.parts;
-  parts.is_paired = false;
-  return gemm::choose_tile(tiles_for(kMajorB), operands.rows(), parts, gpu::multiprocessor_count(device));
+inline int64_t k_steps_of(const gemm::DenseOperands& operands) {
+  return operands.k_size() / gemm::sm90::KStep<sizeof(std::uint16_t)>::kK;
 }
 
 void launch_plain(const gpu::Stream& stream, const Plain& problem, unsigned* job_claims);
@@ -32,7 +29,11 @@ void run_with_epilogue(const gemm::DenseOperands& operands, Arena& arena, const 
                        const MakeEpilogue& make_epilogue) {
   const int rows = operands.rows();
   const int width = operands.parts.joined_width();
-  const bool is_fused = operands.is_fp8() || tile_for<kMajorB>(operands, site.device) == gemm::kLargeTile;
+  gemm::Parts unpaired = operands.parts;
+  unpaired.is_paired = false;
+  const bool is_fused =
+      operands.is_fp8() || gemm::fuses_epilogue(tiles_for(kMajorB), rows, unpaired, k_steps_of(operands),
+                                                gpu::multiprocessor_count(site.device));
   auto* const job_claims = arena.take<unsigned>(1);
   const Matrix<void> result{arena.take<std::uint16_t>(is_fused ? 0 : int64_t{rows} * width), rows, width, width};
   if (arena.is_measuring() || rows == 0) return;
@@ -44,7 +45,7 @@ void run_with_epilogue(const gemm::DenseOperands& operands, Arena& arena, const 
     if (is_fused)
       return gemm::sm90::launch_dense_gemm<gemm::kLargeTile, kMajorB>(stream, operands, epilogue, job_claims);
     Plain plain{.operands = operands, .is_backward = kMajorB == gemm::Major::kMN, .out = result};
-    plain.operands.parts.is_paired = false;
+    plain.operands.parts = unpaired;
     launch_plain(stream, plain, job_claims);
     gemm::launch_epilogue(stream, view_of<const T>(result), rows, operands.parts, epilogue);
   });

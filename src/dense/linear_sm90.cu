@@ -77,15 +77,14 @@ void launch_major(const gpu::Stream& stream, const Plain& problem, unsigned* job
   const gemm::DenseOperands& operands = problem.operands;
   gpu::with_16_bit_type(operands.dtype, [&]<class T>(T) {
     if (operands.is_fp8()) return gemm::sm90::launch_fp8_gemm(stream, operands, AddResidual<T>(problem, 0), job_claims);
+    const int multiprocessors = gpu::multiprocessor_count(stream.device());
     const auto launch_rows = [&](int first, int count) {
-      const gemm::DenseOperands part = operands.row_range(first, count);
-      launch_with_tile<kMajorB>(tile_for<kMajorB>(part, stream.device()), stream, part, AddResidual<T>(problem, first),
-                                job_claims);
+      launch_with_tile<kMajorB>(gemm::choose_tile(tiles_for(kMajorB), count, operands.parts, multiprocessors), stream,
+                                operands.row_range(first, count), AddResidual<T>(problem, first), job_claims);
     };
     const int rows = operands.rows();
-    const int ahead = gemm::rows_before_tail(tiles_for(kMajorB), rows, operands.parts,
-                                             operands.k_size() / gemm::sm90::KStep<sizeof(T)>::kK,
-                                             gpu::multiprocessor_count(stream.device()));
+    const int ahead =
+        gemm::rows_before_tail(tiles_for(kMajorB), rows, operands.parts, k_steps_of(operands), multiprocessors);
     launch_rows(0, ahead);
     if (ahead < rows) launch_rows(ahead, rows - ahead);
   });

@@ -45,6 +45,20 @@ inline TileShape choose_tile(std::span<const TileShape> tiles, int rows, const P
   return std::ranges::min(tiles, {}, [&](TileShape tile) { return step_cycles(tile, rows, parts, multiprocessors); });
 }
 
+// Whether to take the large tile, with the epilogue inside. A smaller one leaves that to a second kernel, which with a
+// shallow K costs more than the tile saves. Fitted to an H100 from 16 to 4,096 rows, and K from 576 to 5,120.
+inline bool fuses_epilogue(std::span<const TileShape> tiles, int rows, const Parts& parts, int64_t k_steps,
+                           int multiprocessors) {
+  constexpr int kLastEpilogueCycles = 6000;  // No next tile hides it.
+  constexpr double kOutputsPerCycle = 2;     // In the second kernel, on each multiprocessor.
+  const TileShape quickest = choose_tile(tiles, rows, parts, multiprocessors);
+  const auto cycles = [&](TileShape tile) {
+    return static_cast<double>(k_steps) * step_cycles(tile, rows, parts, multiprocessors);
+  };
+  const double second_kernel = static_cast<double>(rows) * parts.joined_width() / (kOutputsPerCycle * multiprocessors);
+  return quickest == kLargeTile || cycles(kLargeTile) + kLastEpilogueCycles <= cycles(quickest) + second_kernel;
+}
+
 // A last wave that would leave most multiprocessors idle is quicker as a GEMM of its own, on smaller tiles. Gives the
 // rows ahead of that tail, or all of them.
 inline int rows_before_tail(std::span<const TileShape> tiles, int rows, const Parts& parts, int64_t k_steps,

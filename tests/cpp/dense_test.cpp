@@ -130,6 +130,23 @@ TEST(DenseTiles, TheTestsShapesReachEveryTile) {
   }
 }
 
+bool fuses_on_an_h100(int rows, int width, int depth) {
+  gemm::Parts parts;
+  parts.add(width);
+  return gemm::fuses_epilogue(gemm::kTiles, rows, parts, depth / 64, 132);
+}
+
+TEST(DenseTiles, AnEpilogueIsFusedUnlessASmallerTileSavesMoreThanItsKernel) {
+  ASSERT_NE(tile_on_an_h100(1024, 9728), gemm::kLargeTile);
+  EXPECT_TRUE(fuses_on_an_h100(1024, 9728, 896));
+  EXPECT_FALSE(fuses_on_an_h100(768, 7168, 5120));
+  EXPECT_FALSE(fuses_on_an_h100(1024, 1152, 896));
+  EXPECT_FALSE(fuses_on_an_h100(16, 9728, 896));
+  // The Python tests count on these.
+  EXPECT_FALSE(fuses_on_an_h100(129, 2 * 4232, 8));
+  EXPECT_TRUE(fuses_on_an_h100(129, 25'608, 8));
+}
+
 int rows_before_tail_on_an_h100(int rows, int width, int depth) {
   gemm::Parts parts;
   parts.add(width);

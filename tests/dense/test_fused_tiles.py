@@ -1,6 +1,6 @@
 """Hopper's fused products: every tile, schedule and edge.
 
-The sizes follow `choose_tile` in src/gemm/dense_tiles.h, on 132 multiprocessors. Only the largest tile is persistent
+The sizes follow the choices in src/gemm/dense_tiles.h, on 132 multiprocessors. Only the largest tile is persistent
 and has its epilogue inside. Its jobs are 256 × 256, of which 66 run at once, and from 133 up they come from a counter.
 With the plain epilogue and a deep K, a nearly empty last wave is a second launch.
 """
