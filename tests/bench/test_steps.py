@@ -131,13 +131,14 @@ def test_a_capture_adds_no_mask(monkeypatch):
     assert masks == [None, None]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_in_a_hybrid_only_the_peers_run_an_installed_rule(run, monkeypatch, device):
-    name, layers = "torch_chunk_gated_delta_rule", []
+@pytest.fixture
+def installed_rule(monkeypatch):
+    """Gives the calls that reach a package's delta rule."""
+    name, calls = "torch_chunk_gated_delta_rule", []
     plain = inspect.unwrap(unwrap_kernel(getattr(modeling_qwen3_5, name)))
 
     def kernel(*args, **kwargs):
-        layers.append(args[0].shape)
+        calls.append(args[0].shape)
         return plain(*args, **kwargs)
 
     kernel.__signature__ = inspect.signature(plain)
@@ -148,14 +149,26 @@ def test_in_a_hybrid_only_the_peers_run_an_installed_rule(run, monkeypatch, devi
     monkeypatch.setattr(delta_nets, "unchecked_fla", nullcontext)
     few_heads = step.qwen3_5_step.config | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     monkeypatch.setattr(step, "qwen3_5_step", replace(step.qwen3_5_step, config=few_heads))
+    return calls
 
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_in_a_hybrid_only_the_peers_run_an_installed_rule(run, installed_rule, device):
     outcome, case, rows = run("qwen3_5_step", "--device", device, "--shape=2,32,4", *only("arcweld"))
-    assert (rows["arcweld"].status, case.passes[0].floor_failure, layers) == ("ok", None, []), outcome.out
+    assert (rows["arcweld"].status, case.passes[0].floor_failure, installed_rule) == ("ok", None, []), outcome.out
     outcome, _, rows = run("qwen3_5_step", "--device", device, "--shape=2,32,1", *only("plain"))
     assert rows["plain"].status == "ok"
-    assert layers
+    assert installed_rule
     assert "turned off" in rows["plain"].reason
     assert "plain: its delta rule is" in outcome.out
+
+
+def test_a_compiled_peer_runs_the_installed_rule_too(installed_rule):
+    model = narrow(step.qwen3_5_step).make_model((1, 8, 1, 256), torch.float32, CPU)
+    net = torch.compile(model.model.layers[0].linear_attn, backend="eager")
+    with delta_nets.with_packages(model):
+        net(torch.randn(1, 8, model.config.hidden_size))
+    assert len(installed_rule) == 1
 
 
 @pytest.mark.filterwarnings("ignore:apply. FP8 needs a Hopper GPU")

@@ -46,5 +46,6 @@ def with_packages(model: Any) -> Iterator[str | None]:
         note += ", which hands what it can to FlashQLA"
     if fla_refuses_backward():
         note += ", with its check for a Triton that gives wrong gradients turned off"
-    with unchecked_fla():
+    # PyTorch 2.11's compiler says that it is exporting, and transformers would then leave the package out.
+    with unchecked_fla(), mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: False):
         yield note
