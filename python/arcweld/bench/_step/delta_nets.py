@@ -47,5 +47,6 @@ def with_packages(model: Any) -> Iterator[str | None]:
     if fla_refuses_backward():
         note += ", with its check for a Triton that gives wrong gradients turned off"
     # PyTorch 2.11's compiler says that it is exporting, and transformers would then leave the package out.
-    with unchecked_fla(), mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: False):
+    is_exporting = "transformers.integrations.hub_kernels.is_torchdynamo_exporting"
+    with unchecked_fla(), mock.patch(is_exporting, lambda: False):  # noqa: PT008 (the compiler can't trace a Mock)
         yield note
